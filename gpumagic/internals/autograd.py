@@ -1,0 +1,80 @@
+"""The autograd engine's state, and the frames that mark the phases of training."""
+
+import functools
+from collections.abc import Iterator
+from types import CodeType
+from typing import Any
+
+import torch
+
+_C: Any = torch._C
+
+
+def is_in_backward() -> bool:
+    """A profiler must not be restarted here: the engine restores the thread's old one after each node."""
+    return bool(_C._current_graph_task_id() != -1)
+
+
+def next_node_number() -> int:
+    """Nodes are numbered in order of creation, per thread."""
+    return int(_C._autograd._get_sequence_nr())
+
+
+def node_number(node: Any) -> int:
+    return int(node._sequence_nr())
+
+
+def node_of(tensor: Any) -> Any:
+    """The tensor's `grad_fn`. See `tensors.has_graph` for why this is dangerous in bulk."""
+    try:
+        return _C.TensorBase.grad_fn.__get__(tensor)
+    except RuntimeError:  # A view whose base was changed in place holds the base's graph.
+        base = _C.TensorBase._base.__get__(tensor)
+        return None if base is None else node_of(base)
+
+
+def next_nodes(node: Any) -> list[Any]:
+    return [child for child, _ in node.next_functions if child is not None]
+
+
+def leaf_of(node: Any) -> Any:
+    """The tensor whose gradient this node accumulates, if it is such a node."""
+    return node.variable if type(node).__name__ == "AccumulateGrad" else None
+
+
+@functools.cache
+def _saved_names(kind: type) -> tuple[str, ...]:
+    return tuple(name for name in dir(kind) if name.startswith("_raw_saved_"))
+
+
+def saved_values(node: Any) -> Iterator[Any]:
+    """What a node keeps for backward. `_saved_*` would run unpack hooks and recompute checkpoints; this does not."""
+    for name in _saved_names(type(node)):
+        try:
+            saved = getattr(node, name)
+        except RuntimeError:  # Released by backward.
+            continue
+        for entry in saved if isinstance(saved, tuple) else (saved,):
+            if entry is not None:
+                yield from (value for value in (entry.data, entry.unpack_hook) if value is not None)
+
+
+def is_custom(node: Any) -> bool:
+    """A node of the user's or a library's `autograd.Function`: it is the `ctx`, and may have attributes."""
+    return issubclass(type(node), torch.autograd.function.BackwardCFunction)
+
+
+def module_call_code() -> CodeType:
+    return torch.nn.Module._wrapped_call_impl.__code__
+
+
+def backward_code() -> CodeType:
+    """Both `backward()` and `autograd.grad()` pass through it."""
+    return torch.autograd.graph._engine_run_backward.__code__
+
+
+@functools.cache
+def optimizer_step_code() -> CodeType:
+    """PyTorch wraps every optimizer's `step` in a function with this code."""
+    wrap = torch.optim.Optimizer.profile_hook_step.__code__
+    return next(constant for constant in wrap.co_consts if isinstance(constant, CodeType))

@@ -1,0 +1,77 @@
+"""Corners of the interpreter: frame snapshots, pending calls, and what counts as the user's code."""
+
+import ctypes
+import functools
+import inspect
+import os
+import site
+import sys
+import sysconfig
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from types import FrameType
+from typing import Any
+
+_HAS_SNAPSHOTS = sys.version_info < (3, 13)
+
+
+def stack(frame: FrameType | None) -> Iterator[FrameType]:
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def read_locals(frame: FrameType) -> dict[str, Any]:
+    """Copy a frame's variables. Before 3.13 `f_locals` leaves a snapshot that would keep them alive, so empty it."""
+    snapshot = frame.f_locals
+    variables = dict(snapshot)
+    # Three references are the frame's, ours and the argument's. More means a debugger or the user is using it.
+    if _HAS_SNAPSHOTS and frame.f_code.co_flags & inspect.CO_OPTIMIZED and sys.getrefcount(snapshot) <= 3:
+        # This clears the flag that would make the next trace event write the emptied snapshot back.
+        ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), ctypes.c_int(0))
+        code = frame.f_code
+        for name in (*code.co_varnames, *code.co_cellvars, *code.co_freevars):
+            snapshot.pop(name, None)
+    return variables
+
+
+class MainThreadCall:
+    """Runs a function in the main thread, between two bytecodes, at another thread's request.
+
+    The C callback is `PyObject_IsTrue` on this object. Unlike a ctypes callback it lets KeyboardInterrupt through.
+    """
+
+    def __init__(self) -> None:
+        self.function: Callable[[], None] | None = None
+        self._queued = False
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))  # The interpreter's queue holds no reference.
+
+    def request(self) -> None:
+        if not self._queued:
+            self._queued = True
+            if ctypes.pythonapi.Py_AddPendingCall(ctypes.pythonapi.PyObject_IsTrue, ctypes.py_object(self)):
+                self._queued = False
+
+    def __bool__(self) -> bool:
+        self._queued = False
+        if self.function is not None:
+            self.function()
+        return False
+
+
+@functools.cache
+def _library_folders() -> tuple[str, ...]:
+    paths = sysconfig.get_paths()
+    folders = [paths[name] for name in ("stdlib", "platstdlib", "purelib", "platlib")]
+    folders += [site.getusersitepackages(), str(Path(__file__).parents[1])]
+    folders += getattr(sys.modules.get("torch"), "__path__", [])
+    return tuple({form + os.sep for folder in folders for form in (folder, os.path.realpath(folder))})
+
+
+@functools.lru_cache(maxsize=8192)
+def is_user_file(filename: str) -> bool:
+    """True for notebook cells and the user's own modules; false for installed libraries and generated code."""
+    if filename.startswith("<"):
+        return filename.startswith("<ipython-input-")
+    elsewhere = ("site-packages", "dist-packages", "torchinductor_")
+    return not filename.startswith(_library_folders()) and not any(part in filename for part in elsewhere)

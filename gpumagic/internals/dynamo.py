@@ -1,0 +1,21 @@
+"""Keep our callbacks out of `torch.compile`."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, TypeVar
+
+import torch
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def hide_from_compiler(function: F) -> F:
+    """Dynamo compiles any frame that starts under a compiled function, callbacks too, unless its code is marked.
+
+    `torch.compiler.disable` does the same, but imports all of Dynamo and adds a frame to each call.
+    """
+    with suppress(AttributeError):
+        frames: Any = torch._C._dynamo.eval_frame
+        skip = frames._FrameAction.SKIP
+        frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return function

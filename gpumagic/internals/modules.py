@@ -1,0 +1,78 @@
+"""A module's parts, read from its tables so that no override runs, and their paths as the user would type them."""
+
+import keyword
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+TABLES = ("_parameters", "_buffers", "_modules")
+
+
+def is_module(value: object) -> bool:
+    return issubclass(type(value), nn.Module)
+
+
+def state(module: nn.Module) -> dict[str, Any]:
+    return dict.copy(object.__getattribute__(module, "__dict__"))
+
+
+def table(module: nn.Module, name: str) -> list[tuple[str, Any]]:
+    entries = object.__getattribute__(module, "__dict__").get(name)
+    # TorchScript modules keep theirs in C++, behind wrappers of PyTorch's own.
+    if issubclass(type(entries), dict) or type(entries).__module__.startswith("torch."):
+        return [(key, value) for key, value in entries.items() if value is not None]
+    return []
+
+
+def step(parent: nn.Module, name: str, position: int) -> str:
+    """How to get from `parent` to its member `name`. A sliced Sequential keeps its old names, hence the position."""
+    kind = type(parent)
+    if issubclass(kind, (nn.Sequential, nn.ModuleList, nn.ParameterList)) and name.isdigit():
+        return f"[{position}]"
+    if name.isidentifier() and not keyword.iskeyword(name):
+        return f".{name}"
+    return f"[{name!r}]" if issubclass(kind, (nn.ModuleDict, nn.ParameterDict)) else f"._modules[{name!r}]"
+
+
+def members(module: nn.Module, name: str) -> list[tuple[str, Any]]:
+    """One table's entries, each with its step."""
+    return [(step(module, key, position), value) for position, (key, value) in enumerate(table(module, name))]
+
+
+def tree(root: nn.Module) -> Iterator[tuple[nn.Module | None, str, nn.Module]]:
+    """Parent, step and module for `root` and everything under it: each once, parents first, in definition order."""
+    seen = set()
+    pending: list[tuple[nn.Module | None, str, nn.Module]] = [(None, "", root)]
+    while pending:
+        entry = pending.pop()
+        if id(module := entry[2]) not in seen:
+            seen.add(id(module))
+            yield entry
+            pending += [(module, key, child) for key, child in reversed(members(module, "_modules"))]
+
+
+def naming_rank(module: nn.Module) -> int:
+    """Sorts the best name first: the largest tree, but a model before its compiled wrapper."""
+    return -sum(1 for _ in tree(module)) + 2 * ("_orig_mod" in dict(table(module, "_modules")))
+
+
+def identity(module: nn.Module) -> Any:
+    """An object that a module shares with its DataParallel replicas, which have no other link to it."""
+    return object.__getattribute__(module, "__dict__").get("_forward_hooks", module)
+
+
+def is_replica(module: nn.Module) -> bool:
+    return bool(object.__getattribute__(module, "__dict__").get("_is_replica"))
+
+
+def weights(module: nn.Module) -> list[Any]:
+    """Its own parameters. A replica keeps them in another table."""
+    return [value for _, value in table(module, "_former_parameters" if is_replica(module) else "_parameters")]
+
+
+def global_hooks() -> dict[str, object]:
+    """Hooks on all modules, by the path that reaches them."""
+    tables = vars(torch.nn.modules.module).items()
+    return {f"torch.nn.modules.module.{name}": hooks for name, hooks in tables if name.endswith("_hooks") and hooks}

@@ -1,0 +1,156 @@
+"""PyTorch's two profilers, stripped down to reporting host allocations. The public ones cost 2 to 20 times the cell."""
+
+import ctypes
+import functools
+import os
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from gpumagic.internals.patches import surround
+
+_C: Any = torch._C
+_ERRORS_ONLY = 2
+
+
+def _config(state: str) -> Any:
+    profiler = _C._profiler
+    memory_only = (False, True, False, False, False)
+    return profiler.ProfilerConfig(getattr(profiler.ProfilerState, state), *memory_only, profiler._ExperimentalConfig())
+
+
+def start_with_addresses() -> None:
+    """Start Kineto in this thread. On a machine with cards, this fixes which of them are visible."""
+    config, activities = _config("KINETO"), {_C._profiler.ProfilerActivity.CPU}
+    with ExitStack() as restore:
+        if "KINETO_LOG_LEVEL" not in os.environ:  # Read at first use. Without it Kineto prints into the notebook.
+            os.environ["KINETO_LOG_LEVEL"] = "6"
+            restore.callback(os.environ.pop, "KINETO_LOG_LEVEL")
+        _C._autograd._prepare_profiler(config, activities)
+        # No operator runs in this scope, so only allocations are recorded.
+        _C._autograd._enable_profiler(config, activities, {_C._profiler.RecordScope.STATIC_RUNTIME_MODEL})
+
+
+def stop_with_addresses() -> list[tuple[int, int, int]]:
+    """Stop Kineto. Returns (time, signed size, address) for the host, in order."""
+    allocation = _C._profiler._EventType.Allocation
+    result = _C._autograd._disable_profiler()
+    pending, found = result.experimental_event_tree(), []
+    for event in pending:
+        if event.tag != allocation:
+            pending += event.children
+        elif (fields := event.extra_fields).device.type == "cpu":
+            found.append((event.start_time_ns, fields.alloc_size, fields.ptr))
+    found.sort(key=lambda event: event[0])
+    return found
+
+
+def start_sizes_only() -> None:
+    """Start the legacy profiler in this thread: much cheaper, and it leaves CUDA alone, but it has no addresses."""
+    _C._autograd._enable_profiler_legacy(_config("CPU"))
+    _C._autograd._enable_record_function(False)
+
+
+class SizeEvents:
+    """The legacy profiler's host events, in order. Times are read on demand: reading each costs as much as its size."""
+
+    def __init__(self, threads: list[list[Any]]) -> None:
+        kind = _C._autograd.ProfilerEvent
+        self.sizes: list[int] = []
+        self._events: list[Any] = []
+        busy = 0
+        for events in threads:
+            sizes = list(map(kind.cpu_memory_usage, events))
+            if any(sizes):
+                busy += 1
+                self.sizes += sizes
+                self._events += events
+        if busy > 1:
+            pairs = [pair for pair in zip(self._events, self.sizes, strict=True) if pair[1]]
+            pairs.sort(key=lambda pair: pair[0].start_us())
+            self._events, self.sizes = [event for event, _ in pairs], [count for _, count in pairs]
+
+    def time(self, index: int) -> int:
+        return int(self._events[index].start_us() * 1000)
+
+    def timed(self) -> list[tuple[int, int, int]]:
+        """The same shape as `stop_with_addresses`, with 0 for every address."""
+        return [(self.time(index), count, 0) for index, count in enumerate(self.sizes) if count]
+
+
+def stop_sizes_only() -> SizeEvents:
+    _C._autograd._enable_record_function(True)
+    return SizeEvents(_C._autograd._disable_profiler_legacy())
+
+
+def is_running() -> bool:
+    return bool(_C._autograd._profiler_enabled())
+
+
+def session_types() -> tuple[type, ...]:
+    """The class behind the user's own `torch.profiler` sessions."""
+    return (torch.autograd.profiler.profile,)
+
+
+def is_warming_up(session: Any) -> bool:
+    """A scheduled profiler is prepared but not running. Starting Kineto now would crash the process."""
+    state = vars(session)
+    return bool(state.get("entered")) and state.get("kineto_results") is None
+
+
+def watch_other_profilers(starting: Callable[[], None], stopped: Callable[[], None]) -> Iterator[Callable[[], None]]:
+    """A thread has one profiler, so ours must make way for the user's. Yields the undo of each patch."""
+    import torch.autograd.profiler_legacy as legacy
+
+    def before(*_: Any, **__: Any) -> None:
+        starting()
+
+    yield surround(torch.autograd.profiler, "_prepare_profiler", before)
+    yield surround(torch.autograd.profiler, "_enable_profiler", before)
+    yield surround(torch.autograd.profiler, "_disable_profiler", after=stopped)
+    yield surround(legacy, "_enable_profiler_legacy", before)
+    yield surround(legacy, "_disable_profiler_legacy", after=stopped)
+
+
+@functools.cache
+def _c10() -> ctypes.CDLL:
+    name = {"win32": "c10.dll", "darwin": "libc10.dylib"}.get(sys.platform, "libc10.so")
+    return ctypes.CDLL(str(Path(torch.__file__).parent / "lib" / name))
+
+
+def silence_unknown_frees() -> Callable[[], None]:
+    """The allocator logs a warning when it frees a block that no profiler saw born. Returns the undo."""
+    try:
+        level = ctypes.c_int.in_dll(_c10(), "FLAGS_caffe2_log_level")
+    except (OSError, ValueError):
+        return lambda: None
+    before, level.value = level.value, max(level.value, _ERRORS_ONLY)
+    return lambda: setattr(level, "value", before)
+
+
+def announce_blocks(blocks: Iterable[tuple[int, int]]) -> bool:
+    """Enter older blocks (address, size) in the allocator's table, so that their frees are reported, at their true size.
+
+    False where the C++ symbols are not found. They spell out the signature, so a changed one is never called.
+    """
+    try:
+        reporter, new = (
+            _c10()["_ZN3c1025profiledCPUMemoryReporterEv"],
+            _c10()["_ZN3c1025ProfiledCPUMemoryReporter3NewEPvm"],
+        )
+    except (OSError, AttributeError):
+        return False
+    reporter.restype = ctypes.c_void_p
+    new.restype, new.argtypes = None, (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)
+    table = reporter()
+    start_sizes_only()  # The table takes entries only while a profiler runs.
+    try:
+        for address, count in blocks:
+            new(table, address, count)
+    finally:
+        stop_sizes_only()
+    return True

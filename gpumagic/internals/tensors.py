@@ -1,0 +1,88 @@
+"""Read a tensor's memory without running a subclass's code, a dispatch mode or a hook."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+_C: Any = torch._C
+_Base: Any = _C.TensorBase
+_storage, _layout, _is_leaf = _Base.untyped_storage, _Base.layout.__get__, _Base.is_leaf.__get__
+_grad, _retains_grad = _Base.grad.__get__, _Base.retains_grad.__get__
+_SPARSE_PARTS = {
+    torch.sparse_coo: ("_indices", "_values"),
+    torch.sparse_csr: ("crow_indices", "col_indices", "values"),
+    torch.sparse_bsr: ("crow_indices", "col_indices", "values"),
+    torch.sparse_csc: ("ccol_indices", "row_indices", "values"),
+    torch.sparse_bsc: ("ccol_indices", "row_indices", "values"),
+}
+_device_names: dict[torch.device, str] = {}
+
+
+@contextmanager
+def undisturbed() -> Iterator[None]:
+    """Every other function here expects to run inside this."""
+    with _C.DisableTorchFunction(), _C._DisableTorchDispatch(), torch.no_grad():
+        yield
+
+
+def is_tensor(value: object) -> bool:
+    """`isinstance` would run a `__class__` property."""
+    return issubclass(type(value), _Base)
+
+
+def storages(tensor: Any) -> list[torch.UntypedStorage]:
+    try:
+        return [_storage(tensor)]
+    except RuntimeError:
+        parts = _SPARSE_PARTS.get(_layout(tensor), ()) if type(tensor) in (torch.Tensor, torch.nn.Parameter) else ()
+        return [_storage(getattr(_Base, part)(tensor)) for part in parts]
+
+
+def locate(storage: torch.UntypedStorage) -> tuple[str, int, int] | None:
+    """Device, address and size. None for one without memory: empty, meta, fake, or a wrapper around other tensors."""
+    device = storage.device
+    if device not in _device_names:
+        _device_names[device] = "cpu" if device.type == "cpu" else str(device)
+    if _device_names[device] == "meta":
+        return None
+    try:
+        address, count = storage.data_ptr(), storage.nbytes()
+    except RuntimeError:
+        return None
+    return (_device_names[device], address, count) if address and count else None
+
+
+def places(tensor: Any) -> list[tuple[str, int, int]]:
+    return [place for storage in storages(tensor) if (place := locate(storage))]
+
+
+def is_from_allocator(storage: torch.UntypedStorage) -> bool:
+    """Memory borrowed from NumPy or a buffer cannot be resized. Shared memory reports its own birth and death."""
+    return bool(storage.resizable() or _C.StorageBase.is_shared(storage))
+
+
+def has_graph(tensor: Any) -> bool:
+    """Reading `grad_fn` instead would wrap the node, and freeing a long chain of wrapped nodes overflows the stack."""
+    try:
+        return not _is_leaf(tensor)
+    except RuntimeError:  # A view whose base was changed in place.
+        return True
+
+
+def gradient(tensor: Any) -> Any:
+    """`.grad`, without the warning that non-leaves give."""
+    return None if has_graph(tensor) and not _retains_grad(tensor) else _grad(tensor)
+
+
+def requires_grad(tensor: Any) -> bool:
+    return bool(_Base.requires_grad.__get__(tensor))
+
+
+def element_bytes(tensor: Any) -> int:
+    """What a compact copy would take."""
+    try:
+        return int(_Base.numel(tensor) * _Base.element_size(tensor))
+    except (RuntimeError, TypeError):
+        return 0

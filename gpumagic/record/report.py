@@ -1,0 +1,204 @@
+"""The finished report. Its fields are the saved format, so a new field needs a default and none may go.
+
+Sizes are bytes, unknown is None, steps count from 1, and lines count as the editor shows them.
+"""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+FORMAT = 1
+HOST = "cpu"
+
+Category = Literal["parameters", "gradients", "optimizer", "activations", "temporaries", "other"]
+CATEGORIES: tuple[Category, ...] = ("parameters", "gradients", "optimizer", "activations", "temporaries", "other")
+Phase = Literal["forward", "backward", "optimizer"]
+StepKind = Literal["optimizer", "backward", "module"]
+Severity = Literal["problem", "note"]
+
+
+@dataclass(frozen=True)
+class Source:
+    """A line outside installed libraries. `cell` is the execution count, for a notebook cell."""
+
+    file: str
+    cell: int | None
+    line: int
+    text: str
+
+
+@dataclass(frozen=True)
+class Parts:
+    parameters: int
+    gradients: int
+    optimizer: int
+    activations: int
+    temporaries: int
+    other: int
+
+    def items(self) -> list[tuple[Category, int]]:
+        return [(category, getattr(self, category)) for category in CATEGORIES]
+
+    @property
+    def total(self) -> int:
+        return sum(count for _, count in self.items())
+
+
+@dataclass(frozen=True)
+class Moment:
+    step: int | None
+    bytes: int
+    parts: Parts
+    line: int | None = None
+    source: Source | None = None
+    phase: Phase | None = None
+
+
+@dataclass(frozen=True)
+class LineShare:
+    """What one line had made of the fullest moment. `line` is the cell's line that led to `source`."""
+
+    line: int | None
+    source: Source | None
+    bytes: int
+    parts: Parts
+
+
+@dataclass(frozen=True)
+class ModuleShare:
+    """What a module and its submodules had of the fullest moment. Parents come before their children."""
+
+    path: str
+    kind: str
+    depth: int
+    bytes: int
+    parts: Parts
+
+
+@dataclass(frozen=True)
+class Point:
+    """The fullest moment in a slice of the detailed window; `parts` follows CATEGORIES."""
+
+    step: int | None
+    parts: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Sample:
+    """The counters after the detailed window. `high` is the most since the previous sample, where known."""
+
+    step: int | None
+    bytes: int
+    high: int | None
+
+
+@dataclass(frozen=True)
+class Timeline:
+    detail: tuple[Point, ...] = ()
+    later: tuple[Sample, ...] = ()
+
+
+@dataclass(frozen=True)
+class Process:
+    pid: int
+    bytes: int | None
+
+
+@dataclass(frozen=True)
+class Card:
+    """The whole card as nvidia-smi sees it. this_process = tensors + cache + context."""
+
+    uuid: str
+    used: int | None
+    this_process: int | None
+    other_processes: int | None
+    name: str = ""
+    total: int | None = None
+    free: int | None = None
+    tensors: int | None = None
+    cache: int | None = None
+    context: int | None = None
+    others: tuple[Process, ...] = ()
+    unknown_because: str | None = None
+
+
+@dataclass(frozen=True)
+class Resident:
+    """The process's resident set. The peak is sampled, so it is a lower bound."""
+
+    start: int
+    peak: int
+    end: int
+    available: int
+
+
+@dataclass(frozen=True)
+class Device:
+    start: int | None
+    peak: int | None
+    end: int | None
+    reserved_peak: int | None
+    capacity: int | None
+    peak_line: int | None
+    peak_source: Source | None
+    peak_step: int | None
+    at_peak: Parts | None
+    fullest_seen: Moment | None
+    card: Card | None
+    exact: bool = True
+    rss: Resident | None = None
+    lines: tuple[LineShare, ...] = ()
+    modules: tuple[ModuleShare, ...] = ()
+    timeline: Timeline = field(default_factory=Timeline)
+
+
+@dataclass(frozen=True)
+class Holder:
+    """`bytes` includes `graph_bytes`, the part that is alive only through autograd graphs."""
+
+    path: str
+    device: str
+    bytes: int
+    graph_bytes: int | None
+    what: str = ""
+    shared_with: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Finding:
+    code: str
+    severity: Severity
+    device: str | None
+    line: int | None
+    source: Source | None
+    step: int | None
+    holder: str | None
+    bytes: int | None
+    message: str
+    fix: str
+    growth_per_step: int | None = None
+    full_at_step: int | None = None
+
+
+@dataclass(frozen=True)
+class CellText:
+    """The measured code. `lines[0]` is line number `first`."""
+
+    file: str = ""
+    first: int = 1
+    lines: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Record:
+    format: int
+    simulated: bool
+    steps: int | None
+    devices: dict[str, Device]
+    holders: tuple[Holder, ...]
+    findings: tuple[Finding, ...]
+    step_kind: StepKind | None = None
+    seconds: float | None = None
+    error: str | None = None
+    cell: CellText = field(default_factory=CellText)
+    detail_ended: str | None = None
+    gaps: tuple[str, ...] = ()
