@@ -17,4 +17,6 @@ def device_count() -> int:
 
 def counters(index: int) -> Counters:
     stats = torch.accelerator.memory_stats(index)
-    return Counters(*(stats[f"{kind}_bytes.all.{figure}"] for kind in ("allocated", "reserved") for figure in ("current", "peak")))
+    return Counters(
+        *(stats[f"{kind}_bytes.all.{figure}"] for kind in ("allocated", "reserved") for figure in ("current", "peak"))
+    )

@@ -47,9 +47,13 @@ def _saved_names(kind: type) -> tuple[str, ...]:
     return tuple(name for name in dir(kind) if name.startswith("_raw_saved_"))
 
 
+def can_save(node: Any) -> bool:
+    return bool(_saved_names(node.__class__))
+
+
 def saved_values(node: Any) -> Iterator[Any]:
     """What a node keeps for backward. `_saved_*` would run unpack hooks and recompute checkpoints; this does not."""
-    for name in _saved_names(type(node)):
+    for name in _saved_names(node.__class__):
         try:
             saved = getattr(node, name)
         except RuntimeError:  # Released by backward.

@@ -2,23 +2,43 @@
 
 import ctypes
 import functools
+import gc
 import inspect
 import os
+import signal
 import site
 import sys
 import sysconfig
+import threading
+import traceback
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from types import FrameType
 from typing import Any
 
 _HAS_SNAPSHOTS = sys.version_info < (3, 13)
+_OWN_FOLDER = str(Path(__file__).parents[1]) + os.sep
 
 
 def stack(frame: FrameType | None) -> Iterator[FrameType]:
     while frame is not None:
         yield frame
         frame = frame.f_back
+
+
+def causes(error: BaseException | None) -> Iterator[BaseException]:
+    """The error and those that it was raised from or during."""
+    seen = set()
+    while error is not None and id(error) not in seen:
+        seen.add(id(error))
+        yield error
+        error = error.__cause__ or error.__context__
+
+
+def frames_of(error: BaseException) -> list[tuple[FrameType, int]]:
+    """Outermost first."""
+    return list(traceback.walk_tb(error.__traceback__))
 
 
 def read_locals(frame: FrameType) -> dict[str, Any]:
@@ -33,6 +53,33 @@ def read_locals(frame: FrameType) -> dict[str, Any]:
         for name in (*code.co_varnames, *code.co_cellvars, *code.co_freevars):
             snapshot.pop(name, None)
     return variables
+
+
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
+
+
+@contextmanager
+def interrupts_deferred() -> Iterator[None]:
+    """Deliver Ctrl-C after the block, so that it cannot leave a recorder half started or half stopped."""
+    if threading.current_thread() is not threading.main_thread() or not callable(signal.getsignal(signal.SIGINT)):
+        yield
+        return
+    arrived: list[tuple[int, FrameType | None]] = []
+    handler: Any = signal.signal(signal.SIGINT, lambda *arguments: arrived.append(arguments))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+        if arrived:
+            handler(*arrived.pop())
 
 
 class MainThreadCall:
@@ -57,6 +104,10 @@ class MainThreadCall:
         if self.function is not None:
             self.function()
         return False
+
+
+def is_own_file(filename: str, *subpackages: str) -> bool:
+    return filename.startswith(_OWN_FOLDER) and filename.startswith(subpackages or "", len(_OWN_FOLDER))
 
 
 @functools.cache

@@ -2,6 +2,8 @@
 
 import ctypes
 import functools
+import os
+import re
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -9,6 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from gpumagic.internals.dynamo import hide_from_compiler
 from gpumagic.internals.patches import surround
 
 _C: Any = torch._C
@@ -20,11 +23,17 @@ class Counters(NamedTuple):
     reserved: int = 0
     reserved_peak: int = 0
     events: int = 0
+    retries: int = 0
 
 
 def card_count() -> int:
     """Zero until CUDA is initialised: asking earlier would make a later CUDA_VISIBLE_DEVICES a silent no-op."""
-    return int(_C._cuda_getDeviceCount()) if torch.cuda.is_initialized() else 0
+    return count_initialised_cards() if torch.cuda.is_initialized() else 0
+
+
+def count_initialised_cards() -> int:
+    """For callbacks of `when_initialised`, which run just before `is_initialized()` turns true."""
+    return int(_C._cuda_getDeviceCount())
 
 
 @functools.cache
@@ -55,14 +64,15 @@ def counters(index: int) -> Counters:
     allocated, reserved = stats["allocated_bytes"]["all"], stats["reserved_bytes"]["all"]
     blocks = stats["allocation"]["all"]
     events = blocks["allocated"] + blocks["freed"] + stats["num_ooms"]
-    return Counters(allocated["current"], allocated["peak"], reserved["current"], reserved["peak"], events)
+    figures = (allocated["current"], allocated["peak"], reserved["current"], reserved["peak"])
+    return Counters(*figures, events, stats["num_alloc_retries"])
 
 
-def watch_peak_resets(before: Callable[[], None], after: Callable[[], None]) -> Iterator[Callable[[], None]]:
+def watch_peak_resets(before: Callable[[], None]) -> Iterator[Callable[[], None]]:
     """Every public way to reset a peak ends in one of these, however it was imported. Yields the undo of each patch."""
     for name in ("_cuda_resetPeakMemoryStats", "_accelerator_resetPeakStats", "_xpu_resetPeakMemoryStats"):
         if hasattr(_C, name):
-            yield surround(_C, name, lambda *_: before(), after)
+            yield surround(_C, name, lambda *_: before())
 
 
 def when_initialised(callback: Callable[[], None]) -> Callable[[], None]:
@@ -103,10 +113,48 @@ def snapshot() -> dict[str, Any]:
     return dict(_C._cuda_memorySnapshot(None))
 
 
+def segments() -> list[dict[str, Any]]:
+    """The segments of all cards. Where it can, this skips the history, which may be long."""
+    if not card_count():
+        return []
+    try:
+        return list(torch.cuda.memory_snapshot(include_traces=False))
+    except TypeError:
+        return list(snapshot()["segments"])
+
+
+def workspace_sizes() -> set[int]:
+    """cuBLAS keeps a block for each thread and card. It counts as allocated, and belongs to no tensor."""
+    configured = re.findall(r":(\d+):(\d+)", os.environ.get("CUBLAS_WORKSPACE_CONFIG", ""))
+    return {8_519_680, 32 << 20, 1 << 20, sum(int(kibibytes) * 1024 * int(count) for kibibytes, count in configured)}
+
+
 def live_blocks() -> dict[str, dict[int, int]]:
     """The size of each allocated block, by device and address."""
     blocks: dict[str, dict[int, int]] = {}
-    for segment in torch.cuda.memory_snapshot() if card_count() else ():
+    for segment in segments():
         sizes = blocks.setdefault(f"cuda:{segment['device']}", {})
         sizes.update((b["address"], b["size"]) for b in segment["blocks"] if b["state"] == "active_allocated")
     return blocks
+
+
+_shortage_watchers: list[Callable[[int, int, int, int], None]] = []
+
+
+@functools.cache
+def _attach_observer() -> None:
+    """An observer cannot be detached, so one serves for good."""
+
+    @hide_from_compiler
+    def observe(card: int, requested: int, allowed: int, free: int) -> None:
+        for watcher in _shortage_watchers:
+            watcher(card, requested, allowed, free)
+
+    _C._cuda_attach_out_of_memory_observer(observe)
+
+
+def watch_shortages(watcher: Callable[[int, int, int, int], None]) -> Callable[[], None]:
+    """Call `watcher` in the failing thread, before anything unwinds. Initialises CUDA. Returns the undo."""
+    _attach_observer()
+    _shortage_watchers.append(watcher)
+    return lambda: _shortage_watchers.remove(watcher)

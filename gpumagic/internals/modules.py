@@ -2,7 +2,7 @@
 
 import keyword
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch import nn
@@ -10,7 +10,7 @@ from torch import nn
 TABLES = ("_parameters", "_buffers", "_modules")
 
 
-def is_module(value: object) -> bool:
+def is_module(value: object) -> TypeGuard[nn.Module]:
     return issubclass(type(value), nn.Module)
 
 
@@ -70,6 +70,11 @@ def is_replica(module: nn.Module) -> bool:
 def weights(module: nn.Module) -> list[Any]:
     """Its own parameters. A replica keeps them in another table."""
     return [value for _, value in table(module, "_former_parameters" if is_replica(module) else "_parameters")]
+
+
+def parameters_of(optimizer: torch.optim.Optimizer) -> list[Any]:
+    groups = object.__getattribute__(optimizer, "__dict__").get("param_groups", ())
+    return [parameter for group in groups for parameter in group["params"]]
 
 
 def global_hooks() -> dict[str, object]:

@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import gc
 import os
 import sys
 from collections.abc import Callable, Iterable, Iterator
@@ -15,6 +16,14 @@ from gpumagic.internals.patches import surround
 
 _C: Any = torch._C
 _ERRORS_ONLY = 2
+_REPORTER, _REPORT_NEW = (
+    (
+        "?profiledCPUMemoryReporter@c10@@YAAEAVProfiledCPUMemoryReporter@1@XZ",
+        "?New@ProfiledCPUMemoryReporter@c10@@QEAAXPEAX_K@Z",
+    )
+    if sys.platform == "win32"
+    else ("_ZN3c1025profiledCPUMemoryReporterEv", "_ZN3c1025ProfiledCPUMemoryReporter3NewEPvm")
+)
 
 
 def _config(state: str) -> Any:
@@ -91,15 +100,11 @@ def is_running() -> bool:
     return bool(_C._autograd._profiler_enabled())
 
 
-def session_types() -> tuple[type, ...]:
-    """The class behind the user's own `torch.profiler` sessions."""
-    return (torch.autograd.profiler.profile,)
-
-
-def is_warming_up(session: Any) -> bool:
-    """A scheduled profiler is prepared but not running. Starting Kineto now would crash the process."""
-    state = vars(session)
-    return bool(state.get("entered")) and state.get("kineto_results") is None
+def is_in_use() -> bool:
+    """Whether the user's profiler is running or warming up. Starting Kineto during a warm-up crashes the process."""
+    kind = torch.autograd.profiler.profile
+    sessions = (vars(found) for found in gc.get_referrers(kind) if type(found) is kind)
+    return is_running() or any(state.get("entered") and state.get("kineto_results") is None for state in sessions)
 
 
 def watch_other_profilers(starting: Callable[[], None], stopped: Callable[[], None]) -> Iterator[Callable[[], None]]:
@@ -133,15 +138,12 @@ def silence_unknown_frees() -> Callable[[], None]:
 
 
 def announce_blocks(blocks: Iterable[tuple[int, int]]) -> bool:
-    """Enter older blocks (address, size) in the allocator's table, so that their frees are reported, at their true size.
+    """Enter older blocks (address, size) in the allocator's table, so that their frees are reported truly.
 
     False where the C++ symbols are not found. They spell out the signature, so a changed one is never called.
     """
     try:
-        reporter, new = (
-            _c10()["_ZN3c1025profiledCPUMemoryReporterEv"],
-            _c10()["_ZN3c1025ProfiledCPUMemoryReporter3NewEPvm"],
-        )
+        reporter, new = _c10()[_REPORTER], _c10()[_REPORT_NEW]
     except (OSError, AttributeError):
         return False
     reporter.restype = ctypes.c_void_p

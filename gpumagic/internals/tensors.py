@@ -32,6 +32,16 @@ def is_tensor(value: object) -> bool:
     return issubclass(type(value), _Base)
 
 
+def is_parameter(tensor: Any) -> bool:
+    """Parameters of a tensor subclass keep their class, and carry a flag instead."""
+    kind = type(tensor)
+    return issubclass(kind, torch.nn.Parameter) or (kind is not torch.Tensor and "_is_param" in _attributes(tensor))
+
+
+def _attributes(tensor: Any) -> Any:
+    return object.__getattribute__(tensor, "__dict__")
+
+
 def storages(tensor: Any) -> list[torch.UntypedStorage]:
     try:
         return [_storage(tensor)]
@@ -80,9 +90,17 @@ def requires_grad(tensor: Any) -> bool:
     return bool(_Base.requires_grad.__get__(tensor))
 
 
-def element_bytes(tensor: Any) -> int:
-    """What a compact copy would take."""
+def is_plain_float(tensor: Any) -> bool:
+    return bool(_Base.is_floating_point(tensor)) and not requires_grad(tensor)
+
+
+def element_count(tensor: Any) -> int:
     try:
-        return int(_Base.numel(tensor) * _Base.element_size(tensor))
+        return int(_Base.numel(tensor))
     except (RuntimeError, TypeError):
         return 0
+
+
+def element_bytes(tensor: Any) -> int:
+    """What a compact copy would take."""
+    return element_count(tensor) * int(_Base.element_size(tensor))

@@ -19,9 +19,11 @@ Kind = Literal[
     "cache",
     "output",
     "traceback",
+    "fresh",
     "garbage",
     "unreachable",
 ]
+"""`fresh` is what IPython or an exception holds of the measured cell itself."""
 
 
 class Storage(NamedTuple):
@@ -30,7 +32,7 @@ class Storage(NamedTuple):
     size: int
     role: Category | None = None
     tracked: bool = True
-    """Whether PyTorch's allocator will report its free. Memory borrowed from NumPy or a file is not."""
+    """False where the memory may be borrowed from NumPy or a file, so that no allocator reports its free."""
 
 
 @dataclass(frozen=True)
@@ -39,12 +41,10 @@ class Graphs:
 
     storages: frozenset[int]
     nodes: int
-    passes: int
-    """How many runs of the model they record, judged by how often each weight is used."""
+    uses: tuple[int, ...]
+    """The numbers of the nodes that use one typical weight. Each run of a model adds at least one."""
     saves_tensors: bool
-    """Whether part of them still waits for a backward pass."""
-    steps: int
-    """How many of the last few steps, counted back without a gap, added nodes to them."""
+    ran_backward: bool
     complete: bool = True
 
 
@@ -68,6 +68,16 @@ class Holding:
     weights_of: str | None = None
     """The model whose parameter names are this mapping's keys."""
     graphs: Graphs | None = None
+    example: str = ""
+    """The full path of one of the tensors: one that has a graph, if any has."""
+    scalars: bool = False
+    """Whether every tensor that has a graph has one element."""
+    is_plain_float: bool = False
+    """Whether it is one floating-point tensor that autograd does not follow."""
+    aliases: frozenset[str] = frozenset()
+    """Other variables' paths to the holder, or to something that contains it."""
+    through: tuple[str, ...] = ()
+    """For garbage: the user's classes and functions that are in the cycles."""
 
     @property
     def reach(self) -> frozenset[int]:
@@ -89,9 +99,14 @@ class Weights:
 @dataclass(frozen=True)
 class Optimizer:
     path: str
+    identity: int
     parameters: int
     orphans: int
     """How many of its parameters nothing else names."""
+
+
+ModuleNames = dict[int, tuple[str, str, int | None]]
+"""Path, class and parent, by the id of `internals.modules.identity`."""
 
 
 @dataclass(frozen=True)
@@ -100,9 +115,10 @@ class Census:
     holdings: Sequence[Holding] = ()
     """In order of precedence: a shared storage is listed under the first that holds it."""
     also_held: dict[int, frozenset[str]] = field(default_factory=dict)
-    """Paths that reach a storage by way of another holding's objects."""
+    """Paths that reach a storage by way of an object inside another holding."""
     weights: Sequence[Weights] = ()
     optimizers: Sequence[Optimizer] = ()
+    modules: ModuleNames = field(default_factory=dict)
     gaps: Sequence[str] = ()
 
     def total(self, device: str) -> int:

@@ -152,6 +152,19 @@ class Device:
 
 
 @dataclass(frozen=True)
+class Failure:
+    """The device at the instant that an allocation failed."""
+
+    device: str
+    requested: int | None
+    free: int | None
+    moment: Moment
+    module: str | None = None
+    lines: tuple[LineShare, ...] = ()
+    modules: tuple[ModuleShare, ...] = ()
+
+
+@dataclass(frozen=True)
 class Holder:
     """`bytes` includes `graph_bytes`, the part that is alive only through autograd graphs."""
 
@@ -202,3 +215,8 @@ class Record:
     cell: CellText = field(default_factory=CellText)
     detail_ended: str | None = None
     gaps: tuple[str, ...] = ()
+    failure: Failure | None = None
+    notices: tuple[str, ...] = ()
+    """What gpumagic did, or what the reader must know to trust the figures."""
+    is_complete: bool = True
+    """False for a prediction that did not see the whole cell."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from gpumagic.record.report import Card, Category, CellText, Phase, Resident, Sample
 
@@ -21,6 +21,7 @@ class Site(NamedTuple):
     file_line: int = 0
     module: int = NO_MODULE
     phase: Phase | None = None
+    in_replica: bool = False
 
 
 class Label(NamedTuple):
@@ -42,14 +43,23 @@ class Span(NamedTuple):
     end: int
 
 
+class Backward(NamedTuple):
+    start: int
+    end: int
+    keeps_graph: bool
+    next_node: int
+    """Autograd numbers its nodes in order of creation. This is the number that the next one would get."""
+
+
 class Call(NamedTuple):
     """A call of a module from outside any module. `weight` is the bytes of its parameters."""
 
     start: int
     end: int
-    kind: str
+    module: int
     weight: int
     with_grad: bool
+    nodes: range
 
 
 class ModuleName(NamedTuple):
@@ -69,8 +79,8 @@ class Detail:
 
     blocks: Sequence[Block]
     events: Sequence[int]
-    peak: int
-    """The counter's own peak over the window, which the blocks must reproduce."""
+    peak: int | None
+    """The counter's own peak over the window, which the blocks must reproduce. None if it was not read in time."""
 
 
 @dataclass(frozen=True)
@@ -87,6 +97,44 @@ class DeviceTrace:
     rss: Resident | None = None
     detail: Detail | None = None
     later: Sequence[Sample] = ()
+    retries: int = 0
+    """How often the allocator had to empty its cache to find room."""
+    older: frozenset[int] = frozenset()
+    """The addresses of the blocks that existed before the cell."""
+
+
+@dataclass(frozen=True)
+class Shortage:
+    """An allocation that failed, and the device at that instant."""
+
+    device: str
+    time: int
+    site: Site
+    after_steps: int
+    requested: int | None = None
+    free: int | None = None
+    allocated: int | None = None
+    reserved: int | None = None
+    largest_cached: int | None = None
+    expandable: bool = False
+    limited_to: int | None = None
+    """The process's own cap, where `set_per_process_memory_fraction` set one."""
+
+
+IdleCause = Literal["frozen", "cleared", "other-model", "unknown"]
+
+
+@dataclass(frozen=True)
+class OptimizerRun:
+    """One optimizer's steps. An idle step is one on which none of its parameters had a gradient."""
+
+    identity: int
+    kind: str
+    steps: int
+    idle_steps: int = 0
+    first_idle: int | None = None
+    idle_site: Site | None = None
+    idle_cause: IdleCause = "unknown"
 
 
 @dataclass(frozen=True)
@@ -94,12 +142,16 @@ class Activity:
     """What the program did during the window."""
 
     optimizer_steps: Sequence[int] = ()
-    backwards: Sequence[Span] = ()
+    backwards: Sequence[Backward] = ()
     calls: Sequence[Call] = ()
     collections: Sequence[Span] = ()
     epochs: Sequence[int] = ()
     """When a statement of the cell, a backward pass or an optimizer step began or ended."""
     modules: Sequence[ModuleName] = ()
+    sites: frozenset[Site] = frozenset()
+    end: int = NEVER
+    traced: bool = True
+    """False when lines, module calls and backward passes could not be followed."""
 
 
 @dataclass(frozen=True)
@@ -113,5 +165,13 @@ class Trace:
     detail_ended: str | None
     """Why the window closed early. None when it covered the whole cell."""
     error: str | None = None
-    step_marks: Sequence[int] = field(default=())
-    """Autograd's node counter at the start of the cell and after each of the last few steps."""
+    step_nodes: Sequence[int] = ()
+    """Autograd's next node number before and after each of the most recent optimizer steps."""
+    first_node: int = 0
+    optimizers: Sequence[OptimizerRun] = ()
+    shortage: Shortage | None = None
+    error_site: Site | None = None
+    idle_cards: dict[str, int] = field(default_factory=dict)
+    """The room on cards that this process has not used."""
+    refused_flag: bool = False
+    """Whether the error is PyTorch's refusal to change `requires_grad` on a tensor that is not a leaf."""

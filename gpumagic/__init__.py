@@ -1,0 +1,43 @@
+"""Explain where a PyTorch cell's memory went. In a notebook, start with `%load_ext gpumagic`.
+
+The names in `__all__` are the whole public interface. They are imported on first use, so that loading the extension
+does not import PyTorch.
+"""
+
+import importlib
+import sys
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from gpumagic.api.holding import free, holders
+    from gpumagic.api.measuring import measure
+    from gpumagic.api.report import Report
+
+__all__ = ["Report", "free", "holders", "measure"]
+
+_HOMES = {
+    "Report": "api.report",
+    "measure": "api.measuring",
+    "holders": "api.holding",
+    "free": "api.holding",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'gpumagic' has no attribute {name!r}")
+    if "IPython" in sys.modules:
+        importlib.import_module("gpumagic.magics.notebook").offer_to_api()
+    return getattr(importlib.import_module(f"gpumagic.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__
+
+
+def load_ipython_extension(shell: Any) -> None:
+    importlib.import_module("gpumagic.magics").load(shell)
+
+
+def unload_ipython_extension(shell: Any) -> None:
+    importlib.import_module("gpumagic.magics").unload(shell)

@@ -1,0 +1,154 @@
+"""Measure a block of code."""
+
+import dataclasses
+import gc
+import sys
+import traceback
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, suppress
+from types import TracebackType
+from typing import Literal
+
+from gpumagic.api.report import Report
+from gpumagic.api.workspace import Workspace
+from gpumagic.capture import failure
+from gpumagic.capture.accelerators import OtherAcceleratorMeter
+from gpumagic.capture.budget import DEFAULT_STEPS, Budget
+from gpumagic.capture.cards import CardMeter
+from gpumagic.capture.code import MeasuredCode
+from gpumagic.capture.host import HostMeter
+from gpumagic.capture.meter import Meter
+from gpumagic.capture.pressure import Pressure
+from gpumagic.capture.recording import Recording
+from gpumagic.capture.resident import ResidentWatch, host_room
+from gpumagic.diagnose.assemble import diagnose
+from gpumagic.internals import accelerator, cpython, cuda
+from gpumagic.record.census import Census, Storage
+from gpumagic.record.gaps import Gaps
+from gpumagic.record.report import FORMAT, HOST, Record
+from gpumagic.record.trace import Trace
+from gpumagic.retention import heap, roots
+from gpumagic.retention.census import take_census
+
+_RELEASED = (
+    "The failed call's variables were released, so that a retry has the memory. `--keep-frames` keeps them for "
+    "`%debug`."
+)
+
+
+def measure(
+    *, detail: int | Literal["all"] = DEFAULT_STEPS, keep_frames: bool = False
+) -> AbstractContextManager[Report]:
+    """Measure a `with` block. The report is filled in when the block ends, even if it raises.
+
+    `detail` is how many optimizer steps to follow line by line. After an out-of-memory error the failed frames'
+    variables are released, unless `keep_frames` is set.
+    """
+    return _Block(Measurement(Budget.of(detail), keep_frames))
+
+
+class Measurement:
+    """A fault in here never reaches the measured code."""
+
+    def __init__(self, budget: Budget, keep_frames: bool = False) -> None:
+        self.report = Report()
+        self._budget, self._keep_frames = budget, keep_frames
+        self._gaps = Gaps()
+        self._recording: Recording | None = None
+        self._resident: ResidentWatch | None = None
+        self._pressure = Pressure(host_room)
+        self._borrowed: list[Storage] = []
+
+    def start(self, code: MeasuredCode, workspace: Workspace) -> None:
+        Recording.check_thread()
+        gaps = self._gaps
+        meters: list[Meter] = [CardMeter(gaps)]
+        with gaps.guard(OtherAcceleratorMeter.subject):
+            meters += [OtherAcceleratorMeter(gaps, kind)] if (kind := accelerator.kind()) else []
+        with gaps.guard("the process's resident memory"):
+            self._resident = ResidentWatch()
+        with gaps.guard(HostMeter.subject):
+            older = heap.survey()
+            self._borrowed = [storage for storage in older if storage.device == HOST and not storage.tracked]
+            meters.append(HostMeter(gaps, older, heap.survey))
+        with gaps.guard("everything"):
+            self._recording = Recording(code, self._budget, meters, gaps, self._watch_host)
+            self._recording.start(workspace.frame)
+
+    def stop(self, workspace: Workspace, error: BaseException | None) -> None:
+        gaps, recording, record, trace = self._gaps, self._recording, None, None
+        self._recording = None
+        if recording is not None:
+            # The collector would hide leaks through cycles.
+            with gaps.guard("everything"), cpython.collector_paused():
+                recording.stop(error)
+                census = self._look(recording, workspace, error)
+                trace = self._with_host(recording.trace(census.modules, census.storages), census)
+                record = diagnose(trace, census, gaps)
+        record = record or Record(FORMAT, False, None, {}, (), (), gaps=tuple(gaps))
+        if error is not None and failure.refusal_in(error) and not self._keep_frames:
+            release_frames(error)
+            record = dataclasses.replace(record, notices=(*record.notices, _RELEASED))
+        self.report._finished, self.report._trace = record, trace
+
+    def _watch_host(self) -> None:
+        with suppress(Exception):
+            resident, recording = self._resident, self._recording
+            if resident and recording and (warning := self._pressure.observe(resident.sample(), recording.steps.count)):
+                print(warning, file=sys.stderr, flush=True)
+
+    def _look(self, recording: Recording, workspace: Workspace, error: BaseException | None) -> Census:
+        with self._gaps.guard("who holds the memory"):
+            host = recording.figures(HOST)
+            tracked = host.end - _total(self._borrowed) if host and host.end is not None and host.exact else None
+            try:
+                found = [*roots.of_error(error, workspace.frame), *workspace.roots()]
+                return take_census(found, cuda.live_blocks(), tracked, recording.steps.optimized)
+            except KeyboardInterrupt:
+                self._gaps.add("Missing from this report: who holds the memory (the search was interrupted).")
+        return Census()
+
+    def _with_host(self, trace: Trace, census: Census) -> Trace:
+        host = trace.devices.get(HOST)
+        if host is None or host.end is None:
+            return trace
+        alive = {storage.address for storage in census.storages if storage.device == HOST}
+        # No allocator reports the end of borrowed memory.
+        gone = _total([storage for storage in self._borrowed if storage.address not in alive]) if alive else 0
+        host = dataclasses.replace(host, end=max(host.end - gone, min(host.end, census.total(HOST))))
+        if self._resident:
+            with self._gaps.guard("the process's resident memory"):
+                resident, limit = self._resident.finish()
+                host = dataclasses.replace(host, rss=resident, capacity=limit)
+        return dataclasses.replace(trace, devices=trace.devices | {HOST: host})
+
+
+def _total(storages: Sequence[Storage]) -> int:
+    return sum(storage.size for storage in storages)
+
+
+def release_frames(error: BaseException) -> None:
+    """The traceback still prints, but its frames no longer hold tensors."""
+    for each in cpython.causes(error):
+        traceback.clear_frames(each.__traceback__)
+        for frame, _ in cpython.frames_of(each):
+            cpython.read_locals(frame)  # Before Python 3.13, a snapshot of them stays until it is read again.
+    gc.collect()
+
+
+class _Block(AbstractContextManager[Report]):
+    def __init__(self, measurement: Measurement) -> None:
+        self._measurement = measurement
+        self._is_used = False
+
+    def __enter__(self) -> Report:
+        if self._is_used:
+            raise RuntimeError("This measurement has been used. Call `gpumagic.measure()` again for each block.")
+        self._is_used = True
+        workspace = Workspace.of_caller()
+        if workspace.frame:
+            self._measurement.start(MeasuredCode.around(workspace.frame, workspace.read), workspace)
+        return self._measurement.report
+
+    def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None) -> None:
+        self._measurement.stop(Workspace.of_caller(), error)

@@ -1,0 +1,116 @@
+"""The handle that users hold."""
+
+import json
+import os
+import pickle
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from gpumagic.display import html, text
+from gpumagic.display.shown import Shown
+from gpumagic.display.snapshot import viewer_snapshot
+from gpumagic.record.codec import encode
+from gpumagic.record.files import read_record
+from gpumagic.record.report import Device, Finding, Holder, Record
+from gpumagic.record.trace import Trace
+
+_UNFINISHED = "This report is filled in when the measured block ends. Read it after the `with` block."
+SUFFIXES = (".json", ".html", ".pickle")
+
+
+class Report(Shown):
+    """What a measurement found. It displays itself, and holds no tensors."""
+
+    def __init__(self) -> None:
+        self._finished: Record | None = None
+        self._trace: Trace | None = None
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> "Report":
+        """Open a report that was saved as `.json`."""
+        return cls._of(read_record(Path(path).expanduser()))
+
+    @property
+    def devices(self) -> Mapping[str, Device]:
+        """Each device's figures, by name. The attributes are the keys of `to_dict()`."""
+        return dict(self._record.devices)
+
+    @property
+    def holders(self) -> tuple[Holder, ...]:
+        """Who held tensor memory at the end, largest first."""
+        return self._record.holders
+
+    @property
+    def findings(self) -> tuple[Finding, ...]:
+        """Most important first."""
+        return self._record.findings
+
+    @property
+    def steps(self) -> int | None:
+        """Optimizer steps, or else backward passes, or else calls of the outermost module."""
+        return self._record.steps
+
+    def to_dict(self) -> dict[str, Any]:
+        """Everything in the report, as plain JSON values."""
+        return dict(encode(self._record))
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write `.json` for `Report.load`, a standalone `.html`, or a `.pickle` for PyTorch's memory viewer."""
+        target = writable(path)
+        content = self._content(Path(path).suffix.lower())
+        draft = target.with_name(f".{target.name}.{os.getpid()}")  # An earlier report survives a failed write.
+        try:
+            draft.write_bytes(content)
+            draft.replace(target)
+        finally:
+            draft.unlink(missing_ok=True)
+
+    @classmethod
+    def _of(cls, record: Record, trace: Trace | None = None) -> "Report":
+        report = cls()
+        report._finished, report._trace = record, trace
+        return report
+
+    @property
+    def _record(self) -> Record:
+        if self._finished is None:
+            raise RuntimeError(_UNFINISHED)
+        return self._finished
+
+    def _content(self, suffix: str) -> bytes:
+        record = self._record
+        if suffix == ".json":
+            return json.dumps(encode(record)).encode() + b"\n"
+        if suffix == ".html":
+            return html.standalone(html.report_html(record)).encode(errors="replace")
+        if self._trace is None:
+            raise ValueError(
+                "This report does not have its single allocations. Run the cell again with `--save FILE.pickle`."
+            )
+        return pickle.dumps(viewer_snapshot(self._trace), protocol=4)
+
+    def _text(self) -> str:
+        return text.report_text(self._finished) if self._finished else _UNFINISHED
+
+    def _repr_html_(self) -> str:
+        return html.report_html(self._finished) if self._finished else str(html.with_code(_UNFINISHED))
+
+
+def writable(path: str | os.PathLike[str]) -> Path:
+    """Check, without touching it, that a report can be saved at `path`."""
+    target = Path(path).expanduser().resolve()
+    if Path(path).suffix.lower() not in SUFFIXES:
+        raise ValueError(f"Cannot save a report as {os.fspath(path)!r}: end the name in .json, .html or .pickle.")
+    if not target.parent.is_dir():
+        raise FileNotFoundError(f"Cannot save to {path}: there is no folder {target.parent}. Create it first.")
+    if target.is_dir():
+        raise IsADirectoryError(f"Cannot save to {path}: it is a folder. Choose another name.")
+    try:
+        tempfile.TemporaryFile(dir=target.parent).close()
+        if target.exists():
+            target.open("ab").close()
+    except OSError as error:
+        raise OSError(error.errno, f"Cannot save to {path}: {error.strerror}. Choose another place.") from None
+    return target

@@ -1,0 +1,59 @@
+"""The user's variables and source, and what the interpreter keeps behind their back."""
+
+import contextlib
+import sys
+from collections.abc import Callable
+from types import FrameType
+from typing import Any, ClassVar
+
+from gpumagic.capture.code import read_file
+from gpumagic.internals import cpython
+from gpumagic.record.trace import SourceFile
+from gpumagic.retention import roots
+from gpumagic.retention.roots import Root
+
+LAST_ERROR = ("last_type", "last_value", "last_traceback", "last_exc")
+
+
+class Workspace:
+    """A script's. `frame` is the user's innermost, where their code is running."""
+
+    find_notebook: ClassVar[Callable[[FrameType], "Workspace | None"] | None] = None
+
+    def __init__(self, namespace: dict[str, Any], frame: FrameType | None = None) -> None:
+        self.namespace, self.frame = namespace, frame
+
+    @staticmethod
+    def of_caller() -> "Workspace":
+        frames = cpython.stack(sys._getframe())
+        frame = next(each for each in frames if not _is_plumbing(each.f_code.co_filename))
+        notebook = Workspace.find_notebook(frame) if Workspace.find_notebook else None
+        return notebook or Workspace(frame.f_globals, frame)
+
+    def variables(self) -> list[Root]:
+        return roots.variables(self.namespace)
+
+    def roots(self) -> list[Root]:
+        found = roots.running_from(self.frame, self.variables(), self.namespace) if self.frame else self.variables()
+        return [*found, *self.hidden_roots(), Root("sys.last_traceback", self.last_errors(), "traceback")]
+
+    def hidden_roots(self) -> list[Root]:
+        return []
+
+    def last_errors(self) -> list[object]:
+        return [getattr(sys, name, None) for name in LAST_ERROR]
+
+    def forget_errors(self) -> None:
+        for name in LAST_ERROR:
+            vars(sys).pop(name, None)
+
+    def forget_outputs(self, holds_tensors: Callable[[object], bool]) -> list[str]:
+        """Returns the names of what was dropped."""
+        return []
+
+    def read(self, filename: str) -> SourceFile:
+        return read_file(filename)
+
+
+def _is_plumbing(filename: str) -> bool:
+    return cpython.is_own_file(filename) or filename == contextlib.__file__

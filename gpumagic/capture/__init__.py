@@ -1,0 +1,1 @@
+"""Watch running code: allocators, cards, steps, lines and modules."""

@@ -1,0 +1,61 @@
+"""Recognise an out-of-memory error, and read what it says."""
+
+import re
+from typing import NamedTuple
+
+import torch
+
+from gpumagic.internals import cuda
+from gpumagic.record.report import HOST
+
+_UNITS = {"bytes": 1, "KiB": 2**10, "MiB": 2**20, "GiB": 2**30, "TiB": 2**40, "PiB": 2**50, "EiB": 2**60}
+_SIZE = rf"([\d.]+) ({'|'.join(_UNITS)})"
+_ON_HOST = ("DefaultCPUAllocator: can't allocate memory", "DefaultCPUAllocator: not enough memory")
+_ON_CARD = ("CUDA out of memory", "CUDA error: out of memory", "_STATUS_ALLOC_FAILED", "HIP out of memory")
+
+
+class Refusal(NamedTuple):
+    """Sizes from a message are rounded, except the host's."""
+
+    device: str
+    requested: int | None
+    free: int | None
+    error: BaseException
+
+
+def refusal_in(error: BaseException | None) -> Refusal | None:
+    """An error that merely happened while one was being handled is the user's next problem, and does not count."""
+    while error is not None:
+        if found := _read(error):
+            return found
+        error = error.__cause__
+    return None
+
+
+def _read(error: BaseException) -> Refusal | None:
+    text = next((argument for argument in error.args if type(argument) is str), "")
+    if isinstance(error, MemoryError):
+        return Refusal(
+            HOST, _size(rf"allocate {_SIZE}", str(error) if "numpy" in type(error).__module__ else ""), None, error
+        )
+    if not isinstance(error, RuntimeError):
+        return None
+    requested = _size(rf"ried to allocate {_SIZE}", text)
+    if any(phrase in text for phrase in _ON_HOST):
+        return Refusal(HOST, requested, None, error)
+    if any(phrase in text for phrase in _ON_CARD):
+        named = re.search(r"GPU (\d+) has a total", text) or re.search(r"on device (\d+)", text)
+        card = named[1] if named else cuda.current_card() if torch.cuda.is_initialized() else 0
+        return Refusal(f"cuda:{card}", requested, _size(rf"of which {_SIZE} is free", text), error)
+    if other := re.match(r"(MPS|XPU)( backend)? out of memory", text):
+        return Refusal(f"{other[1].lower()}:0", requested, None, error)
+    return None
+
+
+def _size(pattern: str, text: str) -> int | None:
+    found = re.search(pattern, text)
+    return round(float(found[1]) * _UNITS[found[2]]) if found else None
+
+
+def is_refused_flag(error: BaseException) -> bool:
+    return any(type(text) is str and "change requires_grad flags of leaf variables" in text for text in error.args)

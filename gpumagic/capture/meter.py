@@ -1,0 +1,57 @@
+"""What a recording asks of each source of memory figures."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from contextlib import ExitStack
+
+from gpumagic.capture.ledger import Ledger
+from gpumagic.record.gaps import Gaps
+from gpumagic.record.trace import DeviceTrace
+
+
+class Meter(ABC):
+    """A meter that raises is closed and dropped, and the report says that its `subject` is missing."""
+
+    subject: str
+
+    def __init__(self, gaps: Gaps) -> None:
+        self.gaps = gaps
+        self.undo = ExitStack()
+        self.ledgers: dict[str, Ledger] = {}
+        self.window_peaks: dict[str, int] = {}
+        """Each ledger's device's true peak during the detailed window, set by `close_window`."""
+        self.failed: str | None = None
+        """The device that the cell ran out of memory on, set before `devices` is asked."""
+        self.on_shortage: Callable[..., None] = lambda *_, **__: None
+
+    @abstractmethod
+    def start(self) -> None: ...
+
+    @abstractmethod
+    def step(self) -> None:
+        """Called at the end of every optimizer step. It must be cheap."""
+
+    @abstractmethod
+    def tick(self) -> None:
+        """Called a few times a second, never during a backward pass."""
+
+    @abstractmethod
+    def close_window(self) -> None: ...
+
+    @abstractmethod
+    def stop(self) -> None: ...
+
+    @abstractmethod
+    def devices(self) -> dict[str, DeviceTrace]:
+        """The figures, without detail."""
+
+    def events(self) -> int:
+        """How many allocations and frees the window has seen."""
+        return sum(map(len, self.ledgers.values()))
+
+    def idle_cards(self) -> dict[str, int]:
+        """The room on cards that this process has not used."""
+        return {}
+
+    def before_backward(self) -> None:  # noqa: B027
+        """Called during the window only."""

@@ -1,0 +1,165 @@
+"""The modules that a cell calls, and which storages are their weights, gradients and optimizer state."""
+
+import time
+import weakref
+from collections.abc import Iterator
+from types import FrameType
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from gpumagic.internals import cpython, modules, tensors
+from gpumagic.record.census import ModuleNames
+from gpumagic.record.report import Category
+from gpumagic.record.trace import NO_MODULE, Label, ModuleName
+
+
+class Tag(NamedTuple):
+    time: int
+    device: str
+    address: int
+    size: int
+    label: Label
+
+
+class _Seen(NamedTuple):
+    identity: weakref.ref[Any]
+    kind: str
+    parent: int
+    step: str
+    """From its parent, or its own name if it has none."""
+
+
+class Models:
+    """Holds modules weakly and tensors not at all: a weak reference makes `swap_tensors` refuse a tensor."""
+
+    def __init__(self) -> None:
+        self.tags: list[Tag] = []
+        self.had_gradients: set[int] = set()
+        """The parameters that had one when the latest backward pass ended."""
+        self.owners: dict[int, int] = {}
+        """Each parameter's module."""
+        self._seen: list[_Seen] = []
+        self._indices: dict[int, int] = {}
+        self._roots: dict[int, tuple[weakref.ref[nn.Module], int]] = {}
+
+    def index(self, module: nn.Module, frame: FrameType | None = None) -> int:
+        """`frame` is the caller's, whose variables may name a module that will be gone by the end of the cell."""
+        found = self._known(module)
+        return self._register(module, frame) if found is None else found
+
+    def weight(self, module: nn.Module, index: int) -> int:
+        """The bytes of an outermost module's parameters. The first call labels them."""
+        known = self._roots.get(index)
+        if known is None:
+            known = self._roots[index] = (weakref.ref(module), self.label_weights(module))
+        return known[1]
+
+    def label_weights(self, root: nn.Module) -> int:
+        total = 0
+        with tensors.undisturbed():
+            for module, index in self._members(root):
+                for weight in modules.weights(module):
+                    if not modules.is_replica(module):
+                        self.owners.setdefault(id(weight), index)
+                    total += self._tag(weight, "parameters", index)
+                for _, buffer in modules.table(module, "_buffers"):
+                    self._tag(buffer, "parameters", index)
+        return total
+
+    def label_gradients(self) -> None:
+        self.had_gradients = set()
+        with tensors.undisturbed():
+            for root in self._live_roots():
+                for module, index in self._members(root):
+                    for weight in modules.weights(module):
+                        if (gradient := tensors.gradient(weight)) is not None:
+                            self.had_gradients.add(id(weight))
+                            self._tag(gradient, "gradients", index)
+
+    def label_optimizer(self, optimizer: torch.optim.Optimizer) -> None:
+        with tensors.undisturbed():
+            for weight in modules.parameters_of(optimizer):
+                index = self.owners.get(id(weight), NO_MODULE)
+                self._tag(weight, "parameters", index)
+                self._tag(tensors.gradient(weight), "gradients", index)
+            for weight, state in list(dict.items(vars(optimizer).get("state", {}))):
+                for value in _leaves(state):
+                    self._tag(value, "optimizer", self.owners.get(id(weight), NO_MODULE))
+
+    def label_all(self) -> None:
+        """Lazy and moved weights are not where they were at the first call."""
+        for root in self._live_roots():
+            self.label_weights(root)
+        self.label_gradients()
+
+    def names(self, named: ModuleNames) -> list[ModuleName]:
+        """`named` has the modules that variables reach. The rest are named from how they were called."""
+        table: list[Any] = [None] * len(self._seen)
+        rows = {id(seen.identity()): row for row, seen in enumerate(self._seen) if seen.identity() is not None}
+
+        def from_variables(identity: int) -> int:
+            path, kind, parent = named[identity]
+            if (row := rows.setdefault(identity, len(table))) == len(table):
+                table.append(None)
+            if table[row] is None:
+                table[row] = ModuleName(path, kind, NO_MODULE if parent is None else from_variables(parent))
+            return row
+
+        def from_calls(row: int) -> ModuleName:
+            seen = self._seen[row]
+            if table[row] is None:
+                prefix = "" if seen.parent == NO_MODULE else from_calls(seen.parent).path
+                table[row] = ModuleName(prefix + seen.step, seen.kind, seen.parent)
+            name: ModuleName = table[row]
+            return name
+
+        for identity in [identity for identity in rows if identity in named]:
+            from_variables(identity)
+        return [from_calls(row) for row in range(len(self._seen))] + table[len(self._seen) :]
+
+    def _known(self, module: nn.Module) -> int | None:
+        identity = modules.identity(module)
+        found = self._indices.get(id(identity))
+        return found if found is not None and self._seen[found].identity() is identity else None
+
+    def _register(self, root: nn.Module, frame: FrameType | None) -> int:
+        for parent, step, module in modules.tree(root):
+            above = NO_MODULE if parent is None else self.index(parent)
+            identity = modules.identity(module)
+            seen = _Seen(weakref.ref(identity), type(module).__name__, above, step or _variable_for(root, frame))
+            if (found := self._known(module)) is None:
+                self._indices[id(identity)] = len(self._seen)
+                self._seen.append(seen)
+            elif self._seen[found].parent == NO_MODULE:
+                self._seen[found] = seen
+        return self.index(root)
+
+    def _members(self, root: nn.Module) -> Iterator[tuple[nn.Module, int]]:
+        return ((module, self.index(module)) for _, _, module in modules.tree(root))
+
+    def _live_roots(self) -> list[nn.Module]:
+        return [root for reference, _ in self._roots.values() if (root := reference()) is not None]
+
+    def _tag(self, tensor: Any, category: Category, module: int) -> int:
+        places = tensors.places(tensor) if tensors.is_tensor(tensor) else ()
+        self.tags += (Tag(time.time_ns(), *place, Label(category, module)) for place in places)
+        return sum(size for _, _, size in places)
+
+
+def _leaves(value: Any) -> Iterator[Any]:
+    if type(value) in (dict, list, tuple):
+        for item in value.values() if type(value) is dict else value:
+            yield from _leaves(item)
+    else:
+        yield value
+
+
+def _variable_for(module: nn.Module, frame: FrameType | None) -> str:
+    for caller in cpython.stack(frame):
+        if cpython.is_user_file(caller.f_code.co_filename):
+            for name, value in cpython.read_locals(caller).items():
+                if value is module and name != "self" and not name.startswith("_"):
+                    return name
+    return f"{type(module).__name__}()"

@@ -1,0 +1,120 @@
+"""The whole card, as nvidia-smi sees it."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from typing import Any
+
+import psutil
+import torch
+
+from gpumagic.internals import cuda
+from gpumagic.record.gaps import Gaps
+from gpumagic.record.report import Card, Process
+
+
+@dataclass(frozen=True)
+class Reading:
+    """NVML's answers about one card. `because` explains those that it would not give."""
+
+    uuid: str
+    name: str = ""
+    total: int | None = None
+    used: int | None = None
+    free: int | None = None
+    processes: tuple[Process, ...] | None = None
+    utilisation: int | None = None
+    because: str | None = None
+
+
+@contextmanager
+def _library() -> Iterator[Any]:
+    import pynvml
+
+    pynvml.nvmlInit()
+    try:
+        yield pynvml
+    finally:
+        pynvml.nvmlShutdown()
+
+
+def read_all() -> list[Reading]:
+    """Every card of the machine, in NVML's order. This neither initialises CUDA nor makes a context."""
+    try:
+        with _library() as nvml:
+            return [_read(nvml, nvml.nvmlDeviceGetHandleByIndex(index)) for index in range(nvml.nvmlDeviceGetCount())]
+    except Exception:
+        return []
+
+
+def _read(nvml: Any, handle: Any) -> Reading:
+    found: dict[str, Any] = {"uuid": nvml.nvmlDeviceGetUUID(handle), "name": nvml.nvmlDeviceGetName(handle)}
+    try:
+        try:  # The first version counts what the driver reserves as used, and nvidia-smi does not.
+            memory = nvml.nvmlDeviceGetMemoryInfo(handle, version=nvml.nvmlMemory_v2)
+        except nvml.NVMLError:
+            memory = nvml.nvmlDeviceGetMemoryInfo(handle)
+        found |= {"total": memory.total, "used": memory.used, "free": memory.free}
+        running = nvml.nvmlDeviceGetComputeRunningProcesses(handle)
+        with suppress(nvml.NVMLError):
+            running += nvml.nvmlDeviceGetGraphicsRunningProcesses(handle)
+        found["processes"] = tuple({each.pid: Process(each.pid, each.usedGpuMemory) for each in running}.values())
+    except nvml.NVMLError:
+        found["because"] = "NVML does not report this card's memory, as under MIG"
+    with suppress(nvml.NVMLError):
+        found["utilisation"] = nvml.nvmlDeviceGetUtilizationRates(handle).gpu
+    return Reading(**found)
+
+
+def uuid_of(card: int) -> str:
+    """NVML and CUDA number cards differently."""
+    return f"GPU-{torch.cuda.get_device_properties(card).uuid}"
+
+
+def describe(card: int, gaps: Gaps) -> Card | None:
+    """A card that CUDA has initialised, now."""
+    with gaps.guard(f"the whole-card figures of cuda:{card}"):
+        uuid = uuid_of(card)
+        unlisted = Reading(uuid, torch.cuda.get_device_name(card), because="NVML is not available for this card")
+        reading = next((reading for reading in read_all() if reading.uuid == uuid), unlisted)
+        if reading.used is None and cuda.has_context(card):  # Without a context, asking CUDA would make one.
+            free, total = torch.cuda.mem_get_info(card)
+            reading = Reading(uuid, reading.name, total, total - free, free, because=reading.because)
+        return apportion(reading, cuda.counters(card), cuda.has_context(card))
+    return None
+
+
+def apportion(reading: Reading, counters: cuda.Counters, has_context: bool) -> Card:
+    ours, because = _find_ours(reading, counters.reserved) if has_context else (Process(os.getpid(), 0), None)
+    mine = ours.bytes if ours else None
+    if mine is not None and mine < counters.reserved:
+        mine, because = None, "NVML's figure for this process is less than PyTorch has reserved"
+    others = [process for process in reading.processes or () if ours and process.pid != ours.pid]
+    return Card(
+        uuid=reading.uuid,
+        used=reading.used,
+        this_process=mine,
+        other_processes=None if mine is None or reading.used is None else max(0, reading.used - mine),
+        name=reading.name,
+        total=reading.total,
+        free=reading.free,
+        tensors=counters.allocated,
+        cache=counters.reserved - counters.allocated,
+        context=None if mine is None else mine - counters.reserved,
+        others=tuple(sorted(others, key=lambda process: -(process.bytes or 0))),
+        unknown_because=reading.because or because,
+    )
+
+
+def _find_ours(reading: Reading, reserved: int) -> tuple[Process | None, str | None]:
+    processes = reading.processes or ()
+    ours = [process for process in processes if process.pid == os.getpid()]
+    if not ours:
+        # In a container NVML shows the host's pids. We have a context, so we are one of those that are large enough.
+        ours = [each for each in processes if (each.bytes or 0) > reserved and not psutil.pid_exists(each.pid)]
+    if len(ours) != 1 and all(process.bytes is not None for process in processes):
+        return None, "NVML's process ids are not this container's, so this process cannot be told from the others"
+    if len(ours) != 1 or ours[0].bytes is None:
+        return (ours[0] if len(ours) == 1 else None), "the driver gives no figures per process, as on Windows and WSL"
+    return ours[0], None

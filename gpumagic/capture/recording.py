@@ -1,0 +1,219 @@
+"""One measurement from start to stop. Whatever goes wrong in here becomes a gap in the report."""
+
+import dataclasses
+import functools
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import ExitStack
+from types import FrameType
+from typing import Any, ClassVar
+
+import torch
+
+from gpumagic.capture import failure
+from gpumagic.capture.budget import Budget
+from gpumagic.capture.code import MeasuredCode
+from gpumagic.capture.meter import Meter
+from gpumagic.capture.models import Models
+from gpumagic.capture.sites import Sites, running
+from gpumagic.capture.steps import Steps
+from gpumagic.capture.ticker import Ticker
+from gpumagic.capture.window import Window
+from gpumagic.internals import autograd, cpython
+from gpumagic.internals.dynamo import hide_from_compiler
+from gpumagic.record.census import ModuleNames, Storage
+from gpumagic.record.gaps import Gaps, describe
+from gpumagic.record.trace import BEFORE, NEVER, DeviceTrace, Label, Shortage, Site, Trace
+
+
+class Recording:
+    """`in_background` is called from another thread a few times a second."""
+
+    _running: ClassVar[list["Recording"]] = []
+
+    def __init__(
+        self,
+        code: MeasuredCode,
+        budget: Budget,
+        meters: Iterable[Meter],
+        gaps: Gaps,
+        in_background: Callable[[], None] = lambda: None,
+    ) -> None:
+        self._code, self._meters, self._gaps, self._in_background = code, list(meters), gaps, in_background
+        self._models = Models()
+        self._sites = Sites(code, self._models)
+        self._window = Window(self._sites, budget, gaps, lambda: self._tell("before_backward"))
+        self.steps = Steps(self._sites, gaps, self._on_step)
+        self._first_node = autograd.next_node_number()
+        self._process, self._thread = os.getpid(), threading.get_ident()
+        self._undo = ExitStack()
+        self._shortages: dict[str, Shortage] = {}
+        self._shortage: Shortage | None = None
+        self._error: str | None = None
+        self._error_site: Site | None = None
+        self._refused_flag = False
+        self._devices: dict[str, DeviceTrace] = {}
+        self._idle_cards: dict[str, int] = {}
+        self._seconds = 0.0
+
+    @classmethod
+    def check_thread(cls) -> None:
+        if any(other._thread != threading.get_ident() and other._process == os.getpid() for other in cls._running):
+            raise RuntimeError(
+                "Another thread is already measuring, and PyTorch has one peak counter per device. "
+                "Measure once around both threads, or wait for that measurement to end."
+            )
+
+    def start(self, frame: FrameType | None = None) -> None:
+        """`frame` is the measured code's, if that is already running."""
+        with cpython.interrupts_deferred(), cpython.collector_paused():
+            for outer in self._running:
+                outer._close_window("when a measurement inside this one began")
+            self._running.append(self)
+            self._undo.callback(self._running.remove, self)
+            with self._gaps.guard("optimizer steps"):
+                self._undo.callback(self.steps.watch())
+            with self._gaps.guard("readings between optimizer steps"):
+                is_main = threading.current_thread() is threading.main_thread()
+                self._undo.callback(Ticker(self._in_background, self._on_tick if is_main else None).stop)
+            for meter in self._meters:
+                meter.on_shortage = self._on_shortage
+            self._tell("start")
+            self._seconds = -time.perf_counter()
+            self._window.open(frame)
+
+    def stop(self, error: BaseException | None) -> None:
+        with cpython.interrupts_deferred(), cpython.collector_paused():
+            self._seconds += time.perf_counter()
+            self._close_window(None, isinstance(error, KeyboardInterrupt))
+            self._tell("stop")
+            self._undo.close()
+            if error is not None:
+                with self._gaps.guard("where the cell failed"):
+                    self._read_error(error)
+            for meter in self._meters:
+                with self._gaps.guard(meter.subject):
+                    meter.failed = self._shortage.device if self._shortage else None
+                    self._devices |= meter.devices()
+                    self._idle_cards |= meter.idle_cards() if self._shortage else {}
+
+    def figures(self, device: str) -> DeviceTrace | None:
+        return self._devices.get(device)
+
+    def trace(self, names: ModuleNames, storages: Sequence[Storage]) -> Trace:
+        """`names` and `storages` are from a look at the variables after `stop`."""
+        activity = self._window.activity(self._models.names(names))
+        devices = dict(self._devices)
+        for meter in self._meters:
+            for device in meter.ledgers.keys() & meter.window_peaks.keys() & devices.keys():
+                with self._gaps.guard(f"what the peak on {device} is made of"):
+                    devices[device] = self._with_detail(meter, device, storages)
+        runs = self.steps.runs()
+        failures = [self._error_site, self._shortage.site if self._shortage else None]
+        sites = [*activity.sites, *failures, *(run.idle_site for run in runs)]
+        files = {site.file for site in sites if site and site.file} | {self._code.text.file}
+        return Trace(
+            devices=devices,
+            optimizer_steps=self.steps.count,
+            activity=activity,
+            cell=self._code.text,
+            sources={file: self._code.source(file) for file in files},
+            seconds=self._seconds,
+            detail_ended=self._window.ended,
+            error=self._error,
+            step_nodes=list(self.steps.nodes),
+            first_node=self._first_node,
+            optimizers=runs,
+            shortage=self._shortage,
+            error_site=self._error_site,
+            idle_cards=self._idle_cards,
+            refused_flag=self._refused_flag,
+        )
+
+    def _with_detail(self, meter: Meter, device: str, storages: Sequence[Storage]) -> DeviceTrace:
+        ledger, window, known = meter.ledgers[device], self._window, self._devices[device]
+        for tag in self._models.tags:
+            if tag.device == device:
+                ledger.label(tag.time, tag.address, tag.size, tag.label)
+        for storage in storages:
+            if storage.device == device and storage.role:
+                if window.ended is None or storage.role == "other":  # A workspace stays where it is.
+                    ledger.label(NEVER - 1, storage.address, storage.size, Label(storage.role))
+                elif storage.address in known.older and storage.role != "gradients":
+                    ledger.label(BEFORE, storage.address, storage.size, Label(storage.role))
+        site_at = functools.partial(window.tracer.site_at, device)
+        if window.cut_short:
+            return dataclasses.replace(known, detail=ledger.detail(site_at, None, window.end))
+        return dataclasses.replace(known, detail=ledger.detail(site_at, meter.window_peaks[device]))
+
+    def _tell(self, event: str) -> None:
+        for meter in self._meters:
+            try:
+                getattr(meter, event)()
+            except Exception as error:
+                self._gaps.fault(meter.subject, error)
+                self._meters = [other for other in self._meters if other is not meter]
+                with self._gaps.guard(meter.subject):
+                    meter.undo.close()
+
+    def _on_step(self, optimizer: torch.optim.Optimizer) -> None:
+        if os.getpid() != self._process:
+            return
+        self._tell("step")
+        if self._window.is_open:
+            self._window.step_times.append(time.time_ns())
+            self._models.label_optimizer(optimizer)
+            self._review_window()
+
+    @hide_from_compiler
+    def _on_tick(self) -> None:
+        # The call arrives between any two bytecodes: perhaps our own, or those of code that ours has called.
+        frames = cpython.stack(sys._getframe(2))
+        if any(_is_recording(frame) for frame in frames) or autograd.is_in_backward() or os.getpid() != self._process:
+            return
+        with self._gaps.guard("readings between optimizer steps"):
+            self._tell("tick")
+            if self._window.is_open:
+                self._review_window()
+
+    def _review_window(self) -> None:
+        if threading.get_ident() == self._thread and not autograd.is_in_backward():
+            reason = self._window.reason_to_close(sum(meter.events() for meter in self._meters))
+            if reason:
+                self._close_window(reason)
+
+    def _close_window(self, reason: str | None, interrupted: bool = False) -> None:
+        if self._window.is_open:
+            with cpython.interrupts_deferred(), cpython.collector_paused():
+                self._window.close(reason, interrupted)
+                with self._gaps.guard("which blocks are parameters, gradients and optimizer state"):
+                    self._models.label_all()
+                    for optimizer in self.steps.live_optimizers():
+                        self._models.label_optimizer(optimizer)
+                self._tell("close_window")
+
+    def _on_shortage(self, device: str, **figures: Any) -> None:
+        """Runs in the failing thread, which may be DataParallel's or autograd's. The cell may yet catch the error."""
+        frames = running(sys._current_frames().get(self._thread))
+        if threading.get_ident() != self._thread:
+            frames += running(sys._getframe())
+        site = self._sites.of_stack(frames)
+        self._shortages[device] = Shortage(device, time.time_ns(), site, self.steps.count, **figures)
+
+    def _read_error(self, error: BaseException) -> None:
+        self._error, self._refused_flag = describe(error), failure.is_refused_flag(error)
+        self._error_site = self._sites.of_stack(cpython.frames_of(error))
+        if (refusal := failure.refusal_in(error)) is None:
+            return
+        site = self._sites.of_stack(cpython.frames_of(error) + cpython.frames_of(refusal.error))
+        seen = self._shortages.get(refusal.device) if refusal.requested else None
+        told = Shortage(refusal.device, NEVER, site, self.steps.count, refusal.requested, refusal.free)
+        self._shortage = seen or told
+
+
+def _is_recording(frame: FrameType) -> bool:
+    """Other parts of gpumagic do run the user's code: a line magic, `chunked`, a recomputed module."""
+    return cpython.is_own_file(frame.f_code.co_filename, "capture", "internals", "retention")

@@ -1,0 +1,49 @@
+"""Where a program is, in the user's terms."""
+
+from collections.abc import Iterable
+from types import CodeType, FrameType
+
+from gpumagic.capture.code import MeasuredCode
+from gpumagic.capture.models import Models
+from gpumagic.internals import autograd, cpython, modules
+from gpumagic.record.report import Phase
+from gpumagic.record.trace import Site
+
+
+class Sites:
+    def __init__(self, code: MeasuredCode, models: Models) -> None:
+        self.code, self.models = code, models
+        self.module_call = autograd.module_call_code()
+        self.backward = autograd.backward_code()
+        self.optimizer_step = autograd.optimizer_step_code()
+
+    def is_users(self, code: CodeType) -> bool:
+        return self.code.shift_of(code) is not None or cpython.is_user_file(code.co_filename)
+
+    def at_line(self, around: Site, code: CodeType, number: int) -> Site:
+        shift = self.code.shift_of(code)
+        if shift is None:
+            return around._replace(file=code.co_filename, file_line=number)
+        line = number + shift
+        return around._replace(
+            line=line if line in self.code.lines else around.line, file=self.code.text.file, file_line=line
+        )
+
+    def of_stack(self, frames: Iterable[tuple[FrameType, int]]) -> Site:
+        """From frames and their lines, outermost first. This needs no tracer, so it works after the window too."""
+        site = Site()
+        for frame, number in frames:
+            code = frame.f_code
+            if code is self.module_call and (module := cpython.read_locals(frame).get("self")) is not None:
+                phase: Phase = "backward" if site.phase == "backward" else "forward"
+                index = self.models.index(module, frame)
+                site = site._replace(module=index, phase=phase, in_replica=modules.is_replica(module))
+            elif code is self.backward or code is self.optimizer_step:
+                site = site._replace(phase="backward" if code is self.backward else "optimizer")
+            elif self.is_users(code):
+                site = self.at_line(site, code, number)
+        return site
+
+
+def running(frame: FrameType | None) -> list[tuple[FrameType, int]]:
+    return [(caller, caller.f_lineno) for caller in cpython.stack(frame)][::-1]

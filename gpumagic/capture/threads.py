@@ -1,0 +1,77 @@
+"""Host allocations in the threads that a cell starts. A profiler sees, and obeys, only its own thread."""
+
+import sys
+import threading
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from types import FrameType
+from typing import Any
+
+from gpumagic.internals import autograd, profiler
+from gpumagic.internals.dynamo import hide_from_compiler
+
+Event = tuple[int, int, int]
+"""Time, signed size and address."""
+
+_CALLS_BETWEEN_READS = 20_000
+# Queues, futures and events all pass through these, so a result's allocations are handed in before the result is.
+_HAND_OVERS = (threading.Condition.notify.__code__, threading.Condition.wait.__code__)
+
+
+class ThreadRecorders:
+    def __init__(self) -> None:
+        self._batches: deque[list[Event]] = deque()
+        self._active = True
+
+    def watch(self) -> Callable[[], None]:
+        """Returns the undo."""
+        begin = self._begin
+        if threading.getprofile() is None:
+            threading.setprofile(begin)
+
+        def undo() -> None:
+            self._active = False
+            if threading.getprofile() is begin:
+                threading.setprofile(None)
+
+        return undo
+
+    def take(self) -> list[Event]:
+        return [event for _ in range(len(self._batches)) for event in self._batches.popleft()]
+
+    @hide_from_compiler
+    def _begin(self, frame: FrameType, event: str, argument: Any) -> None:
+        sys.setprofile(None)
+        target = getattr(threading.current_thread(), "_target", None)
+        # DataParallel starts threads for every batch, and they work on cards.
+        if self._active and not str(getattr(target, "__module__", "")).startswith(("torch.nn.parallel", "gpumagic")):
+            with suppress(Exception):
+                profiler.start_sizes_only()
+                sys.setprofile(self._recorder(id(frame)))
+
+    def _recorder(self, outermost: int) -> Callable[[FrameType, str, Any], None]:
+        calls = 0
+
+        @hide_from_compiler
+        def on_event(frame: FrameType, event: str, argument: Any) -> None:
+            nonlocal calls
+            calls += 1
+            last = not self._active or (event == "return" and id(frame) == outermost)
+            hands_over = event == "call" and (frame.f_code is _HAND_OVERS[0] or frame.f_code is _HAND_OVERS[1])
+            if (last or hands_over or calls >= _CALLS_BETWEEN_READS) and not autograd.is_in_backward():
+                calls = 0
+                try:
+                    self._hand_in(last)
+                except Exception:
+                    sys.setprofile(None)
+
+        return on_event
+
+    def _hand_in(self, last: bool) -> None:
+        if events := profiler.stop_sizes_only().timed():
+            self._batches.append(events)
+        if last:
+            sys.setprofile(None)
+        else:
+            profiler.start_sizes_only()

@@ -1,0 +1,31 @@
+"""A heartbeat for work that cannot wait for an optimizer step, since a cell may never take one."""
+
+import threading
+from collections.abc import Callable
+
+from gpumagic.internals.cpython import MainThreadCall
+
+_SECONDS = 0.05
+
+
+class Ticker:
+    """Calls `in_background` from its own thread, and `in_main_thread` between two of the main thread's bytecodes."""
+
+    def __init__(self, in_background: Callable[[], None], in_main_thread: Callable[[], None] | None) -> None:
+        self._in_background = in_background
+        self._call = MainThreadCall()
+        self._call.function = in_main_thread
+        self._stopped = threading.Event()
+        self._thread = threading.Thread(target=self._run, name="gpumagic-ticker", daemon=True)
+        self._thread.start()
+
+    def stop(self) -> None:
+        self._call.function = None
+        self._stopped.set()
+        self._thread.join()
+
+    def _run(self) -> None:
+        while not self._stopped.wait(_SECONDS):
+            self._in_background()
+            if self._call.function:
+                self._call.request()

@@ -1,0 +1,212 @@
+"""Note the time of every line, module call and backward pass, so that allocations can be joined to them by time."""
+
+import threading
+from array import array
+from bisect import bisect_right
+from collections.abc import Callable
+from time import time_ns
+from types import CodeType, FrameType
+from typing import Any
+
+import torch
+
+from gpumagic.capture.budget import LINES_PER_FUNCTION, Budget
+from gpumagic.capture.sites import Sites
+from gpumagic.internals import autograd, cpython, modules, tensors, tracing
+from gpumagic.record.report import Phase
+from gpumagic.record.trace import NEVER, NO_MODULE, Backward, Call, Site
+
+_NOWHERE = Site()
+
+
+class _Track:
+    """Sites over time. None means that the thread was idle."""
+
+    def __init__(self) -> None:
+        self.times = array("q")
+        self.sites: list[Site | None] = []
+
+    def at(self, time: int) -> Site | None:
+        position = bisect_right(self.times, time)
+        return self.sites[position - 1] if position else None
+
+
+class _Level:
+    """A followed frame that is running."""
+
+    __slots__ = ("code", "entered", "finish", "lines", "site")
+
+    def __init__(self, code: CodeType | None, site: Site) -> None:
+        self.code, self.entered, self.site = code, site, site
+        self.lines: dict[int, Site] = {}
+        self.finish: Callable[[], None] | None = None
+
+
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.levels = [_Level(None, _NOWHERE)]
+        self.track: _Track | None = None
+
+
+class Tracer:
+    """Lines are followed in the cell's thread and in DataParallel's; backward passes and module calls in all."""
+
+    def __init__(self, sites: Sites, budget: Budget, before_backward: Callable[[], None]) -> None:
+        self.interest: dict[int, int] = {}
+        self.backwards: list[Backward] = []
+        self.calls: list[Call] = []
+        self.epochs = array("q")
+        self.fault: Exception | None = None
+        self.muted = False
+        self._stopped_at: int | None = None
+        self._sites, self._models, self._before_backward = sites, sites.models, before_backward
+        self._kept: list[CodeType] = []
+        self._lines_left: dict[int, float] = {}
+        self._lines_allowed = LINES_PER_FUNCTION * budget.scale
+        self._known: dict[tuple[Site, int], dict[int, Site]] = {}
+        self._main, self._cards = _Track(), dict[str, _Track]()
+        self._thread = _Thread()
+        self._thread.track = self._main
+        self._main_levels = self._thread.levels
+
+    @property
+    def marks(self) -> int:
+        return len(self._main.times)
+
+    @property
+    def last_mark(self) -> int:
+        return self._main.times[-1] if self._main.times else 0
+
+    def site_at(self, device: str, time: int) -> Site:
+        replica = self._cards.get(device)
+        return (replica and replica.at(time)) or self._main.at(time) or _NOWHERE
+
+    def sites(self) -> frozenset[Site]:
+        return frozenset(site for track in (self._main, *self._cards.values()) for site in set(track.sites) if site)
+
+    def finish(self) -> None:
+        """Calls that the end of the window interrupts have no end."""
+        self._stopped_at = NEVER
+        for level in self._main_levels:
+            if level.finish:
+                level.finish()
+
+    def classify(self, code: CodeType) -> int:
+        sites = self._sites
+        is_landmark = code is sites.module_call or code is sites.backward or code is sites.optimizer_step
+        wanted = tracing.CALLS if is_landmark else tracing.LINES if sites.is_users(code) else tracing.IGNORE
+        self._kept.append(code)  # So that no other code takes its id.
+        self.interest[id(code)] = wanted
+        return wanted
+
+    def enter(self, frame: FrameType) -> None:
+        code, sites = frame.f_code, self._sites
+        if code is sites.module_call:
+            self._enter_module(frame)
+        elif code is sites.backward:
+            self._enter_backward(frame)
+        elif code is sites.optimizer_step:
+            self._push(code, self._thread.levels[-1].site._replace(phase="optimizer")).finish = self._new_epoch
+            self._new_epoch()
+        else:
+            self._enter_function(code)
+
+    def line(self, code: CodeType, number: int) -> bool:
+        thread = self._thread
+        if (track := thread.track) is None:
+            return True
+        level = thread.levels[-1]
+        if level.code is not code:  # It was running before the window opened.
+            level = self._enter_function(code)
+        left = self._lines_left[id(code)] = self._lines_left.get(id(code), self._lines_allowed) - 1
+        if left < 0:
+            return self._mute(level, code)
+        if (site := level.lines.get(number)) is None:
+            site = level.lines[number] = self._sites.at_line(level.entered, code, number)
+        now = time_ns()
+        if site.line != level.site.line and site.module == NO_MODULE:
+            self.epochs.append(now)
+        level.site = site
+        track.sites.append(site)
+        track.times.append(now)
+        return True
+
+    def leave(self, code: CodeType) -> None:
+        thread = self._thread
+        if thread.levels[-1].code is code:
+            level = thread.levels.pop()
+            # A cell's statements run one by one, and what IPython does between two of them belongs to the first.
+            if len(thread.levels) > 1 or thread.track is not self._main:
+                self._mark(thread.levels[-1].site if len(thread.levels) > 1 else None)
+            if level.finish:
+                level.finish()
+
+    def fail(self, error: Exception) -> None:
+        self.fault = self.fault or error.with_traceback(None)
+
+    def _mute(self, level: _Level, code: CodeType) -> bool:
+        """Tracing a busy Python loop costs more than the loop. Its lines count as the line that began it."""
+        self.muted = True
+        first = min(level.lines, default=None)
+        level.site = level.lines[first] if level.entered.line is None and first is not None else level.entered
+        self.interest[id(code)] = tracing.CALLS
+        self._mark(level.site)
+        return False
+
+    def _mark(self, site: Site | None) -> None:
+        if (track := self._thread.track) is not None:
+            track.sites.append(site)
+            track.times.append(time_ns())
+
+    def _new_epoch(self) -> None:
+        self.epochs.append(time_ns())
+
+    def _push(self, code: CodeType, site: Site) -> _Level:
+        self._thread.levels.append(level := _Level(code, site))
+        self._mark(site)
+        return level
+
+    def _enter_function(self, code: CodeType) -> _Level:
+        levels = self._thread.levels
+        levels.append(level := _Level(code, levels[-1].site))
+        level.lines = self._known.setdefault((level.entered, id(code)), level.lines)
+        return level
+
+    def _enter_module(self, frame: FrameType) -> None:
+        thread, module = self._thread, cpython.read_locals(frame)["self"]
+        around, is_replica = thread.levels[-1].site, modules.is_replica(module)
+        if is_replica and not around.in_replica:
+            self._models.label_weights(module)
+            if thread.track is None:
+                around = self._main_levels[-1].site
+                thread.track = self._cards.setdefault(f"cuda:{torch.cuda.current_device()}", _Track())
+        index = self._models.index(module, frame)
+        phase: Phase = "backward" if around.phase == "backward" else "forward"
+        level = self._push(frame.f_code, Site(around.line, around.file, around.file_line, index, phase, is_replica))
+        if around.module == NO_MODULE and not autograd.is_in_backward():
+            facts = (index, self._models.weight(module, index), torch.is_grad_enabled())
+            start, first_node = time_ns(), autograd.next_node_number()
+
+            def finish() -> None:
+                nodes = range(first_node, autograd.next_node_number())
+                self.calls.append(Call(start, self._stopped_at or time_ns(), *facts, nodes))
+
+            level.finish = finish
+
+    def _enter_backward(self, frame: FrameType) -> None:
+        if autograd.is_in_backward():  # Reentrant checkpointing runs one inside another.
+            self._push(frame.f_code, self._thread.levels[-1].site)
+            return
+        arguments: Any = cpython.read_locals(frame).get("args", ())
+        keeps_graph = len(arguments) > 1 and not tensors.is_tensor(arguments[1]) and bool(arguments[1])
+        self._before_backward()
+        self.epochs.append(start := time_ns())
+
+        def finish() -> None:
+            self._new_epoch()
+            self.backwards.append(
+                Backward(start, self._stopped_at or time_ns(), keeps_graph, autograd.next_node_number())
+            )
+            self._models.label_gradients()
+
+        self._push(frame.f_code, self._thread.levels[-1].site._replace(phase="backward")).finish = finish

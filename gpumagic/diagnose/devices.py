@@ -1,0 +1,80 @@
+"""Each device's entry in the report, and the failure's."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from gpumagic.diagnose import shares
+from gpumagic.diagnose.evidence import Evidence
+from gpumagic.diagnose.history import Instant, parts_of
+from gpumagic.record.gaps import Gaps
+from gpumagic.record.report import Category, Device, Failure, Moment, Sample, Timeline
+from gpumagic.record.trace import BEFORE, NO_MODULE, DeviceTrace, Shortage
+
+
+def plain_device(figures: DeviceTrace) -> Device:
+    """The counters alone."""
+    totals = (figures.start, figures.peak, figures.end, figures.reserved_peak, figures.capacity)
+    return Device(*totals, None, None, None, None, None, figures.card, figures.exact, figures.rss)
+
+
+def explained_device(evidence: Evidence, name: str, gaps: Gaps) -> Device:
+    figures, history = evidence.trace.devices[name], evidence.histories.get(name)
+    rose = figures.peak != figures.start
+    later_step = evidence.steps.after(figures.peak_after_steps) if rose else None
+    later = tuple(
+        Sample(each.step if evidence.steps.kind == "optimizer" else None, each.bytes, each.high)
+        for each in figures.later
+    )
+    device = replace(plain_device(figures), peak_step=later_step, timeline=Timeline((), later))
+    if name in evidence.replays and not evidence.replays[name].reconciles:
+        gaps.add(
+            f"Missing from this report: what the peak on {name} is made of (its history does not match its counters)."
+        )
+    if history is None:
+        return device
+    moment = _moment(evidence, history.fullest, history.peak)
+    if history.peak == figures.peak:
+        device = replace(
+            device, peak_line=moment.line, peak_source=moment.source, peak_step=moment.step, at_peak=moment.parts
+        )
+    lines, modules = shares.by_line(evidence.trace, history.fullest), shares.by_module(evidence.trace, history.fullest)
+    return replace(
+        device, fullest_seen=moment, lines=lines, modules=modules, timeline=Timeline(history.points(), later)
+    )
+
+
+def _moment(evidence: Evidence, instant: Instant, total: int) -> Moment:
+    site, parts = instant.site, parts_of(((block.size, category) for block, category in instant.blocks), total)
+    step = None if instant.time == BEFORE else evidence.steps.at(instant.time)
+    return Moment(step, total, parts, site.line if site else None, evidence.source(site), site.phase if site else None)
+
+
+def failure(evidence: Evidence, shortage: Shortage) -> Failure:
+    instant, site, figures = evidence.refused, shortage.site, evidence.trace.devices.get(shortage.device)
+    sizes = (
+        ((block.size, category) for block, category in instant.blocks)
+        if instant
+        else _afterwards(evidence, shortage.device)
+    )
+    moment = Moment(
+        evidence.failed_step,
+        evidence.in_use,
+        parts_of(sizes, evidence.in_use),
+        site.line,
+        evidence.source(site),
+        site.phase,
+    )
+    free = figures.rss.available if figures and figures.rss else shortage.free
+    module = None if site.module == NO_MODULE else evidence.trace.activity.modules[site.module].path
+    if instant is None:
+        return Failure(shortage.device, shortage.requested, free, moment, module)
+    lines, modules = shares.by_line(evidence.trace, instant), shares.by_module(evidence.trace, instant)
+    return Failure(shortage.device, shortage.requested, free, moment, module, lines, modules)
+
+
+def _afterwards(evidence: Evidence, device: str) -> Iterator[tuple[int, Category]]:
+    """After the window, the failed frames still hold nearly all of it. What unwinding freed was temporary."""
+    for number, (_, through_graph) in evidence.owners.items():
+        if (storage := evidence.census.storages[number]).device == device:
+            yield storage.size, storage.role or ("activations" if through_graph else "other")
+    yield max(0, evidence.in_use - evidence.census.total(device)), "temporaries"

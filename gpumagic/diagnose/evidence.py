@@ -1,0 +1,203 @@
+"""Everything that the findings reason from, with the questions that several of them ask."""
+
+import math
+from collections import Counter
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
+from functools import cached_property
+
+from gpumagic.diagnose import thresholds
+from gpumagic.diagnose.categories import Categories
+from gpumagic.diagnose.history import History, Instant
+from gpumagic.diagnose.holders import owners
+from gpumagic.diagnose.program import Program
+from gpumagic.diagnose.shares import source_of
+from gpumagic.diagnose.steps import Steps
+from gpumagic.record.census import Census, Holding
+from gpumagic.record.report import HOST, Finding, Severity, Source
+from gpumagic.record.trace import BEFORE, Block, Site, Trace
+from gpumagic.record.units import size
+
+
+@dataclass(frozen=True)
+class Growth:
+    per_step: int
+    full_at: int | None
+    sentence: str
+
+
+class Evidence:
+    def __init__(self, trace: Trace, census: Census) -> None:
+        self.trace, self.census = trace, census
+        self.shortage = trace.shortage
+        self.steps = Steps(trace)
+        self.program = Program(trace)
+        categories = Categories(trace.activity, trace.shortage.time if trace.shortage else None)
+        details = {name: device.detail for name, device in trace.devices.items() if device.detail}
+        self.replays = {name: History(detail, categories, self.steps) for name, detail in details.items()}
+        self.histories = {
+            name: each for name, each in self.replays.items() if each.reconciles and trace.activity.traced
+        }
+
+    @cached_property
+    def owners(self) -> dict[int, tuple[Holding, bool]]:
+        return owners(self.census)
+
+    @cached_property
+    def _reached_by(self) -> Counter[int]:
+        return Counter(storage for holding in self.census.holdings for storage in holding.reach)
+
+    def freed_by(self, holdings: Collection[Holding]) -> set[int]:
+        """The storages that nothing else holds."""
+        ours = Counter(storage for holding in holdings for storage in holding.reach)
+        paths = {holding.path for holding in holdings}
+        also = self.census.also_held
+        return {s for s, count in ours.items() if count == self._reached_by[s] and also.get(s, paths) <= paths}
+
+    def bytes_by_device(self, storages: Iterable[int]) -> Counter[str]:
+        sizes: Counter[str] = Counter()
+        for storage in map(self.census.storages.__getitem__, storages):
+            sizes[storage.device] += storage.size
+        return sizes
+
+    def main_device(self, storages: Iterable[int]) -> tuple[str, int]:
+        """Where most of these bytes are, or the device that ran out if it has any, and how many are there."""
+        sizes = self.bytes_by_device(storages)
+        if self.shortage and sizes[self.shortage.device] >= thresholds.LEFTOVER_BYTES:
+            return self.shortage.device, sizes[self.shortage.device]
+        return next(iter(sizes.most_common(1)), (HOST, 0))
+
+    def block_of(self, number: int) -> Block | None:
+        """The block behind a storage, if it was alive when the window closed."""
+        storage = self.census.storages[number]
+        history = self.histories.get(storage.device)
+        block = history.survivors.get(storage.address) if history else None
+        return block if block and block.size == storage.size else None
+
+    def made_here(self, storages: Iterable[int]) -> set[int]:
+        """Those that the cell made."""
+        return {number for number in storages if not self._is_older(number)}
+
+    def _is_older(self, number: int) -> bool:
+        storage = self.census.storages[number]
+        if storage.device in self.histories:
+            return (block := self.block_of(number)) is not None and block.born == BEFORE
+        return storage.device not in self.trace.devices or storage.address in self.trace.devices[storage.device].older
+
+    def origin(self, storages: Iterable[int]) -> Site | None:
+        return busiest_site(filter(None, map(self.block_of, storages)))
+
+    def place(self, site: Site | None) -> str:
+        return self.program.place(site.line, self.source(site)) if site else ""
+
+    def made_on(self, site: Site | None) -> str:
+        return f", made on {place}" if (place := self.place(site)) else ""
+
+    def source(self, site: Site | None) -> Source | None:
+        return source_of(self.trace, site)
+
+    def room(self, device: str) -> int | None:
+        """How much higher the peak could have been."""
+        figures = self.trace.devices.get(device)
+        if figures is None or figures.peak is None or figures.end is None:
+            return None
+        if figures.rss:
+            return max(0, figures.rss.available - (figures.peak - figures.end))
+        if figures.card and figures.card.free is not None:
+            return max(0, figures.card.free + (figures.card.cache or 0) - (figures.peak - figures.end))
+        return None if figures.capacity is None else max(0, figures.capacity - figures.peak)
+
+    def growth(self, device: str, total: int, count: int | None, unit: str = "step") -> Growth | None:
+        """`total` bytes came in over `count` steps, or passes."""
+        if not count or count < 2 or total < count:
+            return None
+        rate, room = total // count, self.room(device)
+        sentence = f" It grows by {size(rate)} a {unit}"
+        if room is None or self.ran_out(device):
+            return Growth(rate, None, sentence + ".")
+        full_at = count + math.floor(room / rate) + 1
+        where = "host memory" if device == HOST else device
+        return Growth(
+            rate, full_at if unit == "step" else None, f"{sentence}, and would fill {where} at {unit} {full_at:,}."
+        )
+
+    def ran_out(self, device: str) -> bool:
+        return self.shortage is not None and self.shortage.device == device
+
+    def severity(self, device: str, count: int) -> Severity:
+        """For memory that may well be wanted: a problem only when it crowds the device."""
+        figures = self.trace.devices.get(device)
+        if figures and self.ran_out(device) and count >= thresholds.CULPRIT_SHARE * self.demand:
+            return "problem"
+        is_crowding = figures and figures.capacity and count >= thresholds.CROWDING_SHARE * figures.capacity
+        return "problem" if is_crowding else "note"
+
+    @cached_property
+    def refused(self) -> Instant | None:
+        """The device when the allocation failed, if that was during the window."""
+        shortage = self.shortage
+        if shortage is None or shortage.device not in self.histories:
+            return None
+        if self.trace.detail_ended is not None and shortage.time > self.trace.activity.end:
+            return None
+        return self.histories[shortage.device].when_refused(shortage.time, shortage.site)
+
+    @cached_property
+    def in_use(self) -> int:
+        """The bytes allocated on the device that ran out, at that instant."""
+        if self.shortage is None:
+            return 0
+        if self.shortage.allocated is not None:
+            return self.shortage.allocated
+        return self.refused.bytes if self.refused else self.census.total(self.shortage.device)
+
+    @property
+    def demand(self) -> int:
+        return self.in_use + ((self.shortage and self.shortage.requested) or 0)
+
+    @property
+    def shortfall(self) -> int:
+        """The least that must be freed for the failed allocation to succeed."""
+        return max(0, (self.shortage.requested or 0) - (self.shortage.free or 0)) if self.shortage else 0
+
+    @property
+    def failed_step(self) -> int | None:
+        if self.shortage is None:
+            return None
+        if self.steps.kind == "optimizer":
+            return self.shortage.after_steps + 1
+        is_seen = self.trace.detail_ended is None or self.shortage.time <= self.trace.activity.end
+        return self.steps.at(min(self.shortage.time, self.trace.activity.end)) if is_seen else None
+
+    def critical(self, device: str) -> Instant | None:
+        """The instant that matters: the failure, or else the fullest seen."""
+        if self.ran_out(device):
+            return self.refused
+        return self.histories[device].fullest if device in self.histories else None
+
+    def finding(
+        self,
+        code: str,
+        severity: Severity,
+        message: str,
+        fix: str,
+        *,
+        device: str | None = None,
+        site: Site | None = None,
+        step: int | None = None,
+        holder: str | None = None,
+        count: int | None = None,
+        growth: Growth | None = None,
+    ) -> Finding:
+        rates = (growth.per_step, growth.full_at) if growth else (None, None)
+        line, message = site.line if site else None, message + (growth.sentence if growth else "")
+        return Finding(code, severity, device, line, self.source(site), step, holder, count, message, fix, *rates)
+
+
+def busiest_site(blocks: Iterable[Block]) -> Site | None:
+    """The line that made most of these bytes."""
+    made: Counter[Site] = Counter()
+    for block in blocks:
+        if block.site and block.site.file:
+            made[Site(*block.site[:3])] += block.size
+    return made.most_common(1)[0][0] if made else None

@@ -1,0 +1,220 @@
+"""second-step-growth: step 2 needs more than step 1, because of what step 1 left behind."""
+
+import ast
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from gpumagic.diagnose import thresholds
+from gpumagic.diagnose.evidence import Evidence
+from gpumagic.diagnose.history import History, Instant
+from gpumagic.diagnose.program import Statement, assigned_names, names_in
+from gpumagic.record.report import HOST, Finding
+from gpumagic.record.trace import BEFORE, Block
+from gpumagic.record.units import listing, size
+
+
+@dataclass(frozen=True)
+class Carried:
+    """What step 1 made and step 2 still has at its critical instant."""
+
+    state: int
+    gradients: int
+    variables: Counter[str]
+
+    @property
+    def total(self) -> int:
+        return self.state + self.gradients + self.variables.total()
+
+
+def second_step_growth(evidence: Evidence) -> Iterator[Finding]:
+    steps = evidence.steps
+    starts_at = 1 if steps.kind == "module" else 0
+    if len(steps.times) <= starts_at:
+        return
+    for device, history in evidence.histories.items():
+        # For module calls, `times` has beginnings, and a step's inputs are made just before it begins.
+        boundary = steps.times[starts_at]
+        end = steps.times[starts_at + 1] if len(steps.times) > starts_at + 1 else evidence.trace.activity.end
+        failed = evidence.ran_out(device)
+        if (failed and evidence.failed_step != 2) or (not failed and len(steps.times) < 2):
+            continue
+        first, second = (
+            history.fullest_between(BEFORE, boundary),
+            evidence.refused if failed else history.fullest_between(boundary, end),
+        )
+        if first is None or second is None:
+            continue
+        carried = _carried(evidence, device, second, boundary)
+        least = thresholds.GROWTH_SHARE * first.bytes
+        if failed and carried.total and carried.total >= min(least, evidence.shortfall):
+            yield _finding(evidence, device, history, second, carried, boundary)
+        elif not failed and min(second.bytes - first.bytes, carried.total) >= max(least, thresholds.NOTEWORTHY_BYTES):
+            yield _finding(evidence, device, history, second, carried, boundary, second.bytes - first.bytes)
+
+
+def _carried(evidence: Evidence, device: str, instant: Instant, boundary: int) -> Carried:
+    activity = evidence.trace.activity
+    began = min([call.start for call in activity.calls] + [each.start for each in activity.backwards], default=BEFORE)
+    backward_began = min((each.start for each in activity.backwards if each.start > boundary), default=instant.time + 1)
+    names = _names_by_address(evidence, device)
+    state = gradients = 0
+    variables: Counter[str] = Counter()
+    for block, category in instant.blocks:
+        if not began <= block.born <= boundary or block.born == BEFORE:
+            continue
+        if category == "optimizer":
+            state += block.size
+        elif category == "gradients":  # Once backward is under way, step 1 had them too.
+            gradients += block.size * (instant.time < backward_began or _is_early_in_backward(evidence, instant))
+        elif category != "parameters" and (name := names.get(block.address or 0) or _assigned_name(evidence, block)):
+            variables[name] += block.size
+    return Carried(state, gradients, variables)
+
+
+def _is_early_in_backward(evidence: Evidence, instant: Instant) -> bool:
+    return (
+        instant.site is not None
+        and instant.site.phase == "backward"
+        and any(c == "activations" for _, c in instant.blocks)
+    )
+
+
+def _names_by_address(evidence: Evidence, device: str) -> dict[int, str]:
+    """Right after a failure the variables are as they were, so the census names the blocks."""
+    owners = evidence.owners.items() if evidence.ran_out(device) else ()
+    storages = evidence.census.storages
+    return {
+        storages[s].address: each.root
+        for s, (each, _) in owners
+        if storages[s].device == device and each.root[0] != "("
+    }
+
+
+def _assigned_name(evidence: Evidence, block: Block) -> str | None:
+    statement = evidence.program.in_cell(block.site.line) if block.site and evidence.shortage is None else None
+    is_replaced = block.freed <= evidence.trace.activity.end
+    names = assigned_names(statement.node) if statement and statement.loops and is_replaced else []
+    return names[0] if len(names) == 1 else None
+
+
+def _finding(
+    evidence: Evidence,
+    device: str,
+    history: History,
+    instant: Instant,
+    carried: Carried,
+    boundary: int,
+    rise: int | None = None,
+) -> Finding:
+    large = [name for name, count in carried.variables.most_common() if count >= 0.05 * carried.total]
+    assignments = {name: found for name in large if (found := _assignment(evidence, name))}
+    causes = [
+        (carried.state, "the optimizer's state, which its first step creates"),
+        (carried.gradients, "gradients kept from step 1"),
+    ]
+    for name in large:
+        until = f", which stays alive until {assignments[name].place()} replaces it" if name in assignments else ""
+        causes.append((carried.variables[name], f"`{name}` from step 1{until}"))
+    blamed = [
+        f"{size(count)} of {what}" for count, what in sorted(causes, reverse=True) if count >= 0.05 * carried.total
+    ]
+    opening = (
+        "Step 1 fitted. Step 2 also carries"
+        if rise is None
+        else f"Step 2 peaks {size(rise)} higher than step 1. It also carries"
+    )
+    cache = "" if device == HOST else " `empty_cache()` cannot help: this memory is in use."
+    removable = sum(carried.variables[name] for name in assignments)
+    first = history.fullest_between(BEFORE, _end_of_backward(evidence, boundary))
+    # Without the carried memory, step 2 would repeat step 1.
+    needed = (first.bytes if first else instant.bytes) + carried.total
+    room = _room(evidence) if rise is None else None
+    excess = max(needed, evidence.demand) - room if room else 0
+    remedies = []
+    if removable and (removable >= carried.gradients or removable + carried.gradients >= excess > carried.gradients):
+        remedies.append((removable, _release_variables(evidence, assignments)))
+    if carried.gradients >= 0.05 * carried.total and (fix := _release_gradients(evidence)):
+        remedies.append((carried.gradients, fix))
+    enough = [fix for count, fix in remedies if count >= max(excess, 0.25 * carried.total if rise else 0)]
+    if not enough and remedies and sum(count for count, _ in remedies) >= excess > 0:
+        enough = [" ".join(fix for _, fix in remedies)]
+    fix = enough[0] if enough else _make_room(first, excess if room else None, carried)
+    holder = large[0] if large and carried.variables[large[0]] >= max(carried.state, carried.gradients) else None
+    return evidence.finding(
+        "second-step-growth",
+        "problem" if rise is None else "note",
+        f"{opening} {listing(blamed)}.{cache}",
+        fix,
+        device=device,
+        site=evidence.shortage.site if rise is None and evidence.shortage else instant.site,
+        step=2,
+        holder=holder,
+        count=carried.total,
+    )
+
+
+def _room(evidence: Evidence) -> int | None:
+    shortage = evidence.shortage
+    if shortage is None or shortage.free is None or shortage.reserved is None:
+        return None
+    return min(shortage.reserved + shortage.free, shortage.limited_to or shortage.reserved + shortage.free)
+
+
+def _end_of_backward(evidence: Evidence, boundary: int) -> int:
+    return max((each.end for each in evidence.trace.activity.backwards if each.end <= boundary), default=boundary)
+
+
+def _assignment(evidence: Evidence, name: str) -> Statement | None:
+    """Where a loop gives the variable a new value without reading the old one."""
+    uses = [each for each in evidence.program.simple if each.loops and name in names_in(each.node)]
+    first = uses[0] if uses else None
+    if first and isinstance(first.node, ast.Assign) and name in assigned_names(first.node):
+        return first if name not in names_in(first.node.value) else None
+    return None
+
+
+def _release_variables(evidence: Evidence, assignments: dict[str, Statement]) -> str:
+    first = min(assignments.values(), key=lambda statement: statement.node.lineno)
+    loop, names = first.loops[-1], list(assignments)
+    body: list[ast.stmt] = getattr(loop, "body", [])
+    uses = [
+        each
+        for each in evidence.program.simple
+        if each.source.file == first.source.file and names_in(each.node) & set(names)
+    ]
+    is_unconditional = all(each.node in body for each in assignments.values())
+    if is_unconditional and all(each.last_line <= (loop.end_lineno or 0) for each in uses):
+        last = [statement for statement in body if names_in(statement) & set(names)][-1]
+        if not hasattr(last, "body"):
+            return f"Add `del {', '.join(names)}` after {first.place(last.end_lineno)}."
+    return f"Add `{' = '.join(names)} = None` before {first.place(first.node.lineno)}."
+
+
+def _release_gradients(evidence: Evidence) -> str | None:
+    cleared = {ast.unparse(call.func).removesuffix(".zero_grad") for _, call in evidence.program.calls("zero_grad")}
+    for statement, call in evidence.program.calls("step"):
+        names = [ast.unparse(call.func).removesuffix(".step"), *map(ast.unparse, call.args)]
+        if optimizer := next((name for name in names if name in cleared), None):
+            return f"Add `{optimizer}.zero_grad()` after {statement.place(statement.last_line)}."
+    return None
+
+
+def _make_room(first: Instant | None, excess: int | None, carried: Carried) -> str:
+    lighter = "an optimizer with less state (Adafactor, or SGD without momentum)" if carried.state else ""
+    per_batch = (
+        sum(block.size for block, category in first.blocks if category in ("activations", "temporaries"))
+        if first
+        else 0
+    )
+    if excess is None:
+        state = f"This is normal. If it must shrink, `%freeze` what need not learn, or use {lighter}."
+        return state if lighter else "Release it before the next step begins."
+    percent = int(20 * thresholds.HEADROOM * (1 - excess / per_batch)) * 5 if per_batch > excess else 0
+    if percent >= 5:
+        also = f" Or use {lighter}." if lighter else ""
+        return f"Cut the batch to {percent}% of its size or less, and accumulate gradients to make up for it.{also}"
+    return (
+        "A smaller batch cannot make up for it. `%freeze` what need not "
+        f"learn{f', or use {lighter}' if lighter else ''}."
+    )

@@ -1,0 +1,111 @@
+"""The list of who holds what. Each storage is listed once, so the list adds up to what is allocated."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+
+from gpumagic.diagnose import thresholds
+from gpumagic.record.census import Census, Holding
+from gpumagic.record.report import Holder
+from gpumagic.record.units import plural
+
+_WHAT = {
+    "garbage": "waiting for the garbage collector",
+    "output": "values that cells displayed",
+    "traceback": "the variables of an earlier error's frames",
+}
+_GRAPH_PRECEDENCE = {"fresh": 1, "output": 2, "traceback": 2, "garbage": 3, "unreachable": 4}
+
+
+def owners(census: Census) -> dict[int, tuple[Holding, bool]]:
+    """Each storage's holding, and whether that reaches it only through a graph."""
+    found: dict[int, tuple[Holding, bool]] = {}
+    for rank in range(5):
+        holdings = [holding for holding in census.holdings if _GRAPH_PRECEDENCE.get(holding.kind, 0) == rank]
+        for holding in holdings:
+            _claim(found, holding.storages, (holding, False))
+        for holding in sorted(holdings, key=lambda holding: -len(holding.reach)):
+            _claim(found, holding.graphs.storages if holding.graphs else (), (holding, True))
+    return found
+
+
+def _claim(found: dict[int, tuple[Holding, bool]], storages: Iterable[int], owner: tuple[Holding, bool]) -> None:
+    for storage in storages:
+        found.setdefault(storage, owner)
+
+
+def list_holders(census: Census) -> tuple[Holder, ...]:
+    owner_of = owners(census)
+    sizes: defaultdict[tuple[int, str], list[int]] = defaultdict(lambda: [0, 0])
+    for storage, (holding, through_graph) in owner_of.items():
+        entry = sizes[id(holding), census.storages[storage].device]
+        entry[0] += census.storages[storage].size
+        entry[1] += census.storages[storage].size * through_graph
+    sharers = _sharers(census, owner_of)
+    by_id = {id(holding): holding for holding in census.holdings}
+    holders = [
+        Holder(
+            holding.path,
+            device,
+            count,
+            graph if _is_complete(holding) else None,
+            _describe(census, holding, device),
+            sharers[key],
+        )
+        for (key, device), (count, graph) in sizes.items()
+        for holding in [by_id[key]]
+    ]
+    return _shortened(sorted(holders, key=lambda holder: (-holder.bytes, holder.path)))
+
+
+def _is_complete(holding: Holding) -> bool:
+    return holding.graphs is None or holding.graphs.complete
+
+
+def _sharers(census: Census, owner_of: dict[int, tuple[Holding, bool]]) -> defaultdict[int, tuple[str, ...]]:
+    """Other variables that hold at least half of what is listed under a holding."""
+    owned: Counter[int] = Counter()
+    shared: defaultdict[int, Counter[str]] = defaultdict(Counter)
+    for holding in census.holdings:
+        for storage in holding.reach:
+            owner, size = owner_of[storage][0], census.storages[storage].size
+            if owner is holding:
+                owned[id(owner)] += size
+                for path in census.also_held.get(storage, ()):
+                    shared[id(owner)][path] += size
+            elif owner.root != holding.root and (storage in holding.storages or census.storages[storage].role is None):
+                shared[id(owner)][holding.path] += size
+    found: defaultdict[int, tuple[str, ...]] = defaultdict(tuple)
+    for holding in census.holdings:
+        much = [path for path, size in shared[id(holding)].most_common() if 2 * size >= owned[id(holding)]]
+        found[id(holding)] = tuple(dict.fromkeys([*sorted(holding.aliases), *much]))[:5]
+    return found
+
+
+def _describe(census: Census, holding: Holding, device: str) -> str:
+    if holding.kind == "unreachable":
+        roles = {each.role for each in map(census.storages.__getitem__, holding.storages) if each.device == device}
+        kinds = ["cuBLAS workspaces"] * ("other" in roles) + ["tensors that only C++ or a library holds"] * (
+            roles != {"other"}
+        )
+        return ", and ".join(kinds)
+    if holding.kind in _WHAT:
+        return _WHAT[holding.kind]
+    if holding.kind == "gradients":
+        return plural(holding.tensors, "gradient")
+    if holding.kind == "tensor" or (holding.kind == "fresh" and holding.tensors == 1):
+        return "tensor with a graph" if holding.attached else "tensor"
+    graphs = f", {holding.attached:,} with a graph" if holding.attached else ""
+    return f"{holding.type_name}: {plural(holding.tensors, 'tensor')}{graphs}"
+
+
+def _shortened(holders: list[Holder]) -> tuple[Holder, ...]:
+    kept: list[Holder] = []
+    rest: defaultdict[str, list[Holder]] = defaultdict(list)
+    listed: Counter[str] = Counter()
+    for holder in holders:
+        listed[holder.device] += 1
+        (kept if listed[holder.device] <= thresholds.MOST_HOLDERS else rest[holder.device]).append(holder)
+    for device, small in rest.items():
+        total, graphs = sum(each.bytes for each in small), sum(each.graph_bytes or 0 for each in small)
+        kept.append(Holder(f"({len(small):,} smaller holders)", device, total, graphs))
+    return tuple(sorted(kept, key=lambda holder: -holder.bytes))

@@ -1,0 +1,171 @@
+"""The user's source as syntax, so that a fix can be written with their own names and lines."""
+
+import ast
+import re
+import textwrap
+import warnings
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import PureWindowsPath
+
+from gpumagic.diagnose.shares import source_at
+from gpumagic.record.report import Source
+from gpumagic.record.trace import Trace
+
+_MAGIC = re.compile(r"^(\s*)(?:[\w, ]+=\s*)?[%!](?![=\s]).*")
+_LOOPS = (ast.For, ast.AsyncFor, ast.While)
+
+
+@dataclass(frozen=True)
+class Statement:
+    node: ast.stmt
+    parents: tuple[ast.stmt, ...]
+    source: Source
+    in_cell: bool
+    text: str
+    """The whole file's, as parsed."""
+
+    @property
+    def last_line(self) -> int:
+        return self.node.end_lineno or self.node.lineno
+
+    @property
+    def is_simple(self) -> bool:
+        return not hasattr(self.node, "body") and not isinstance(self.node, ast.Match)
+
+    @property
+    def loops(self) -> list[ast.stmt]:
+        """Those around it in its own function, outermost first."""
+        functions = [
+            i for i, parent in enumerate(self.parents) if isinstance(parent, ast.FunctionDef | ast.AsyncFunctionDef)
+        ]
+        return [parent for parent in self.parents[functions[-1] if functions else 0 :] if isinstance(parent, _LOOPS)]
+
+    def place(self, line: int | None = None) -> str:
+        """'line 4', with the cell or file where that is not the measured one."""
+        if line is None and self.last_line > self.node.lineno:
+            return f"lines {self.node.lineno}-{self.last_line}{elsewhere(self.source, self.in_cell)}"
+        return f"line {line or self.node.lineno}{elsewhere(self.source, self.in_cell)}"
+
+    def code(self, node: ast.AST) -> str:
+        """As the user wrote it, if that is one line."""
+        written = ast.get_source_segment(self.text, node) or ""
+        return written if written and "\n" not in written else ast.unparse(node)
+
+    def rewritten(self, changes: dict[ast.expr, str]) -> str:
+        """The statement on one line, with some of its expressions replaced."""
+        lines = [line.encode() for line in self.text.split("\n")[self.node.lineno - 1 : self.last_line]]
+        first = self.node.lineno
+        lines[-1] = lines[-1][: self.node.end_col_offset]
+        for node, new in sorted(
+            changes.items(), key=lambda change: (change[0].lineno, change[0].col_offset), reverse=True
+        ):
+            start, end = node.lineno - first, (node.end_lineno or node.lineno) - first
+            lines[start : end + 1] = [
+                lines[start][: node.col_offset] + new.encode() + lines[end][node.end_col_offset :]
+            ]
+        code = b"\n".join(lines)[self.node.col_offset :].decode()
+        return ast.unparse(ast.parse(code)) if "\n" in code else code
+
+
+def elsewhere(source: Source, in_cell: bool) -> str:
+    if in_cell:
+        return ""
+    if source.cell is not None:
+        return f" of cell {source.cell}"
+    return f" of {PureWindowsPath(source.file).name}"  # It knows both kinds of slash.
+
+
+class Program:
+    def __init__(self, trace: Trace) -> None:
+        self._trace = trace
+        cell = trace.cell
+        self._cell_lines = range(cell.first, cell.first + len(cell.lines))
+
+    @cached_property
+    def statements(self) -> list[Statement]:
+        """The measured cell's, then those of other cells and files that ran in the detailed window."""
+        trace = self._trace
+        ran = {(site.file, site.file_line) for site in (*trace.activity.sites, trace.error_site) if site}
+        found = []
+        for file, known in trace.sources.items():
+            text, tree = _parse(known.lines)
+            for node, parents in _statements(tree.body, ()):
+                in_cell = file == trace.cell.file and node.lineno in self._cell_lines
+                lines = range(node.lineno, (node.end_lineno or node.lineno) + 1)
+                is_relevant = in_cell or any((file, line) in ran for line in lines)
+                if is_relevant and (source := source_at(trace, file, node.lineno)):
+                    found.append(Statement(node, parents, source, in_cell, text))
+        return sorted(found, key=lambda statement: not statement.in_cell)
+
+    @cached_property
+    def simple(self) -> list[Statement]:
+        return [statement for statement in self.statements if statement.is_simple]
+
+    def at(self, file: str | None, line: int | None) -> Statement | None:
+        """The simple statement that covers a line."""
+        here = (each for each in self.simple if each.source.file == file)
+        return next((each for each in here if line and each.node.lineno <= line <= each.last_line), None)
+
+    def in_cell(self, line: int | None) -> Statement | None:
+        return self.at(self._trace.cell.file, line)
+
+    def mentions(self, name: str) -> bool:
+        return any(name in names_in(each.node) for each in self.statements if each.in_cell or each.is_simple)
+
+    def calls(self, method: str) -> Iterator[tuple[Statement, ast.Call]]:
+        for statement in self.simple:
+            yield from ((statement, call) for call in calls_in(statement.node, method))
+
+    def place(self, line: int | None, source: Source | None) -> str:
+        """'line 4', or 'line 9 of cell 2 (from line 4)'."""
+        if source is None or (source.file == self._trace.cell.file and source.line in self._cell_lines):
+            return f"line {source.line if source else line}" if source or line else ""
+        return f"line {source.line}{elsewhere(source, False)}" + (f" (from line {line})" if line else "")
+
+
+def names_in(node: ast.AST) -> set[str]:
+    return {each.id for each in ast.walk(node) if isinstance(each, ast.Name)}
+
+
+def calls_in(node: ast.AST, *methods: str) -> list[ast.Call]:
+    calls = (each for each in ast.walk(node) if isinstance(each, ast.Call))
+    return [call for call in calls if isinstance(call.func, ast.Attribute) and call.func.attr in methods]
+
+
+def assigned_names(node: ast.stmt) -> list[str]:
+    targets = node.targets if isinstance(node, ast.Assign) else [node.target] if isinstance(node, ast.AnnAssign) else []
+    names = (each for target in targets for each in ast.walk(target) if isinstance(each, ast.Name))
+    return [name.id for name in names if isinstance(name.ctx, ast.Store)]
+
+
+def as_receiver(statement: Statement, node: ast.expr) -> str:
+    """Code to which `.method()` can be appended."""
+    code = statement.code(node)
+    return code if isinstance(node, ast.Name | ast.Attribute | ast.Subscript | ast.Call) else f"({code})"
+
+
+def _parse(lines: Sequence[str]) -> tuple[str, ast.Module]:
+    plain = "\n".join(lines)
+    body = "\n".join("" if line.lstrip().startswith("%%") else line for line in lines)
+    without_magics = "\n".join(_MAGIC.sub(r"\1pass", line) for line in textwrap.dedent(body).split("\n"))
+    for text in (plain, without_magics):
+        try:
+            with warnings.catch_warnings():  # The user has had these once.
+                warnings.simplefilter("ignore")
+                return text, ast.parse(text)
+        except (SyntaxError, ValueError, RecursionError):
+            continue
+    return "", ast.Module([], [])
+
+
+def _statements(
+    body: Sequence[ast.AST], parents: tuple[ast.stmt, ...]
+) -> Iterator[tuple[ast.stmt, tuple[ast.stmt, ...]]]:
+    for node in body:
+        if isinstance(node, ast.stmt):
+            yield node, parents
+        if isinstance(node, ast.stmt | ast.ExceptHandler | ast.match_case):
+            inside = (*parents, node) if isinstance(node, ast.stmt) else parents
+            yield from _statements(list(ast.iter_child_nodes(node)), inside)

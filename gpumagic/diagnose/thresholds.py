@@ -1,0 +1,41 @@
+"""Every number that decides whether something is worth saying."""
+
+from gpumagic.record.units import KiB, MiB
+
+REPLAY_TOLERANCE = 0.02
+"""How far the replayed blocks may be from the counter's peak before the breakdown is withheld."""
+NODE_BYTES = 650
+"""What one autograd node takes on the host, on average."""
+
+FEWEST_PASSES = 3
+FEWEST_UNDATED_PASSES = 16
+"""Without steps to date them, a few passes of bare nodes may be one step's accumulation."""
+GRAPH_BYTES, GRAPH_BYTES_PER_PASS = 64 * KiB, 16 * KiB
+UNUSED_GRAPH_BYTES_PER_PASS = 4 * KiB
+FEWEST_ENTRIES = 3
+LEFTOVER_BYTES = 256 * KiB
+GARBAGE_BYTES = 1 * MiB
+VIEW_RATIO = 4
+LONE_VIEW_BYTES = 16 * MiB
+GRADIENT_BYTES = 16 * KiB
+UNEXPLAINED_BYTES = 128 * MiB
+"""More than the workspaces of a card's libraries come to."""
+
+CULPRIT_SHARE = 0.1
+"""Of a device that ran out of memory."""
+CROWDING_SHARE = 0.5
+"""Of a device's capacity."""
+NOTEWORTHY_BYTES = 8 * MiB
+"""A cell that succeeds gets no advice about less than this."""
+GROWTH_SHARE = 0.1
+DOMINANT_SHARE = 0.5
+TEMPORARY_SHARE = 0.3
+IMBALANCE_RATIO, IMBALANCE_SHARE = 2, 0.1
+NEIGHBOUR_SHARE = 0.25
+LARGEST_CONTEXT = 1536 * MiB
+HEADROOM = 0.93
+"""The part of a card's room that a suggestion may count on: the rest goes to rounding and fragmentation."""
+
+TIMELINE_POINTS = 240
+MOST_LINES, MOST_MODULES, MOST_HOLDERS = 100, 200, 100
+MOST_OF_A_KIND = 4

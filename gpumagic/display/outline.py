@@ -1,0 +1,230 @@
+"""What a report says, and in what order, apart from how it looks."""
+
+import dataclasses
+from collections import defaultdict
+from dataclasses import dataclass
+
+from gpumagic.record.report import (
+    CATEGORIES,
+    HOST,
+    Card,
+    Device,
+    Finding,
+    LineShare,
+    ModuleShare,
+    Moment,
+    Parts,
+    Record,
+    Source,
+)
+from gpumagic.record.units import plural, size
+
+_STEP_NOUNS = {
+    "optimizer": ("optimizer step", ""),
+    "backward": ("backward pass", "backward passes"),
+    "module": ("module call", ""),
+}
+_PHASES = {"forward": "forward", "backward": "backward", "optimizer": "the optimizer's update"}
+_MOST_CELL_LINES = 16
+
+
+@dataclass(frozen=True)
+class Focus:
+    """A device, with the instant that the report explains: the failure, the peak, or the fullest seen."""
+
+    name: str
+    device: Device
+    moment: Moment | None
+    when: str
+    lines: tuple[LineShare, ...]
+    modules: tuple[ModuleShare, ...]
+
+    @property
+    def peak(self) -> str:
+        return f"{'' if self.device.exact else '≥ '}{size(self.device.peak)}"
+
+    @property
+    def change(self) -> str:
+        device = self.device
+        resident = f" · process RSS {size(device.rss.end)}" if device.rss else ""
+        reserved = f" · reserved {size(device.reserved_peak)}" if device.reserved_peak is not None else ""
+        return f"start {size(device.start)} · end {size(device.end)}{reserved}{resident}"
+
+
+@dataclass(frozen=True)
+class CellLine:
+    """`number` is None for a run of lines that are left out."""
+
+    number: int | None
+    text: str
+    parts: Parts | None = None
+    is_marked: bool = False
+
+
+class Outline:
+    def __init__(self, record: Record) -> None:
+        self.record = record
+        self.devices = [_focus(record, name, device) for name, device in record.devices.items()]
+        self.main = max(self.devices, key=self._interest, default=None)
+        self.out_of_memory = next((each for each in record.findings if each.code == "out-of-memory"), None)
+
+    def _interest(self, focus: Focus) -> tuple[bool, bool, bool, float]:
+        device, failure = focus.device, self.record.failure
+        fullness = (device.peak or 0) / (device.capacity or 1)
+        return (
+            failure is not None and failure.device == focus.name,
+            device.peak != device.start,
+            focus.name != HOST,
+            fullness,
+        )
+
+    @property
+    def verdict(self) -> str:
+        if self.out_of_memory:
+            headline = self.out_of_memory.message.partition(". It asked")[0]
+            return f"Predicted: {headline[0].lower()}{headline[1:]}" if self.record.simulated else headline
+        if self.main is None or self.main.device.peak is None:
+            return "No prediction" if self.record.simulated else "Nothing could be measured"
+        name, device = self.main.name, self.main.device
+        capacity = f" of {size(device.capacity)}" if device.capacity and name != HOST else ""
+        if device.peak == device.start and not self.record.simulated:
+            return f"No rise above the {size(device.start)} already on {name}"
+        where = [f"in step {device.peak_step:,}"] if device.peak_step else []
+        where += [f"at line {device.peak_line}"] if device.peak_line else []
+        opening = "Peak"
+        if self.record.simulated:
+            opening = "Predicted to fit: peak" if self.record.is_complete else "Predicted: fits so far, with a peak of"
+        return f"{opening} {self.main.peak}{capacity} on {name}{', ' * bool(where)}{' '.join(where)}"
+
+    @property
+    def verdict_code(self) -> str:
+        failure = self.record.failure
+        line = failure.moment.line if failure else self.main and self.main.device.peak_line
+        source = failure.moment.source if failure else None
+        return source.text if source else self.text_of(line).strip() if line else ""
+
+    @property
+    def summary(self) -> str:
+        record = self.record
+        if self.out_of_memory:
+            return "It asked" + self.out_of_memory.message.partition(". It asked")[2]
+        facts = []
+        if (
+            self.main
+            and (rise := (self.main.device.peak or 0) - (self.main.device.start or 0))
+            and self.main.device.start
+        ):
+            facts.append(f"{size(rise)} above the start")
+        if record.step_kind and record.steps is not None:
+            facts.append(plural(record.steps, *_STEP_NOUNS[record.step_kind]))
+        if record.seconds is not None and not record.simulated:
+            facts.append(f"{record.seconds:,.1f} s" if record.seconds >= 1 else f"{record.seconds * 1000:.0f} ms")
+        return " · ".join([*facts, *([f"stopped by {record.error}"] if record.error else [])])
+
+    @property
+    def findings(self) -> list[Finding]:
+        """After a failure the cause with the fix to try comes first, and no fix is given twice."""
+        failed = self.out_of_memory
+        others = [each for each in self.record.findings if each is not failed]
+        if failed is None:
+            return others
+        if not any(each.fix == failed.fix for each in others):
+            return [dataclasses.replace(failed, message=""), *others]
+        return sorted(others, key=lambda each: each.fix != failed.fix)
+
+    @property
+    def caveat(self) -> str:
+        focus = self.main
+        if focus is None or focus.moment is None or focus.device.at_peak or self.record.failure:
+            return ""
+        return (
+            f"The peak came after the detailed window, which closed {self.record.detail_ended or 'early'}. The "
+            f"breakdown is of {size(focus.moment.bytes)}, {focus.when}. `--detail all` follows the whole cell."
+        )
+
+    def text_of(self, line: int) -> str:
+        cell = self.record.cell
+        return cell.lines[line - cell.first] if 0 <= line - cell.first < len(cell.lines) else ""
+
+    def cell_lines(self, focus: Focus) -> list[CellLine]:
+        """A long cell keeps the lines that matter, and their neighbours."""
+        made: defaultdict[int | None, list[Parts]] = defaultdict(list)
+        for share in focus.lines:
+            made[share.line].append(share.parts)
+        cell, marked = self.record.cell, focus.moment.line if focus.moment else None
+        numbers = range(cell.first, cell.first + len(cell.lines))
+        parts = {line: _sum(shares) for line, shares in made.items() if line in numbers}
+        if not parts:
+            return []
+        chief = sorted(parts, key=lambda line: (line != marked, -parts[line].total))[: _MOST_CELL_LINES // 2]
+        near = {line + step for line in (*chief, marked) if line for step in (-1, 0, 1)}
+        rows: list[CellLine] = []
+        for number in numbers:
+            if len(numbers) <= _MOST_CELL_LINES or number in near:
+                rows.append(CellLine(number, self.text_of(number)[:300], parts.get(number), number == marked))
+            elif not rows or rows[-1].number is not None:
+                rows.append(CellLine(None, "…"))
+        return rows
+
+    def before_cell(self, focus: Focus) -> Parts | None:
+        return next((share.parts for share in focus.lines if share.line is None and share.source is None), None)
+
+    def other_lines(self, focus: Focus) -> list[tuple[str, Source, Parts]]:
+        """The user's lines in earlier cells and in their own modules."""
+        made: defaultdict[Source, list[Parts]] = defaultdict(list)
+        cell = self.record.cell
+        for share in focus.lines:
+            if share.source and (share.source.file != cell.file or share.source.line != share.line):
+                made[share.source].append(share.parts)
+        rows = [(label_of(source), source, _sum(shares)) for source, shares in made.items()]
+        return sorted(rows, key=lambda row: -row[2].total)
+
+
+def label_of(source: Source) -> str:
+    name = source.file.replace("\\", "/").rpartition("/")[2] if source.cell is None else f"cell {source.cell}"
+    return f"{name}, line {source.line}"
+
+
+def card_parts(card: Card) -> list[tuple[str, str, int | None]]:
+    """Colour, name and bytes. They add up to the card, with whatever cannot be told apart as one part."""
+    parts = [("tensors", "tensors", card.tensors), ("cache", "cache", card.cache)]
+    if card.this_process is not None:
+        parts += [
+            ("context", "context and libraries", card.context),
+            ("others", "other processes", card.other_processes),
+        ]
+    else:
+        rest = None if card.used is None else max(0, card.used - (card.tensors or 0) - (card.cache or 0))
+        parts.append(("context", "context, libraries and other processes", rest))
+    if (
+        card.total is not None
+        and card.used is not None
+        and card.free is not None
+        and card.total > card.used + card.free
+    ):
+        parts.append(("driver", "reserved by the driver", card.total - card.used - card.free))
+    return [*parts, ("free", "free", card.free)]
+
+
+def chief_modules(modules: tuple[ModuleShare, ...], most: int) -> list[ModuleShare]:
+    """The largest, in tree order. A parent is at least as large as its child, so none is left without one."""
+    kept = set(sorted(modules, key=lambda module: (-module.bytes, module.depth))[:most])
+    return [module for module in modules if module in kept]
+
+
+def _focus(record: Record, name: str, device: Device) -> Focus:
+    if record.failure and record.failure.device == name:
+        return Focus(
+            name, device, record.failure.moment, "at the failure", record.failure.lines, record.failure.modules
+        )
+    moment = device.fullest_seen
+    when = "at the peak"
+    if moment and device.at_peak is None:
+        when = f"at the fullest moment{f' of step {moment.step}' if moment.step else ' seen in detail'}"
+    elif moment and moment.phase:
+        when += f", in {_PHASES[moment.phase]}"
+    return Focus(name, device, moment, when, device.lines, device.modules)
+
+
+def _sum(many: list[Parts]) -> Parts:
+    return Parts(*(sum(getattr(parts, category) for parts in many) for category in CATEGORIES))

@@ -1,0 +1,97 @@
+"""Reports as plain text."""
+
+import re
+import textwrap
+from collections.abc import Iterable, Iterator, Sequence
+
+from gpumagic.display.outline import Focus, Outline, card_parts, chief_modules
+from gpumagic.record.report import CATEGORIES, Finding, Holder, Record
+from gpumagic.record.units import size
+
+_WIDTH = 110
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def table(rows: Iterable[Sequence[str]], right: Sequence[int] = (), indent: str = "") -> list[str]:
+    """`right` has the columns that align to the right."""
+    listed = list(rows)
+    widths = [max(map(len, column)) for column in zip(*listed, strict=True)]
+    aligned = ([f"{cell:{'>' if i in right else '<'}{widths[i]}}" for i, cell in enumerate(row)] for row in listed)
+    return [(indent + "  ".join(cells)).rstrip() for cells in aligned]
+
+
+def paragraph(text: str, indent: str = "") -> list[str]:
+    """Code between backticks stays on one line, so that it can be pasted."""
+    glued = re.sub(r"`[^`]*`|\d [KMGT]?i?B\b", lambda found: found[0].replace(" ", "\0"), text)
+    lines = textwrap.wrap(
+        glued, _WIDTH, initial_indent=indent, subsequent_indent=indent, break_long_words=False, break_on_hyphens=False
+    )
+    return [line.replace("\0", " ") for line in lines]
+
+
+def joined(blocks: Iterable[Iterable[str]]) -> str:
+    """Names and source come from the user or from a file, and must not reach a terminal as commands."""
+    return _CONTROL.sub("?", "\n\n".join(filter(None, map("\n".join, blocks))))
+
+
+def report_text(record: Record) -> str:
+    outline = Outline(record)
+    opening = [
+        outline.verdict + (f":  {outline.verdict_code}" if outline.verdict_code else ""),
+        *paragraph(outline.summary),
+    ]
+    detail = [_lines(outline, outline.main), _modules(outline.main)] if outline.main else []
+    notes = [line for note in (outline.caveat, *record.notices, *record.gaps) for line in paragraph(note)]
+    held = [holder for holder in record.holders if outline.main and holder.device == outline.main.name][:5]
+    holders = ["Held at the end:", *holder_rows(held)] if held else []
+    return joined([opening, *map(finding_lines, outline.findings), _devices(outline), *detail, holders, notes])
+
+
+def finding_lines(finding: Finding) -> list[str]:
+    message = f"{finding.severity.capitalize()} ({finding.code}): {finding.message}" if finding.message else ""
+    return [*paragraph(message), *paragraph(f"Fix: {finding.fix}")]
+
+
+def holder_rows(holders: Iterable[Holder]) -> list[str]:
+    rows = [(size(holder.bytes), holder.path, holder_remark(holder)) for holder in holders]
+    return table(rows, right=[0], indent="  ")
+
+
+def holder_remark(holder: Holder) -> str:
+    graphs = "more may be in its graphs" if holder.graph_bytes is None else f"{size(holder.graph_bytes)} through graphs"
+    also = f"also held by {', '.join(holder.shared_with)}" if holder.shared_with else ""
+    return "; ".join(filter(None, [holder.what, graphs if holder.graph_bytes != 0 else "", also]))
+
+
+def _devices(outline: Outline) -> Iterator[str]:
+    rows = [("device", "peak", "of", *CATEGORIES)]
+    for focus in outline.devices:
+        parts = (
+            [size(count) for _, count in focus.moment.parts.items()] if focus.moment else ["unknown"] * len(CATEGORIES)
+        )
+        rows.append((focus.name, focus.peak, size(focus.device.capacity), *parts))
+    yield from table(rows) if outline.devices else ()
+    for focus in outline.devices:
+        is_peak = focus.moment is None or focus.moment.bytes == focus.device.peak
+        yield f"{focus.name}: {focus.change}" + ("" if is_peak else f" · breakdown {focus.when}")
+        if card := focus.device.card:
+            whole = ", ".join(f"{name} {size(count)}" for _, name, count in card_parts(card))
+            yield from paragraph(
+                f"whole card now: {whole}{f' ({card.unknown_because})' if card.unknown_because else ''}", "  "
+            )
+
+
+def _lines(outline: Outline, focus: Focus) -> list[str]:
+    rows = [(row.parts.total, f"line {row.number}", row.text.strip()) for row in outline.cell_lines(focus) if row.parts]
+    rows += [(parts.total, label, source.text) for label, source, parts in outline.other_lines(focus)[:3]]
+    if not rows:
+        return []
+    rows += [(before.total, "before the cell", "")] if (before := outline.before_cell(focus)) else []
+    least = 0.01 * (focus.moment.bytes if focus.moment else 0)
+    shown = [(size(count), label, text[:80]) for count, label, text in sorted(rows, reverse=True)[:8] if count >= least]
+    return [f"Lines, on {focus.name} {focus.when}:", *table(shown, right=[0], indent="  ")]
+
+
+def _modules(focus: Focus) -> list[str]:
+    rows = [(size(each.bytes), "  " * each.depth + each.path, each.kind) for each in chief_modules(focus.modules, 8)]
+    return ["Modules:", *table(rows, right=[0], indent="  ")] if rows else []

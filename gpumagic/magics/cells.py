@@ -1,0 +1,102 @@
+"""Run the body of a cell magic as the plain cell that it is.
+
+A magic that runs its own body cannot match IPython in everything: top-level `await`, a trailing `;`, tracebacks, and a
+failure that stops Run All. So a transformer swaps the magic's line for a call that begins its work, IPython runs the
+cell, and the work ends when the cell does.
+"""
+
+import re
+import textwrap
+from collections.abc import Callable
+from dataclasses import dataclass
+from types import FrameType
+from typing import Any
+
+from IPython.core import inputtransformer2
+
+_MAGIC_LINE = re.compile(r"\s*%%(\w+)(?:\s+(.*?))?\s*", re.DOTALL)
+
+
+@dataclass(frozen=True)
+class RunningCell:
+    """`shift` is what to add to a running line's number to get the editor's."""
+
+    filename: str
+    lines: tuple[str, ...]
+    shift: int
+    result: Any
+
+
+Ending = Callable[[BaseException | None], None]
+Beginning = Callable[[str, RunningCell], Ending]
+
+
+@dataclass
+class _Open:
+    result: Any
+    end: Ending
+    nested: int = 0
+
+
+class CellWrapper:
+    """`beginnings` has, for each magic, whether a line is one to wrap, and what starts its work."""
+
+    has_side_effects = True
+    """Keeps IPython from calling this to see whether input is complete."""
+
+    def __init__(
+        self, shell: Any, attribute: str, beginnings: dict[str, tuple[Callable[[str], bool], Beginning]]
+    ) -> None:
+        self._shell, self._attribute, self._beginnings = shell, attribute, beginnings
+        self._open: list[_Open] = []
+        shell.input_transformers_cleanup.append(self)
+        shell.events.register("pre_execute", self._before_cell)
+        shell.events.register("post_execute", self._after_cell)
+
+    def close(self) -> None:
+        while self._open:
+            self._open.pop().end(None)
+        self._shell.input_transformers_cleanup.remove(self)
+        self._shell.events.unregister("pre_execute", self._before_cell)
+        self._shell.events.unregister("post_execute", self._after_cell)
+
+    def __call__(self, lines: list[str]) -> list[str]:
+        found = _MAGIC_LINE.fullmatch(lines[0]) if lines else None
+        if not found or found[1] not in self._beginnings or not self._beginnings[found[1]][0](found[2] or ""):
+            return lines
+        body = textwrap.dedent("".join(lines[1:])).splitlines(keepends=True) if _is_indented(lines[1:]) else lines[1:]
+        blanks = next((count for count, line in enumerate(body) if line.strip()), 0)
+        rest = body[blanks:]
+        for clean_up in (
+            inputtransformer2.classic_prompt,
+            inputtransformer2.ipython_prompt,
+            self,
+            inputtransformer2.cell_magic,
+        ):
+            rest = clean_up(rest) if rest else rest
+        return [f"get_ipython().{self._attribute}({'%%' + found[1]!r}, {found[2] or ''!r})\n", *body[:blanks], *rest]
+
+    def begin(self, magic: str, line: str, frame: FrameType) -> None:
+        result = self._shell.displayhook.exec_result
+        lines = tuple(result.info.raw_cell.splitlines()) if result else ()
+        shown_at = next(
+            (number for number, text in enumerate(lines, 1) if text.lstrip().startswith(magic)), frame.f_lineno
+        )
+        cell = RunningCell(frame.f_code.co_filename, lines, shown_at - frame.f_lineno, result)
+        self._open.append(_Open(result, self._beginnings[magic[2:]][1](line, cell)))
+
+    def _before_cell(self) -> None:
+        for each in self._open:
+            each.nested += 1
+
+    def _after_cell(self) -> None:
+        """The cell may run other cells, whose events come first."""
+        for each in self._open:
+            each.nested -= 1
+        while self._open and (self._open[-1].nested < 0 or self._open[-1].result is self._shell.last_execution_result):
+            ended = self._open.pop()
+            ended.end(ended.result and (ended.result.error_in_exec or ended.result.error_before_exec))
+
+
+def _is_indented(lines: list[str]) -> bool:
+    return next((line[0] in " \t" for line in lines if line.strip()), False)

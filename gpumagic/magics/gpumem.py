@@ -1,0 +1,119 @@
+"""`%%gpumem` and `%gpumem`."""
+
+import argparse
+import sys
+from typing import TYPE_CHECKING, Any
+
+from IPython.core.error import UsageError
+
+from gpumagic.magics import statements
+from gpumagic.magics.cells import Ending, RunningCell
+from gpumagic.magics.options import Parser, as_usage_error, deliver, positive
+
+if TYPE_CHECKING:
+    from gpumagic.api.report import Report
+
+
+def _detail(text: str) -> int | str:
+    return text if text == "all" else positive(text)
+
+
+PARSER = Parser(
+    "%%gpumem",
+    "Measure the cell's memory on every device, and explain it. `%gpumem STATEMENT` measures one line.",
+    """
+%%gpumem                        measure, and show the report
+%%gpumem -q -v before           show nothing, and keep the report in `before`
+%%gpumem --detail all           follow every step line by line
+%%gpumem --save run.html        also write the report to a file
+%%gpumem --keep-frames          leave a failed call's variables for %debug
+%gpumem model(batch)            measure one statement
+""",
+    "the report",
+)
+PARSER.add_argument(
+    "--detail",
+    metavar="N|all",
+    type=_detail,
+    default=3,
+    help="Follow the first N optimizer steps line by line (default 3). Later steps are only counted, which is cheap.",
+)
+PARSER.add_argument(
+    "--save",
+    metavar="FILE",
+    help="Write the report: .json for Report.load, a standalone .html, or a .pickle for PyTorch's memory viewer.",
+)
+PARSER.add_argument(
+    "--keep-frames",
+    action="store_true",
+    help="After an out-of-memory error, keep the failed call's variables for %%debug, instead of releasing them.",
+)
+
+
+class GpuMem:
+    def __init__(self, shell: Any) -> None:
+        self._shell = shell
+        self.explained: int | None = None
+        """The id of the last error that a report explained."""
+
+    def wraps(self, line: str) -> bool:
+        return True
+
+    def begin(self, line: str, cell: RunningCell) -> Ending:
+        return self._begin(PARSER.read(line), cell, 1)
+
+    def __call__(self, line: str, cell: str | None = None, local_ns: dict[str, Any] | None = None) -> object:
+        if cell is not None:
+            options, source, lines, first = PARSER.read(line), cell, (f"%%gpumem {line}".strip(), *cell.splitlines()), 1
+        else:
+            options, source = PARSER.read_before_code(line)
+            lines, first = (source,), self._line_in_cell(line)
+            if not source:
+                raise UsageError("`%gpumem` needs a statement to measure. For a whole cell, start it with `%%gpumem`.")
+        filename, run = statements.prepare(self._shell, source, first + (cell is not None), local_ns)
+        end = self._begin(options, RunningCell(filename, lines, 0, None), first)
+        try:
+            value = run()
+        except BaseException as error:
+            end(error)
+            raise
+        end(None)
+        return value
+
+    def _line_in_cell(self, line: str) -> int:
+        running = self._shell.displayhook.exec_result
+        lines = running.info.raw_cell.splitlines() if running else []
+        return next((number for number, text in enumerate(lines, 1) if "%gpumem " in text and line in text), 1)
+
+    def _begin(self, options: argparse.Namespace, cell: RunningCell, first: int) -> Ending:
+        from gpumagic.api.measuring import Measurement
+        from gpumagic.api.report import writable
+        from gpumagic.capture.budget import Budget
+        from gpumagic.capture.code import MeasuredCode
+        from gpumagic.magics.notebook import Notebook
+        from gpumagic.record.report import CellText
+
+        with as_usage_error(ValueError, OSError):  # Resolved now, since the cell may change the folder.
+            target = options.save and writable(self._shell.var_expand(options.save))
+        notebook = Notebook(self._shell, result=cell.result)
+        number = cell.result.execution_count if cell.result else None
+        measurement = Measurement(Budget.of(options.detail), options.keep_frames)
+
+        def end(error: BaseException | None) -> None:
+            measurement.stop(notebook, error)
+            self.explained = id(error)
+            self._finish(options, measurement.report, target)
+
+        with as_usage_error(RuntimeError):
+            measurement.start(
+                MeasuredCode(CellText(cell.filename, first, cell.lines), cell.shift, number, notebook.read), notebook
+            )
+        return end
+
+    def _finish(self, options: argparse.Namespace, report: "Report", target: Any) -> None:
+        try:
+            deliver(self._shell, options, report)
+            if target:
+                report.save(target)
+        except Exception as error:
+            print(f"gpumagic could not {'save' if target else 'show'} the report: {error}", file=sys.stderr)

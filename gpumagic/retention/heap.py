@@ -1,0 +1,92 @@
+"""Every tensor that the interpreter knows of, named or not."""
+
+import gc
+import itertools
+import sys
+import types
+from collections import Counter
+from typing import Any
+
+import torch
+
+from gpumagic.internals import cpython, tensors
+from gpumagic.record.census import Storage
+from gpumagic.retention import shapes
+from gpumagic.retention.graphs import walk_graphs
+
+
+def among(objects: list[Any]) -> list[Any]:
+    """The tensors and storages, picked out in C."""
+    kinds = itertools.repeat((torch._C.TensorBase, torch.UntypedStorage))
+    return list(itertools.compress(objects, map(issubclass, map(type, objects), kinds)))
+
+
+def with_gradients(found: list[Any]) -> list[Any]:
+    """A gradient has no Python object until someone asks for it."""
+    gradients = (tensors.gradient(value) for value in found if tensors.is_tensor(value))
+    return found + [gradient for gradient in gradients if gradient is not None]
+
+
+def storages_of(value: Any) -> list[Storage]:
+    return [
+        Storage(*place, None, tensors.is_from_allocator(storage))
+        for storage in (tensors.storages(value) if tensors.is_tensor(value) else [value])
+        if (place := tensors.locate(storage))
+    ]
+
+
+def survey() -> list[Storage]:
+    """Each storage that Python can reach, once: those of tensors, of their gradients, and of their graphs."""
+    with cpython.collector_paused(), tensors.undisturbed():
+        found = with_gradients(among(gc.get_objects()))
+        attached = [value for value in found if tensors.is_tensor(value) and tensors.has_graph(value)]
+        storages = [
+            Storage(*place) for walked in walk_graphs([attached] if attached else []) for place in walked.places
+        ]
+        storages += (storage for value in found for storage in storages_of(value))
+    storages.sort(key=lambda storage: storage.size)  # Two may borrow the same memory: keep the larger.
+    return list({storage[:2]: storage for storage in storages}.values())
+
+
+def garbage() -> list[Any]:
+    """What the collector would free now. Running it would hide the leak, and run the user's finalisers."""
+    candidates = _unmarked()
+    candidates.append([])  # Its count is what our own references add up to.
+    counts = list(map(sys.getrefcount, candidates))
+    inside = Counter(map(id, gc.get_referents(*candidates)))
+    suspects = {id(candidate): candidate for candidate in candidates[:-1]}
+    alive = [
+        suspects.pop(key)
+        for key, count in zip(list(suspects), counts, strict=False)
+        if count - counts[-1] > inside[key]
+    ]
+    while alive:
+        alive = [suspects.pop(id(held)) for held in gc.get_referents(*alive) if id(held) in suspects]
+    return list(suspects.values())
+
+
+def _unmarked() -> list[Any]:
+    """Most of the heap hangs from the imported modules, and ruling that out first is much quicker."""
+    unmarked = dict(zip(map(id, objects := gc.get_objects()), objects, strict=True))
+    del objects
+    level: list[Any] = [sys.modules]
+    while level:
+        held = filter(gc.is_tracked, gc.get_referents(*level))
+        level = [found for found in map(unmarked.pop, map(id, held), itertools.repeat(None)) if found is not None]
+    return list(unmarked.values())
+
+
+def culprits(objects: list[Any]) -> tuple[str, ...]:
+    """The user's methods and functions among garbage, or else their classes: a cycle usually runs through one."""
+    names: Counter[tuple[bool, str]] = Counter()
+    for value in objects:
+        function = value.__func__ if type(value) is types.MethodType else value
+        code = function.__code__ if type(function) is types.FunctionType else None
+        if code and cpython.is_user_file(code.co_filename):
+            names[True, function.__qualname__.replace(".<locals>", "")] += 1
+        elif type(value) is types.FrameType and cpython.is_user_file(value.f_code.co_filename):
+            names[True, value.f_code.co_name] += 1
+        elif shapes.is_users_class(type(value)):
+            names[False, shapes.name_of(type(value))] += 1
+    ranked = sorted(names, key=lambda key: (-names[key], not key[0]))
+    return tuple(name for _, name in ranked[:2])

@@ -1,0 +1,175 @@
+"""From a walk's leaves to holdings: one per path, each with its storages."""
+
+import dataclasses
+import re
+from collections import defaultdict, deque
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+from gpumagic.internals import modules, tensors
+from gpumagic.record.census import Graphs, Holding, Kind, Storage
+from gpumagic.record.report import Category
+from gpumagic.retention import heap, shapes
+from gpumagic.retention.graphs import Place, walk_graphs
+from gpumagic.retention.walk import Node, Walk
+
+_INDEX = re.compile(r"\[\d+\]")
+_FEWEST_SIBLINGS = 3
+_PRECEDENCE: dict[Kind, int] = {"model": 0, "gradients": 1, "optimizer": 2, "fresh": 4, "output": 5, "traceback": 5}
+
+
+class StorageTable:
+    """Numbers storages. On a card, a storage takes up its whole block."""
+
+    def __init__(self, blocks: dict[str, dict[int, int]]) -> None:
+        self.storages: list[Storage] = []
+        self._blocks = blocks
+        self._numbers: dict[tuple[str, int], int] = {}
+        self._by_value: dict[int, list[int]] = {}
+
+    def __contains__(self, place: tuple[str, int]) -> bool:
+        return place in self._numbers
+
+    def knows(self, value: object) -> bool:
+        return id(value) in self._by_value
+
+    def add(self, storage: Storage) -> int:
+        number = self._numbers.setdefault(storage[:2], len(self.storages))
+        if number == len(self.storages):
+            block = self._blocks.get(storage.device, {}).get(storage.address)
+            self.storages.append(storage._replace(size=block, tracked=True) if block else storage)
+        elif storage.size > self.storages[number].size:
+            self.storages[number] = self.storages[number]._replace(size=storage.size)
+        return number
+
+    def of(self, value: Any, role: Category | None = None) -> list[int]:
+        """The caller keeps `value` alive."""
+        numbers = self._by_value.get(id(value))
+        if numbers is None:
+            numbers = self._by_value[id(value)] = list(map(self.add, heap.storages_of(value)))
+        for number in numbers if role else ():
+            self.storages[number] = self.storages[number]._replace(role=self.storages[number].role or role)
+        return numbers
+
+    def at(self, places: Iterable[Place]) -> frozenset[int]:
+        return frozenset(self.add(Storage(*place)) for place in places)
+
+
+@dataclass
+class Draft:
+    """A holding whose graphs have not been walked yet."""
+
+    holding: Holding
+    attached: list[Any] = field(default_factory=list)
+
+
+def draft(holding: Holding, values: Iterable[Any], table: StorageTable, roles: dict[int, Category]) -> Draft:
+    unique = list({id(value): value for value in values}.values())
+    fallback: Category | None = "optimizer" if holding.kind == "optimizer" else None
+    storages = frozenset(number for value in unique for number in table.of(value, roles.get(id(value), fallback)))
+    held = list(filter(tensors.is_tensor, unique))
+    attached = list(filter(tensors.has_graph, held))
+    bare = (value.nbytes() for value in unique if not tensors.is_tensor(value))
+    shown = sum(map(tensors.element_bytes, held)) + (sum(bare) if len(held) < len(unique) else 0)
+    scalars = all(tensors.element_count(tensor) == 1 for tensor in attached)
+    facts = {"storages": storages, "tensors": len(unique), "attached": len(attached), "shown_bytes": shown}
+    return Draft(dataclasses.replace(holding, scalars=scalars, **facts), attached)  # type: ignore[arg-type]
+
+
+def with_graphs(drafts: list[Draft], table: StorageTable) -> list[Holding]:
+    walked = iter(walk_graphs([each.attached for each in drafts if each.attached]))
+    holdings = []
+    for each in drafts:
+        graphs = None
+        if each.attached:
+            found = next(walked)
+            facts = (found.nodes, found.uses, found.saves_tensors, found.ran_backward, found.complete)
+            graphs = Graphs(table.at(found.places), *facts)
+        holdings.append(dataclasses.replace(each.holding, graphs=graphs))
+    return holdings
+
+
+def drafts_of(walk: Walk, table: StorageTable) -> list[Draft]:
+    """In order of precedence."""
+    weight_names = _weight_names(walk)
+    drafts = []
+    for (path, where), anchors in _merge_siblings(walk.leaves).items():
+        first, leaves = anchors[0], [leaf for anchor in anchors for leaf in walk.leaves[anchor]]
+        example = next(
+            (leaf for leaf in leaves if tensors.is_tensor(leaf.value) and tensors.has_graph(leaf.value)), None
+        )
+        is_single = len(anchors) == 1 and leaves[0] is first
+        aliases = {
+            alias.path
+            for anchor in anchors
+            for node in anchor.chain()
+            for alias in walk.aliases.get(id(node.value), ())
+        }
+        kind = first.kind or ("tensor" if is_single else "container")
+        if kind == "gradients" and len(leaves) == 1:
+            path = leaves[0].path
+        holding = Holding(
+            path=path + ("[...]" if kind == "optimizer" else "") + where,
+            root=first.root.path,
+            kind=kind,
+            storages=frozenset(),
+            items=max(len({leaf.entry for leaf in walk.leaves[anchor]} - {None}) for anchor in anchors),
+            bounded=issubclass(type(first.value), deque) and deque.maxlen.__get__(first.value) is not None,
+            type_name=shapes.name_of(type(first.parent.value if kind == "optimizer" and first.parent else first.value)),
+            weights_of=_weights_of(first.value, weight_names),
+            example=(example or leaves[0]).path,
+            is_plain_float=is_single and tensors.is_tensor(first.value) and tensors.is_plain_float(first.value),
+            aliases=frozenset(aliases),
+        )
+        drafts.append(draft(holding, (leaf.value for leaf in leaves), table, walk.roles))
+    return sorted(drafts, key=lambda each: (_PRECEDENCE.get(each.holding.kind, 3), -each.holding.shown_bytes))
+
+
+def also_held(walk: Walk, table: StorageTable) -> dict[int, frozenset[str]]:
+    found: defaultdict[int, set[str]] = defaultdict(set)
+    for anchor, leaves in walk.leaves.items() if walk.aliases else ():
+        for leaf in leaves:
+            node = leaf.parent if leaf is not anchor else None
+            while node is not None and node is not anchor and node.depth > anchor.depth:
+                for alias in walk.aliases.get(id(node.value), ()):
+                    for number in table.of(leaf.value):
+                        found[number].add((alias.anchor or alias).path)
+                node = node.parent
+    return {number: frozenset(paths) for number, paths in found.items()}
+
+
+def _merge_siblings(anchors: Iterable[Node]) -> dict[tuple[str, str], list[Node]]:
+    """`blocks[0].cache`, `blocks[1].cache` and so on become `blocks[...].cache`."""
+    by_pattern: defaultdict[tuple[str, str, Kind | None], list[Node]] = defaultdict(list)
+    for anchor in anchors:
+        by_pattern[
+            _INDEX.sub("[...]", anchor.path) if anchor.depth else anchor.path, anchor.root.where, anchor.kind
+        ].append(anchor)
+    merged: defaultdict[tuple[str, str], list[Node]] = defaultdict(list)
+    for (pattern, where, _), similar in by_pattern.items():
+        for anchor in similar:
+            merged[pattern if len(similar) >= _FEWEST_SIBLINGS else anchor.path, where].append(anchor)
+    return merged
+
+
+def _weight_names(walk: Walk) -> dict[str, str]:
+    """Each outermost module, by the first key that its `state_dict` would have."""
+    names: dict[str, str] = {}
+    for node, top in walk.modules:
+        if node is top:
+            prefixes = {id(top.value): ""}
+            for _, _, module in modules.tree(top.value):
+                for key, child in modules.table(module, "_modules"):
+                    prefixes.setdefault(id(child), f"{prefixes[id(module)]}{key}.")
+                if own := modules.table(module, "_parameters"):
+                    names.setdefault((prefixes[id(module)] + own[0][0]).removeprefix("module."), top.path)
+                    break
+    return names
+
+
+def _weights_of(value: Any, names: dict[str, str]) -> str | None:
+    if not issubclass(type(value), dict):
+        return None
+    keys = (key.removeprefix("module.") for key in list(dict.keys(value))[:64] if type(key) is str)
+    return next((names[key] for key in keys if key in names), None)

@@ -1,0 +1,55 @@
+"""Where a search for tensors begins."""
+
+import inspect
+from collections.abc import Iterator, Mapping
+from types import FrameType
+from typing import NamedTuple
+
+from gpumagic.internals import cpython
+from gpumagic.record.census import Kind
+
+FAILED_FRAMES = "(frames of the failed call)"
+
+
+class Root(NamedTuple):
+    """A root with a `kind` is listed whole, and only for what no plain variable explains."""
+
+    path: str
+    value: object
+    kind: Kind | None = None
+    where: str = ""
+    """Follows the path of a local variable."""
+
+
+def variables(namespace: Mapping[str, object]) -> list[Root]:
+    return [Root(name, value) for name, value in list(namespace.items()) if type(name) is str and name[:2] != "__"]
+
+
+def running_from(frame: FrameType, known: list[Root], namespace: Mapping[str, object]) -> list[Root]:
+    """`known`, which are the variables of `namespace`, with those of a running frame and of the user's callers."""
+    callers = [caller for caller in cpython.stack(frame.f_back) if _is_users(caller)]
+    roots = (variables(cpython.read_locals(frame)) if _is_function(frame) else []) + known
+    for other in {id(each.f_globals): each.f_globals for each in (frame, *callers)}.values():
+        roots += variables(other) if other is not namespace else []
+    return roots + [root for caller in callers for root in _locals(caller, None)]
+
+
+def of_error(error: BaseException | None, running: FrameType | None) -> list[Root]:
+    """The variables of the frames that an error has just unwound. `running` is one that it has not."""
+    frames = (frame for each in cpython.causes(error) for frame, _ in cpython.frames_of(each))
+    users = [root for frame in frames if frame is not running and _is_users(frame) for root in _locals(frame, "fresh")]
+    return [*users, Root(FAILED_FRAMES, error, "fresh")] if error else []
+
+
+def _locals(frame: FrameType, kind: Kind | None) -> Iterator[Root]:
+    if _is_function(frame):
+        for root in variables(cpython.read_locals(frame)):
+            yield root._replace(kind=kind, where=f" (in {frame.f_code.co_name})")
+
+
+def _is_function(frame: FrameType) -> bool:
+    return bool(frame.f_code.co_flags & inspect.CO_OPTIMIZED)
+
+
+def _is_users(frame: FrameType) -> bool:
+    return cpython.is_user_file(frame.f_code.co_filename)
