@@ -6,7 +6,7 @@ import sys
 import traceback
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, suppress
-from types import TracebackType
+from types import FrameType, TracebackType
 from typing import Literal
 
 from gpumagic.api.report import Report
@@ -30,6 +30,7 @@ from gpumagic.record.trace import Trace
 from gpumagic.retention import heap, roots
 from gpumagic.retention.census import take_census
 
+_NO_CENSUS = Census()
 _RELEASED = (
     "The failed call's variables were released, so that a retry has the memory. `--keep-frames` keeps them for "
     "`%debug`."
@@ -59,7 +60,8 @@ class Measurement:
         self._pressure = Pressure(host_room)
         self._borrowed: list[Storage] = []
 
-    def start(self, code: MeasuredCode, workspace: Workspace) -> None:
+    def start(self, code: MeasuredCode, frame: FrameType | None) -> None:
+        """`frame` is the measured code's, if that is already running."""
         Recording.check_thread()
         gaps = self._gaps
         meters: list[Meter] = [CardMeter(gaps)]
@@ -73,7 +75,7 @@ class Measurement:
             meters.append(HostMeter(gaps, older, heap.survey))
         with gaps.guard("everything"):
             self._recording = Recording(code, self._budget, meters, gaps, self._watch_host)
-            self._recording.start(workspace.frame)
+            self._recording.start(frame)
 
     def stop(self, workspace: Workspace, error: BaseException | None) -> None:
         gaps, recording, record, trace = self._gaps, self._recording, None, None
@@ -106,7 +108,7 @@ class Measurement:
                 return take_census(found, cuda.live_blocks(), tracked, recording.steps.optimized)
             except KeyboardInterrupt:
                 self._gaps.add("Missing from this report: who holds the memory (the search was interrupted).")
-        return Census()
+        return _NO_CENSUS
 
     def _with_host(self, trace: Trace, census: Census) -> Trace:
         host = trace.devices.get(HOST)
@@ -114,7 +116,7 @@ class Measurement:
             return trace
         alive = {storage.address for storage in census.storages if storage.device == HOST}
         # No allocator reports the end of borrowed memory.
-        gone = _total([storage for storage in self._borrowed if storage.address not in alive]) if alive else 0
+        gone = _total([storage for storage in self._borrowed if storage.address not in alive]) if census is not _NO_CENSUS else 0
         host = dataclasses.replace(host, end=max(host.end - gone, min(host.end, census.total(HOST))))
         if self._resident:
             with self._gaps.guard("the process's resident memory"):
@@ -147,7 +149,7 @@ class _Block(AbstractContextManager[Report]):
         self._is_used = True
         workspace = Workspace.of_caller()
         if workspace.frame:
-            self._measurement.start(MeasuredCode.around(workspace.frame, workspace.read), workspace)
+            self._measurement.start(MeasuredCode.around(workspace.frame, workspace.read), workspace.frame)
         return self._measurement.report
 
     def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None) -> None:

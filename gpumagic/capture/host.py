@@ -37,7 +37,8 @@ class HostMeter(Meter):
     def __init__(self, gaps: Gaps, older: Sequence[Storage], survey: Callable[[], Sequence[Storage]]) -> None:
         super().__init__(gaps)
         self._survey = survey
-        self._older = [storage for storage in older if storage.device == HOST]
+        on_host = (storage for storage in older if storage.device == HOST)
+        self._older = sorted(on_host, key=lambda storage: (storage.role == "gradients", storage.role != "parameters"))
         self._ledger: Ledger | None = Ledger((storage.address, storage.size) for storage in self._older)
         self.ledgers[HOST] = self._ledger
         self._start = self._level = self._peak = self._ledger.level

@@ -15,6 +15,7 @@ class Ledger:
     """Kept in columns: an object per event would set off the garbage collector, and so change the cell's memory."""
 
     def __init__(self, older: Iterable[tuple[int, int]] = ()) -> None:
+        """`older` has the address and size of each block from before the cell, those likeliest to be freed last."""
         self._addresses, self._sizes, self._born, self._freed = array("Q"), array("q"), array("q"), array("q")
         self._events = array("q")
         self._by_address: dict[int, int] = {}
@@ -23,8 +24,10 @@ class Ledger:
         self.level = 0
         self.guessed = False
         """Whether a free without an address could have meant any of several blocks."""
+        self._older_by_size: defaultdict[int, list[int]] = defaultdict(list)
+        self._uncertain: dict[int, int] = {}
         for address, size in older:
-            self._add(BEFORE, size, address)
+            self._older_by_size[size].append(self._add(BEFORE, size, address))
 
     def __len__(self) -> int:
         return len(self._events)
@@ -74,14 +77,17 @@ class Ledger:
 
     def _match(self, size: int, address: int) -> int | None:
         """The youngest block of this size, where either it or the free lacks an address."""
-        if candidates := self._by_size.get(size):
-            self.guessed |= len(candidates) > 1
-            return candidates.pop()
-        if address == UNKNOWN:
-            for known, index in reversed(self._by_address.items()):
-                if self._sizes[index] == size:
-                    return self._by_address.pop(known)
-        return None
+        candidates = self._by_size[size]
+        if address == UNKNOWN and not candidates:
+            # After a guess, any of these addresses may be free, so none of them can be trusted.
+            for index in self._older_by_size.pop(size, ()):
+                if self._by_address.get(self._addresses[index]) == index:
+                    self._uncertain[self._addresses[index]] = self._by_address.pop(self._addresses[index])
+                    candidates.append(index)
+        if (known := self._uncertain.pop(address, None)) in candidates:
+            return candidates.pop(candidates.index(known))
+        self.guessed |= len(candidates) > 1
+        return candidates.pop() if candidates else None
 
     def _resolve_labels(self) -> dict[int, Label]:
         at_address: defaultdict[int, list[int]] = defaultdict(list)

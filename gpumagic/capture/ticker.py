@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Callable
 
-from gpumagic.internals.cpython import MainThreadCall
+from gpumagic.internals.cpython import main_thread_calls
 
 _SECONDS = 0.05
 
@@ -12,20 +12,21 @@ class Ticker:
     """Calls `in_background` from its own thread, and `in_main_thread` between two of the main thread's bytecodes."""
 
     def __init__(self, in_background: Callable[[], None], in_main_thread: Callable[[], None] | None) -> None:
-        self._in_background = in_background
-        self._call = MainThreadCall()
-        self._call.function = in_main_thread
+        self._in_background, self._in_main_thread = in_background, in_main_thread
+        if in_main_thread:
+            main_thread_calls.functions.append(in_main_thread)
         self._stopped = threading.Event()
         self._thread = threading.Thread(target=self._run, name="gpumagic-ticker", daemon=True)
         self._thread.start()
 
     def stop(self) -> None:
-        self._call.function = None
+        if self._in_main_thread:
+            main_thread_calls.functions.remove(self._in_main_thread)
         self._stopped.set()
         self._thread.join()
 
     def _run(self) -> None:
         while not self._stopped.wait(_SECONDS):
             self._in_background()
-            if self._call.function:
-                self._call.request()
+            if self._in_main_thread:
+                main_thread_calls.request()

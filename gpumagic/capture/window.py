@@ -6,13 +6,11 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from time import time_ns
 from types import FrameType
-from typing import Any
 
 from gpumagic.capture.budget import LINES_PER_FUNCTION, Budget
 from gpumagic.capture.sites import Sites
 from gpumagic.capture.tracer import Tracer
 from gpumagic.internals import cpython, tracing
-from gpumagic.internals.dynamo import hide_from_compiler
 from gpumagic.record.gaps import Gaps
 from gpumagic.record.trace import NEVER, Activity, ModuleName, Span
 
@@ -36,8 +34,8 @@ class Window:
         self._undo = ExitStack()
 
     def open(self, running: FrameType | None) -> None:
-        gc.callbacks.append(self._on_collection)
-        self._undo.callback(gc.callbacks.remove, self._on_collection)
+        gc.callbacks.append(clock := cpython.collection_clock(self._collections))
+        self._undo.callback(gc.callbacks.remove, clock)
         with self._gaps.guard(_SUBJECT):
             try:
                 self._following = tracing.follow(self.tracer, running)
@@ -81,15 +79,10 @@ class Window:
             optimizer_steps=[time for time in self.step_times if time <= self.end],
             backwards=sorted(tracer.backwards),
             calls=sorted(tracer.calls, key=lambda call: call.start),
-            collections=[Span(*pair) for pair in zip(times[::2], times[1::2], strict=False)],
+            collections=[Span(*pair) for pair in zip(times[::4], times[3::4], strict=False)],
             epochs=sorted(tracer.epochs),
             modules=modules,
             sites=tracer.sites(),
             end=self.end,
             traced=self._following is not None and not tracer.fault,
         )
-
-    @hide_from_compiler
-    def _on_collection(self, phase: str, info: Any) -> None:
-        if (phase == "start") == (len(self._collections) % 2 == 0):
-            self._collections.append(time_ns())

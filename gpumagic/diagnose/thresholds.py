@@ -27,6 +27,7 @@ CROWDING_SHARE = 0.5
 """Of a device's capacity."""
 NOTEWORTHY_BYTES = 8 * MiB
 """A cell that succeeds gets no advice about less than this."""
+NOTEWORTHY_WEIGHTS = 64 * MiB
 GROWTH_SHARE = 0.1
 DOMINANT_SHARE = 0.5
 TEMPORARY_SHARE = 0.3

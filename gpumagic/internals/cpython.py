@@ -10,6 +10,7 @@ import site
 import sys
 import sysconfig
 import threading
+import time
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -82,28 +83,44 @@ def interrupts_deferred() -> Iterator[None]:
             handler(*arrived.pop())
 
 
-class MainThreadCall:
-    """Runs a function in the main thread, between two bytecodes, at another thread's request.
+class _MainThreadCalls:
+    """Runs `functions` in the main thread, between two bytecodes, at another thread's request.
 
     The C callback is `PyObject_IsTrue` on this object. Unlike a ctypes callback it lets KeyboardInterrupt through.
+    There is one for the process: under a tracer, Python 3.11 spins for ever if a second call waits while one runs.
     """
 
     def __init__(self) -> None:
-        self.function: Callable[[], None] | None = None
-        self._queued = False
+        self.functions: list[Callable[[], None]] = []
+        self._in_flight = threading.Lock()
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))  # The interpreter's queue holds no reference.
 
     def request(self) -> None:
-        if not self._queued:
-            self._queued = True
-            if ctypes.pythonapi.Py_AddPendingCall(ctypes.pythonapi.PyObject_IsTrue, ctypes.py_object(self)):
-                self._queued = False
+        api = ctypes.pythonapi
+        if self._in_flight.acquire(blocking=False) and api.Py_AddPendingCall(
+            api.PyObject_IsTrue, ctypes.py_object(self)
+        ):
+            self._in_flight.release()
 
     def __bool__(self) -> bool:
-        self._queued = False
-        if self.function is not None:
-            self.function()
+        try:
+            for function in self.functions[:]:
+                function()
+        finally:
+            self._in_flight.release()
         return False
+
+
+main_thread_calls = _MainThreadCalls()
+
+
+def collection_clock(times: list[int]) -> Callable[[str, Any], object]:
+    """A callback for `gc.callbacks` that appends the time twice, so four times per collection.
+
+    It is made of built-ins alone, because a KeyboardInterrupt that lands in a Python callback there is swallowed.
+    """
+    stamps = map(bool, map(times.append, iter(time.time_ns, None)))
+    return functools.partial(max, key=functools.partial(next, stamps))
 
 
 def is_own_file(filename: str, *subpackages: str) -> bool:

@@ -25,6 +25,7 @@ class RunningCell:
     lines: tuple[str, ...]
     shift: int
     result: Any
+    frame: FrameType | None = None
 
 
 Ending = Callable[[BaseException | None], None]
@@ -82,7 +83,7 @@ class CellWrapper:
         shown_at = next(
             (number for number, text in enumerate(lines, 1) if text.lstrip().startswith(magic)), frame.f_lineno
         )
-        cell = RunningCell(frame.f_code.co_filename, lines, shown_at - frame.f_lineno, result)
+        cell = RunningCell(frame.f_code.co_filename, lines, shown_at - frame.f_lineno, result, frame)
         self._open.append(_Open(result, self._beginnings[magic[2:]][1](line, cell)))
 
     def _before_cell(self) -> None:

@@ -106,7 +106,7 @@ class GpuMem:
 
         with as_usage_error(RuntimeError):
             measurement.start(
-                MeasuredCode(CellText(cell.filename, first, cell.lines), cell.shift, number, notebook.read), notebook
+                MeasuredCode(CellText(cell.filename, first, cell.lines), cell.shift, number, notebook.read), cell.frame
             )
         return end
 

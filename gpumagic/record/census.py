@@ -35,6 +35,13 @@ class Storage(NamedTuple):
     """False where the memory may be borrowed from NumPy or a file, so that no allocator reports its free."""
 
 
+class Link(NamedTuple):
+    """Something of the user's that is part of a reference cycle."""
+
+    form: Literal["method", "closure", "frame", "class"]
+    name: str
+
+
 @dataclass(frozen=True)
 class Graphs:
     """The autograd graphs behind one holder's tensors."""
@@ -76,8 +83,7 @@ class Holding:
     """Whether it is one floating-point tensor that autograd does not follow."""
     aliases: frozenset[str] = frozenset()
     """Other variables' paths to the holder, or to something that contains it."""
-    through: tuple[str, ...] = ()
-    """For garbage: the user's classes and functions that are in the cycles."""
+    through: Link | None = None
 
     @property
     def reach(self) -> frozenset[int]:

@@ -67,7 +67,7 @@ def _nameless(table: StorageTable, search_garbage: bool) -> list[Holding]:
     kept: list[Any] = []
     if search_garbage and _is_worth_a_search(_strays(gc.get_objects(), table)):
         kept = heap.garbage()
-        holding = Holding(GARBAGE, GARBAGE, "garbage", frozenset(), through=heap.culprits(kept))
+        holding = Holding(GARBAGE, GARBAGE, "garbage", frozenset(), through=heap.culprit(kept))
         kept += (found := _strays(kept, table))
         drafts.append(draft(holding, found, table, {}))
     holdings = with_graphs(drafts, table)

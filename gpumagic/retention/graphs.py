@@ -137,8 +137,10 @@ def _typical_uses(visited: dict[int, _Facts]) -> tuple[int, ...]:
 
     def uses_of(node: Any) -> list[Any]:
         """Autocast casts a weight once, and then uses the copy again and again."""
-        direct = users[id(node)]
-        return (uses_of(direct[0]) or direct) if len(direct) == 1 and type(direct[0]).__name__ in _CASTS else direct
+        found = users[id(node)]
+        while len(found) == 1 and type(found[0]).__name__ in _CASTS and users[id(found[0])]:
+            found = users[id(found[0])]
+        return found
 
     leaves = [facts for facts in visited.values() if facts.leaf is not None]
     weights = [facts for facts in leaves if tensors.is_parameter(facts.leaf)]

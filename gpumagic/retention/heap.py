@@ -10,7 +10,8 @@ from typing import Any
 import torch
 
 from gpumagic.internals import cpython, tensors
-from gpumagic.record.census import Storage
+from gpumagic.record.census import Link, Storage
+from gpumagic.record.report import Category
 from gpumagic.retention import shapes
 from gpumagic.retention.graphs import walk_graphs
 
@@ -27,9 +28,9 @@ def with_gradients(found: list[Any]) -> list[Any]:
     return found + [gradient for gradient in gradients if gradient is not None]
 
 
-def storages_of(value: Any) -> list[Storage]:
+def storages_of(value: Any, role: Category | None = None) -> list[Storage]:
     return [
-        Storage(*place, None, tensors.is_from_allocator(storage))
+        Storage(*place, role, tensors.is_from_allocator(storage))
         for storage in (tensors.storages(value) if tensors.is_tensor(value) else [value])
         if (place := tensors.locate(storage))
     ]
@@ -38,12 +39,13 @@ def storages_of(value: Any) -> list[Storage]:
 def survey() -> list[Storage]:
     """Each storage that Python can reach, once: those of tensors, of their gradients, and of their graphs."""
     with cpython.collector_paused(), tensors.undisturbed():
-        found = with_gradients(among(gc.get_objects()))
-        attached = [value for value in found if tensors.is_tensor(value) and tensors.has_graph(value)]
-        storages = [
-            Storage(*place) for walked in walk_graphs([attached] if attached else []) for place in walked.places
-        ]
+        found = among(gc.get_objects())
+        held = list(filter(tensors.is_tensor, found))
+        attached = list(filter(tensors.has_graph, held))
+        storages = [Storage(*place) for walked in walk_graphs([attached] if attached else []) for place in walked.places]
         storages += (storage for value in found for storage in storages_of(value))
+        storages += (each for tensor in filter(tensors.is_parameter, held) for each in storages_of(tensor, "parameters"))
+        storages += (each for gradient in with_gradients(held)[len(held) :] for each in storages_of(gradient, "gradients"))
     storages.sort(key=lambda storage: storage.size)  # Two may borrow the same memory: keep the larger.
     return list({storage[:2]: storage for storage in storages}.values())
 
@@ -76,17 +78,15 @@ def _unmarked() -> list[Any]:
     return list(unmarked.values())
 
 
-def culprits(objects: list[Any]) -> tuple[str, ...]:
-    """The user's methods and functions among garbage, or else their classes: a cycle usually runs through one."""
-    names: Counter[tuple[bool, str]] = Counter()
+def culprit(objects: list[Any]) -> Link | None:
+    """The commonest of the user's methods, closures and frames among garbage, or else of their classes."""
+    links: Counter[Link] = Counter()
     for value in objects:
         function = value.__func__ if type(value) is types.MethodType else value
-        code = function.__code__ if type(function) is types.FunctionType else None
-        if code and cpython.is_user_file(code.co_filename):
-            names[True, function.__qualname__.replace(".<locals>", "")] += 1
+        if type(function) is types.FunctionType and cpython.is_user_file(function.__code__.co_filename):
+            links[Link("closure", value.__name__) if function is value else Link("method", function.__qualname__)] += 1
         elif type(value) is types.FrameType and cpython.is_user_file(value.f_code.co_filename):
-            names[True, value.f_code.co_name] += 1
+            links[Link("frame", value.f_code.co_name)] += 1
         elif shapes.is_users_class(type(value)):
-            names[False, shapes.name_of(type(value))] += 1
-    ranked = sorted(names, key=lambda key: (-names[key], not key[0]))
-    return tuple(name for _, name in ranked[:2])
+            links[Link("class", shapes.name_of(type(value)))] += 1
+    return max(links, key=lambda link: (link.form != "class", links[link]), default=None)

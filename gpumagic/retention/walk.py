@@ -59,6 +59,17 @@ class Walk:
         self._seen: dict[int, Node | None] = dict.fromkeys(map(id, cpython.stack(sys._getframe())))
         self._queue: deque[Node] = deque()
         self._later: list[Node] = []
+        self._own_anchors: list[Node] = []
+
+    def __del__(self) -> None:
+        # An anchor refers to itself, and that cycle would keep the user's tensors until the next collection.
+        for node in self._own_anchors:
+            node.anchor = None
+
+    def _anchor(self, node: Node) -> None:
+        if node.anchor is None:
+            node.anchor = node
+            self._own_anchors.append(node)
 
     def run(self, roots: Sequence[Root], with_hooks: bool = True) -> "Walk":
         """Models claim their parameters before anything else can, and IPython's own references come last."""
@@ -69,7 +80,8 @@ class Walk:
             for root in group:
                 node = Node(root.value, None, root.path, root)
                 if root.kind:
-                    node.anchor, node.kind = node, root.kind
+                    node.kind = root.kind
+                    self._anchor(node)
                 self._meet(node)
             self._drain()
         return self
@@ -83,8 +95,8 @@ class Walk:
                 continue
             node = self._queue.popleft()
             shape = self._shapes.of(type(node.value))
-            if node.anchor is None and node.depth >= _LONGEST_PATH and shape.form is not Form.MODULE:
-                node.anchor = node
+            if node.depth >= _LONGEST_PATH and shape.form is not Form.MODULE:
+                self._anchor(node)
             if self._into_models or shape.form not in (Form.MODULE, Form.OPTIMIZER, Form.NAMESPACE):
                 _OPENERS[shape.form](self, node, shape)
 
@@ -208,7 +220,8 @@ class Walk:
         state: Any = named.get("state")
         if issubclass(type(state), dict):
             holder = self._child(node, ".state", named.pop("state"))
-            holder.kind, holder.anchor = "optimizer", holder.anchor or holder
+            holder.kind = "optimizer"
+            self._anchor(holder)
             self._seen[id(state)] = holder
             self._entries(holder, (("[p]", value) for value in list(dict.values(state))))
         self._attributes(node, shape, named.items())

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from gpumagic.diagnose import thresholds
 from gpumagic.diagnose.evidence import Evidence
+from gpumagic.diagnose.findings.growth import cannot_fit_step_2
 from gpumagic.record.report import Card, Finding, Severity
 from gpumagic.record.units import listing, size
 
@@ -59,7 +60,7 @@ def fragmentation(evidence: Evidence) -> Iterator[Finding]:
     shortage = evidence.shortage
     if shortage and shortage.requested and shortage.reserved is not None and shortage.allocated is not None:
         cached = shortage.reserved - shortage.allocated
-        is_much = cached >= thresholds.CULPRIT_SHARE * shortage.reserved
+        is_much = cached >= thresholds.CULPRIT_SHARE * shortage.reserved and not cannot_fit_step_2(evidence)
         if is_much and cached * thresholds.HEADROOM >= evidence.shortfall > 0 and not shortage.expandable:
             message = (
                 f"{size(cached)} is cached but unused, and the largest piece of it is {size(shortage.largest_cached)}. "

@@ -33,6 +33,7 @@ class Load:
 
     weights: int = 0
     work: int = 0
+    saved: int = 0
     largest: int = 0
 
     @property
@@ -60,6 +61,7 @@ def loads(names: Sequence[ModuleName], blocks: list[tuple[Block, Category]]) -> 
                 load.weights += block.size
             else:
                 load.work += block.size
+                load.saved += block.size * (category == "activations")
                 load.largest = max(load.largest, block.size)
     return found
 
@@ -72,6 +74,9 @@ def dominant_module(evidence: Evidence) -> Iterator[Finding]:
         total = sum(block.size for block, _ in blocks)
         if total < thresholds.NOTEWORTHY_BYTES and not (blocks and evidence.ran_out(device)):
             continue
+        # What the user keeps from earlier steps is their variable's doing, not the module's.
+        step = evidence.steps.at(instant.time if instant else NEVER)
+        blocks = [(b, category) for b, category in blocks if category != "other" or evidence.steps.at(b.born) == step]
         load = loads(names, blocks)
         echoes = _echoes(evidence, device, blocks, load, total)
         candidates = [m for m, each in list(load.items()) if each.weights and _is_one_part(names, load, m)]
@@ -79,8 +84,11 @@ def dominant_module(evidence: Evidence) -> Iterator[Finding]:
         if large:
             most = max(load[m].total + echoes[m] for m in large)
             close = [m for m in large if load[m].total + echoes[m] >= 0.9 * most]
-            module = max(close, key=lambda m: len(list(lineage(names, m))))
-            yield _finding(evidence, device, module, load[module], echoes[module], total, blocks)
+            # The fewest weights, with the weightless layers that go with them.
+            module = min(close, key=lambda m: (load[m].weights, len(list(lineage(names, m)))))
+            is_idle = 2 * load[module].weights >= most and most < thresholds.NOTEWORTHY_WEIGHTS
+            if evidence.ran_out(device) or not is_idle:
+                yield _finding(evidence, device, module, load[module], echoes[module], total, blocks)
 
 
 def _is_one_part(names: Sequence[ModuleName], load: dict[int, Load], module: int) -> bool:
@@ -136,7 +144,7 @@ def _finding(
     elif load.largest * 6 >= count:
         cause = f"each tensor the size of its output takes {size(load.largest)}"
     else:
-        cause = "mostly activations kept for backward"
+        cause = "mostly activations kept for backward" if 2 * load.saved >= load.work else "mostly temporaries"
     whole = (
         "needed"
         if evidence.ran_out(device)
@@ -170,10 +178,18 @@ def _fix(
         frozen = f"`%freeze {path}` drops its gradients and optimizer state, if it need not learn."
         return f"Run `%offload {path}` first. Or {frozen}" if can_move else frozen
     if load.largest * 6 < load.total + echo:
+        if 2 * load.saved < load.work:
+            return "Use a smaller batch."
         if repeated := repeated_blocks(names, load_of, within=module):
             return f"Run `%recompute {repeated}` first."
         saved = f"Run `%offload {path} --saved` first." if device != HOST else ""
         return saved or f"Run `%recompute {path}` first."
+    if not _is_head(names, load_of, module):
+        return (
+            f"Run `%offload {path} --saved` first, or use a smaller batch."
+            if can_move and load.saved
+            else "Use a smaller batch."
+        )
     chunked = "use `F.linear_cross_entropy` with `options=` (PyTorch 2.13), which never builds all the logits at once."
     if not can_move:
         return f"Use a smaller batch. If this is a softmax over many classes, {chunked}"

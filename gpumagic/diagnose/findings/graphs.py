@@ -1,12 +1,13 @@
 """graph-retained: a variable keeps the autograd graphs of many passes."""
 
+import ast
 from bisect import bisect_right
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 from gpumagic.diagnose import keeping, thresholds
 from gpumagic.diagnose.evidence import Evidence
-from gpumagic.diagnose.program import as_receiver, names_in
+from gpumagic.diagnose.program import Statement, as_receiver, names_in
 from gpumagic.record.census import Graphs, Holding
 from gpumagic.record.report import HOST, Finding, Severity
 from gpumagic.record.trace import Site
@@ -198,7 +199,7 @@ def _fix(
     detach = _detach_fix(evidence, holding, keeper)
     statement = keeper.statement if keeper and keeper.statement.loops else evidence.program.in_cell(site and site.line)
     loop = keeping.idle_loop(statement) if statement and not graphs.ran_backward else None
-    if statement and loop:
+    if statement and loop and _needs_no_gradients(evidence, statement, loop, has_alternative=bool(detach)):
         return f"Put the loop on {statement.place(loop.lineno)} under `with torch.no_grad():`. It needs no gradients."
     if detach:
         return detach
@@ -208,6 +209,14 @@ def _fix(
         return f"Compute what goes into `{name}` under `with torch.no_grad():`, or `.detach()` it first."
     example = f", such as `{holding.example}`," if holding.example != name else ""
     return f"Call `.detach()` on each tensor{example} before it goes into `{name}`."
+
+
+def _needs_no_gradients(evidence: Evidence, statement: Statement, loop: ast.stmt, has_alternative: bool) -> bool:
+    """A function that the loop calls may run backward, which only the tracer can tell."""
+    lines = range(loop.lineno, (loop.end_lineno or loop.lineno) + 1)
+    sites = evidence.trace.activity.sites
+    seen = [site for site in sites if site.line in lines] if statement.in_cell else sites
+    return not any(site.phase == "backward" for site in seen) if seen else not has_alternative
 
 
 def _detach_fix(evidence: Evidence, holding: Holding, keeper: keeping.Keeper | None) -> str | None:

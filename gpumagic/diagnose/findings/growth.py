@@ -110,11 +110,11 @@ def _finding(
     large = [name for name, count in carried.variables.most_common() if count >= 0.05 * carried.total]
     assignments = {name: found for name in large if (found := _assignment(evidence, name))}
     causes = [
-        (carried.state, "the optimizer's state, which its first step creates"),
+        (carried.state, "optimizer state (made by the first step)"),
         (carried.gradients, "gradients kept from step 1"),
     ]
     for name in large:
-        until = f", which stays alive until {assignments[name].place()} replaces it" if name in assignments else ""
+        until = f" (alive until {assignments[name].place()} replaces it)" if name in assignments else ""
         causes.append((carried.variables[name], f"`{name}` from step 1{until}"))
     blamed = [
         f"{size(count)} of {what}" for count, what in sorted(causes, reverse=True) if count >= 0.05 * carried.total
@@ -127,19 +127,16 @@ def _finding(
     cache = "" if device == HOST else " `empty_cache()` cannot help: this memory is in use."
     removable = sum(carried.variables[name] for name in assignments)
     first = history.fullest_between(BEFORE, _end_of_backward(evidence, boundary))
-    # Without the carried memory, step 2 would repeat step 1.
-    needed = (first.bytes if first else instant.bytes) + carried.total
-    room = _room(evidence) if rise is None else None
-    excess = max(needed, evidence.demand) - room if room else 0
+    excess = _excess(evidence, first, carried) if rise is None else None
     remedies = []
-    if removable and (removable >= carried.gradients or removable + carried.gradients >= excess > carried.gradients):
+    if removable and (removable >= carried.gradients or (excess or 0) > carried.gradients):
         remedies.append((removable, _release_variables(evidence, assignments)))
     if carried.gradients >= 0.05 * carried.total and (fix := _release_gradients(evidence)):
         remedies.append((carried.gradients, fix))
-    enough = [fix for count, fix in remedies if count >= max(excess, 0.25 * carried.total if rise else 0)]
-    if not enough and remedies and sum(count for count, _ in remedies) >= excess > 0:
+    enough = [fix for count, fix in remedies if count >= (0.25 * carried.total if excess is None else excess)]
+    if not enough and excess and sum(count for count, _ in remedies) >= excess:
         enough = [" ".join(fix for _, fix in remedies)]
-    fix = enough[0] if enough else _make_room(first, excess if room else None, carried)
+    fix = enough[0] if enough else _make_room(first, excess, carried)
     holder = large[0] if large and carried.variables[large[0]] >= max(carried.state, carried.gradients) else None
     return evidence.finding(
         "second-step-growth",
@@ -154,11 +151,23 @@ def _finding(
     )
 
 
-def _room(evidence: Evidence) -> int | None:
+def _excess(evidence: Evidence, first: Instant | None, carried: Carried) -> int | None:
+    """How much more than the card has step 2 would need to finish. But for what it carries, it repeats step 1."""
     shortage = evidence.shortage
     if shortage is None or shortage.free is None or shortage.reserved is None:
         return None
-    return min(shortage.reserved + shortage.free, shortage.limited_to or shortage.reserved + shortage.free)
+    room = min(shortage.reserved + shortage.free, shortage.limited_to or shortage.reserved + shortage.free)
+    return max((first.bytes if first else 0) + carried.total, evidence.demand) - room
+
+
+def cannot_fit_step_2(evidence: Evidence) -> bool:
+    """Whether step 2 would run out of memory even with none lost to fragmentation."""
+    if evidence.shortage is None or evidence.failed_step != 2 or evidence.refused is None:
+        return False
+    device, boundary = evidence.shortage.device, evidence.steps.times[evidence.steps.kind == "module"]
+    first = evidence.histories[device].fullest_between(BEFORE, _end_of_backward(evidence, boundary))
+    carried = _carried(evidence, device, evidence.refused, boundary)
+    return (_excess(evidence, first, carried) or 0) > carried.variables.total() + carried.gradients
 
 
 def _end_of_backward(evidence: Evidence, boundary: int) -> int:

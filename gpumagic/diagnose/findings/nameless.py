@@ -8,9 +8,16 @@ from gpumagic.diagnose import thresholds
 from gpumagic.diagnose.categories import span_at
 from gpumagic.diagnose.evidence import Evidence, busiest_site
 from gpumagic.record.census import GARBAGE, UNREACHABLE
-from gpumagic.record.report import Finding, Severity
+from gpumagic.record.report import HOST, Finding, Severity
 from gpumagic.record.trace import BEFORE, NEVER, Block, Site
-from gpumagic.record.units import listing, size
+from gpumagic.record.units import size
+
+_CURES = {
+    "method": "An object stores its own bound method `{}`. Call it by name, or keep a `weakref.WeakMethod`.",
+    "closure": "The inner function `{0}` is part of what it refers to. Set `{0} = None` when done, or move it out.",
+    "frame": "`{}` keeps a caught exception, which holds its frame. Keep `str(error)` instead.",
+    "class": "`{}` objects refer back to their owner, or to each other. Make the back reference a `weakref`.",
+}
 
 
 def garbage_cycles(evidence: Evidence) -> Iterator[Finding]:
@@ -29,17 +36,15 @@ def garbage_cycles(evidence: Evidence) -> Iterator[Finding]:
     site, repeats = busiest_site(blocks), _rounds(evidence, blocks)
     if not sizes[device] and repeats < thresholds.FEWEST_PASSES:
         return
-    through = f" through {listing([f'`{name}`' for name in holding.through])}" if holding and holding.through else ""
-    count = sizes[device] or totals[device]
-    verb = "waits" if sizes[device] else "had to wait"
+    link, count = holding.through if holding else None, sizes[device] or totals[device]
     message = (
-        f"{size(count)} of tensors{evidence.made_on(site)}{',' * bool(site)} {verb} for the garbage collector: only "
-        f"reference cycles{through} held them. The collector counts objects, not bytes, so it may not run in time."
+        f"{size(count)} of tensors{evidence.made_on(site)}{',' * bool(site)} "
+        f"{'waits' if sizes[device] else 'had to wait'} for the garbage collector, held only by reference "
+        f"cycles{f' through `{link.name}`' if link else ''}. The collector counts objects, not bytes, so it may not "
+        "run in time."
     )
-    fix = (
-        "Break the cycle: do not store an object's bound method on itself, and set a recursive closure or a caught "
-        "exception to `None` when done. Until then, `gc.collect()` after each step frees it."
-    )
+    cure = _CURES[link.form].format(link.name) if link else "Break the cycle, or make one of its links a `weakref`."
+    fix = f"{cure} Until then, `gc.collect()` after each step frees the memory."
     keeps_coming = repeats >= thresholds.FEWEST_PASSES and totals[device] >= thresholds.GARBAGE_BYTES
     severity: Severity = "problem" if keeps_coming else evidence.severity(device, count)
     was_all_seen = evidence.trace.detail_ended is None
@@ -71,7 +76,7 @@ def unreachable(evidence: Evidence) -> Iterator[Finding]:
     holding = next((each for each in evidence.census.holdings if each.kind == "unreachable"), None)
     if holding is None:
         return
-    lost = evidence.freed_by([holding])
+    lost = {each for each in evidence.freed_by([holding]) if evidence.census.storages[each].role != "other"}
     for device, total in evidence.bytes_by_device(lost).items():
         blocks = _unnamed_blocks(evidence, device, lost)
         repeats, seen = _rounds(evidence, blocks), sum(block.size for block in blocks)
@@ -110,7 +115,10 @@ def _unnamed_blocks(evidence: Evidence, device: str, lost: set[int]) -> list[Blo
         storage.address for number, storage in enumerate(storages) if storage.device == device and number not in lost
     }
     alive = (block for block in evidence.histories[device].blocks if block.freed == NEVER and block.born != BEFORE)
-    return [block for block in alive if block.address not in named and not block.label]
+    # Every block of a card is in the census, so one that is not there was freed after the window.
+    still_there = {storages[number].address for number in lost}
+    unnamed = (block for block in alive if block.address not in named and not block.label)
+    return [block for block in unnamed if device == HOST or block.address in still_there]
 
 
 def _without_one_offs(evidence: Evidence, blocks: list[Block]) -> list[Block]:

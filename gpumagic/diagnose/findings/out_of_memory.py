@@ -13,10 +13,10 @@ from gpumagic.record.trace import Shortage
 from gpumagic.record.units import listing, size
 
 _CAUSES = (
-    "other-process",
     "graph-retained",
     "tensors-retained",
     "garbage-cycles",
+    "other-process",
     "second-step-growth",
     "fragmentation",
     "unused-gradients",

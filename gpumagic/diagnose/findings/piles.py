@@ -70,6 +70,8 @@ def _may_pile(evidence: Evidence, holding: Holding) -> bool:
 def _piled_up(evidence: Evidence, holding: Holding, storages: set[int]) -> bool:
     """A container that was filled at one go, or anew in each step, is not a pile."""
     new = evidence.made_here(storages)
+    if holding.kind == "hooks":  # Every hook fires on every call, so what they hold is all from the last.
+        return True
     if len(new) < 2 or keeping.is_reset_each_step(evidence.program, holding):
         return False
     blocks = [block for block in map(evidence.block_of, new) if block and block.born != BEFORE]

@@ -1,0 +1,22 @@
+# %% setup
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+torch.manual_seed(0)
+model = nn.Sequential(nn.Linear(32, 256), nn.ReLU(), nn.Linear(256, 256), nn.ReLU(), nn.Linear(256, 10)).to(DEVICE)
+optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+
+
+def get_batch(n=512):
+    return torch.randn(n, 32, device=DEVICE), torch.randint(10, (n,), device=DEVICE)
+
+
+# %% healthy
+for step in range(8):
+    x, y = get_batch()
+    loss = F.cross_entropy(model(x), y) / 4
+    loss.backward()
+    if step % 4 == 3:
+        optimizer.step()
+        optimizer.zero_grad()

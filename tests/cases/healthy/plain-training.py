@@ -1,0 +1,24 @@
+# %% setup
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+torch.manual_seed(0)
+model = nn.Sequential(nn.Linear(32, 256), nn.ReLU(), nn.Linear(256, 256), nn.ReLU(), nn.Linear(256, 10)).to(DEVICE)
+optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+
+
+def get_batch(n=512):
+    return torch.randn(n, 32, device=DEVICE), torch.randint(10, (n,), device=DEVICE)
+
+
+# %% healthy
+history = []
+for step in range(8):
+    x, y = get_batch()
+    optimizer.zero_grad()
+    logits = model(x)
+    loss = F.cross_entropy(logits, y)
+    loss.backward()
+    optimizer.step()
+    history.append(loss.item())

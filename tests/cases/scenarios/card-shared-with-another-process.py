@@ -1,0 +1,11 @@
+# cards: 11GiB
+# foreign: 9GiB
+# raises: OutOfMemoryError
+# expect: out-of-memory other-process
+# mentions: 3999001
+# The notebook is not at fault: another process holds most of the card.
+# %% setup
+import torch
+
+# %% faulty
+table = torch.zeros(30_000, 30_000, device="cuda")

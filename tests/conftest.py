@@ -1,0 +1,60 @@
+"""Each test runs in its own fork of a process that has imported PyTorch and computed nothing.
+
+So a test has a fresh shell, fresh allocators and cards of its own choosing, and a crash fails only that test.
+"""
+
+import gc
+import os
+import sys
+
+import pytest
+from hypothesis import settings
+
+from tests import forking, machine
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.load_profile("seeded")
+
+
+def pytest_configure(config):
+    config.pluginmanager.register(forking)
+    if machine.should_restart_on_stand_ins():
+        config.pluginmanager.getplugin("capturemanager").stop_global_capturing()
+        command = [sys.executable, "-m", "pytest", *config.invocation_params.args]
+        os.execv(sys.executable, [sys.executable, str(machine.STUBGPU), *command])
+
+
+def pytest_collection_finish():
+    # Once here, instead of once in each fork.
+    import IPython.core.interactiveshell  # noqa: F401
+    import torch._dynamo  # noqa: F401
+
+    import gpumagic.api.measuring  # noqa: F401
+
+    gc.collect()
+    gc.freeze()  # Or every collection and heap scan in a fork copies all of PyTorch's pages.
+
+
+@pytest.fixture(autouse=True)
+def _cards(request, monkeypatch):
+    marker = request.node.get_closest_marker("cards")
+    found = machine.card_settings(*marker.args, **marker.kwargs) if marker else {"CUDA_VISIBLE_DEVICES": ""}
+    if isinstance(found, str):
+        pytest.skip(found)
+    for name, value in found.items():
+        monkeypatch.setenv(name, value)
+
+
+@pytest.fixture
+def nb(tmp_path, monkeypatch):
+    from tests.notebook import Notebook
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("IPYTHONDIR", str(tmp_path / ".ipython"))
+    return Notebook()
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda:0", marks=pytest.mark.cards)])
+def device(request, nb):
+    nb.ns["DEVICE"] = request.param
+    return request.param
