@@ -9,21 +9,31 @@ import sys
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from gpumagic import chunked
+    from gpumagic.api.fitting import offload, recompute
+    from gpumagic.api.freezing import freeze, frozen, unfreeze
     from gpumagic.api.holding import free, holders
     from gpumagic.api.measuring import measure
     from gpumagic.api.report import Report
 
-__all__ = ["Report", "free", "holders", "measure"]
+__all__ = ["Report", "chunked", "free", "freeze", "frozen", "holders", "measure", "offload", "recompute", "unfreeze"]
 
 _HOMES = {
     "Report": "api.report",
     "measure": "api.measuring",
     "holders": "api.holding",
     "free": "api.holding",
+    "freeze": "api.freezing",
+    "unfreeze": "api.freezing",
+    "frozen": "api.freezing",
+    "offload": "api.fitting",
+    "recompute": "api.fitting",
 }
 
 
 def __getattr__(name: str) -> Any:
+    if name == "chunked":
+        return importlib.import_module("gpumagic.chunked")
     if name not in _HOMES:
         raise AttributeError(f"module 'gpumagic' has no attribute {name!r}")
     if "IPython" in sys.modules:

@@ -42,7 +42,9 @@ def _run(item, results, last_words):
         signal.alarm(SLOW_SECONDS if item.get_closest_marker("slow") else SECONDS)
         signal.signal(signal.SIGINT, signal.default_int_handler)
         reports = runtestprotocol(item, log=False)
-        json.dump([item.ihook.pytest_report_to_serializable(config=item.config, report=each) for each in reports], results)
+        json.dump(
+            [item.ihook.pytest_report_to_serializable(config=item.config, report=each) for each in reports], results
+        )
         results.flush()
         os._exit(0)
     except BaseException:

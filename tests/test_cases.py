@@ -26,10 +26,10 @@ def test_a_leak_is_named_and_sized_and_the_suggested_edit_ends_it(nb, device, ca
     if case.header["kind"] == "graph" and "small" not in case.header:
         assert finding["severity"] == "problem"
 
-    if (fixed := follow(finding["fix"], cells, first_number)) and "%freeze" not in finding["fix"]:
+    if fixed := follow(finding["fix"], cells, first_number):
         nb.run("%reset -f\nimport gc; gc.collect();")
         nb.ns["DEVICE"] = device
-        again = [each for each in retention(measure(nb, fixed)) if each["code"] == finding["code"]]
+        again = [each for each in retention(measure(nb, fixed)) if each["device"] == finding["device"]]
         assert not [
             each for each in again if each["holder"] == finding["holder"] and each["bytes"] > finding["bytes"] / 2
         ]
@@ -59,3 +59,17 @@ def test_a_scenario_is_explained(nb, case):
         for word in case.header.get("avoids", "").split(",")
         if word
     )
+
+
+@pytest.mark.parametrize("case", [case.param() for case in cases("scenarios") if "fixed_by" not in case.header])
+def test_the_first_suggestion_makes_a_scenario_run(nb, case):
+    cells, first_number = case.of("faulty"), nb.shell.execution_count
+    fix = measure(nb, cells, raises=case.header.get("raises"))["findings"][0]["fix"]
+    if smaller := re.match(r"Cut the batch to (\d+)%", fix):
+        batch = re.search(r"randn\(([\d_]+)", cells[-1])[1]
+        fixed = [*cells[:-1], cells[-1].replace(batch, str(int(batch) * int(smaller[1]) // 100))]
+    else:
+        fixed = follow(fix, cells, first_number)
+    assert fixed, fix
+    nb.run("%gpufree\n%reset -f\n%gpufree")
+    assert not problems(measure(nb, fixed))

@@ -103,7 +103,9 @@ def test_no_tensor_or_model_is_kept_alive(nb, device):
     nb.measure("x = torch.ones(8, 64, device=DEVICE)\nloss = model(x).sum()\noptimizer.step()")
     nb.measure("kept = [x.exp()]")
     nb.run("%gpuwho")
-    watched = "x.untyped_storage(), loss, kept[0], model, model[0].weight.grad, *optimizer.state[model[0].bias].values()"
+    watched = (
+        "x.untyped_storage(), loss, kept[0], model, model[0].weight.grad, *optimizer.state[model[0].bias].values()"
+    )
     nb.run(f"refs = [weakref.ref(each) for each in ({watched})]")
     nb.run("del x, loss, kept, model, optimizer")
     assert nb.value("[ref() for ref in refs]") == [None] * 8

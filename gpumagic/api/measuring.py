@@ -116,7 +116,11 @@ class Measurement:
             return trace
         alive = {storage.address for storage in census.storages if storage.device == HOST}
         # No allocator reports the end of borrowed memory.
-        gone = _total([storage for storage in self._borrowed if storage.address not in alive]) if census is not _NO_CENSUS else 0
+        gone = (
+            _total([storage for storage in self._borrowed if storage.address not in alive])
+            if census is not _NO_CENSUS
+            else 0
+        )
         host = dataclasses.replace(host, end=max(host.end - gone, min(host.end, census.total(HOST))))
         if self._resident:
             with self._gaps.guard("the process's resident memory"):

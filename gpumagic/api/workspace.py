@@ -33,9 +33,12 @@ class Workspace:
     def variables(self) -> list[Root]:
         return roots.variables(self.namespace)
 
+    def visible(self) -> list[Root]:
+        """With the locals of the user's running functions, innermost first."""
+        return roots.running_from(self.frame, self.variables(), self.namespace) if self.frame else self.variables()
+
     def roots(self) -> list[Root]:
-        found = roots.running_from(self.frame, self.variables(), self.namespace) if self.frame else self.variables()
-        return [*found, *self.hidden_roots(), Root("sys.last_traceback", self.last_errors(), "traceback")]
+        return [*self.visible(), *self.hidden_roots(), Root("sys.last_traceback", self.last_errors(), "traceback")]
 
     def hidden_roots(self) -> list[Root]:
         return []

@@ -9,7 +9,7 @@ from markupsafe import Markup, escape
 from gpumagic.display import outline, text
 from gpumagic.display.chart import chart_of
 from gpumagic.record.report import Record
-from gpumagic.record.units import plural, size
+from gpumagic.record.units import amount, plural, size
 
 
 def with_code(prose: str) -> Markup:
@@ -30,7 +30,7 @@ def _templates() -> jinja2.Environment:
     templates = jinja2.Environment(
         loader=loader, autoescape=True, trim_blocks=True, lstrip_blocks=True, undefined=jinja2.StrictUndefined
     )
-    templates.filters |= {"size": size, "prose": with_code, "of": _percent, "plural": plural}
+    templates.filters |= {"size": size, "amount": amount, "prose": with_code, "of": _percent, "plural": plural}
     helpers = (chart_of, outline.card_parts, outline.chief_modules, text.holder_remark)
     templates.globals |= {helper.__name__: helper for helper in helpers}
     return templates

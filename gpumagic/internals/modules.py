@@ -26,6 +26,20 @@ def table(module: nn.Module, name: str) -> list[tuple[str, Any]]:
     return []
 
 
+def children(module: nn.Module) -> Any:
+    """The live table, for walks that must be quick."""
+    return module.__dict__["_modules"] if type(module.__dict__["_modules"]) is dict else dict(table(module, "_modules"))
+
+
+def parameters(module: nn.Module) -> Any:
+    own = module.__dict__["_parameters"]
+    return own if type(own) is dict else dict(table(module, "_parameters"))
+
+
+def buffers(module: nn.Module) -> Any:
+    return module.__dict__["_buffers"]
+
+
 def step(parent: nn.Module, name: str, position: int) -> str:
     """How to get from `parent` to its member `name`. A sliced Sequential keeps its old names, hence the position."""
     kind = type(parent)

@@ -29,7 +29,7 @@ class RunningCell:
 
 
 Ending = Callable[[BaseException | None], None]
-Beginning = Callable[[str, RunningCell], Ending]
+Beginnings = dict[str, tuple[Callable[[str], bool], Callable[[str, RunningCell], Ending]]]
 
 
 @dataclass
@@ -45,9 +45,7 @@ class CellWrapper:
     has_side_effects = True
     """Keeps IPython from calling this to see whether input is complete."""
 
-    def __init__(
-        self, shell: Any, attribute: str, beginnings: dict[str, tuple[Callable[[str], bool], Beginning]]
-    ) -> None:
+    def __init__(self, shell: Any, attribute: str, beginnings: Beginnings) -> None:
         self._shell, self._attribute, self._beginnings = shell, attribute, beginnings
         self._open: list[_Open] = []
         shell.input_transformers_cleanup.append(self)

@@ -11,8 +11,8 @@ from IPython.display import display
 from traitlets import Bool
 from traitlets.config import Configurable
 
-from gpumagic.magics import gpumem, holding
-from gpumagic.magics.cells import CellWrapper
+from gpumagic.magics import fitting, freezing, gpumem, holding
+from gpumagic.magics.cells import Beginnings, CellWrapper
 from gpumagic.magics.options import Parser
 
 
@@ -36,9 +36,20 @@ class Extension:
         self._register(gpumem.PARSER, self._gpumem, "line", "cell")
         self._register(holding.WHO, functools.partial(holding.gpuwho, shell), "line")
         self._register(holding.FREE, functools.partial(holding.gpufree, shell), "line")
-        self._cells = CellWrapper(shell, self.ATTRIBUTE, {"gpumem": (self._gpumem.wraps, self._gpumem.begin)})
+        self._register(freezing.FREEZE, functools.partial(freezing.freeze, shell), "line", "cell")
+        self._register(freezing.UNFREEZE, functools.partial(freezing.unfreeze, shell), "line")
+        self._register(fitting.OFFLOAD, functools.partial(fitting.offload, shell), "line")
+        self._register(fitting.RECOMPUTE, functools.partial(fitting.recompute, shell), "line")
+        self._complete_paths("%freeze", "%%freeze", "%unfreeze", "%offload", "%recompute")
+        beginnings: Beginnings = {
+            "gpumem": (self._gpumem.wraps, self._gpumem.begin),
+            "freeze": (lambda line: True, functools.partial(freezing.begin, shell)),
+        }
+        self._cells = CellWrapper(shell, self.ATTRIBUTE, beginnings)
         self._undo.callback(self._cells.close)
         self._listen("post_run_cell", self._explain_error)
+        self._listen("post_run_cell", lambda result: _tell_panels("after_cell"))
+        self._undo.callback(_tell_panels, "close")
 
     def __call__(self, magic: str, line: str) -> None:
         """What the first line of a wrapped cell calls."""
@@ -58,6 +69,11 @@ class Extension:
             manager.magics[kind][name] = magic
             self._undo.callback(manager.magics[kind].pop, name, None)
 
+    def _complete_paths(self, *commands: str) -> None:
+        for command in commands:
+            self._shell.set_hook("complete_command", freezing.complete, str_key=command)
+            self._undo.callback(self._shell.strdispatchers["complete_command"].strs.pop, command, None)
+
     def _listen(self, event: str, callback: Callable[..., None]) -> None:
         self._shell.events.register(event, callback)
         self._undo.callback(self._shell.events.unregister, event, callback)
@@ -73,3 +89,10 @@ class Extension:
 
                 if message := explain(error, Notebook(self._shell)):
                     display(message)
+
+
+def _tell_panels(method: str) -> None:
+    widgets = sys.modules.get("gpumagic.display.widgets")
+    for panel in list(widgets.Panel.open_panels) if widgets else ():
+        with suppress(Exception):  # A panel that cannot follow must not fail somebody's cell.
+            getattr(panel, method)()

@@ -3,11 +3,13 @@
 import argparse
 import keyword
 import re
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NoReturn
 
 from IPython.core.error import UsageError
+from IPython.display import display
 
 _WORD = re.compile(r"""\s*((?:[^\s'"]|'[^']*'|"[^"]*")+)""")
 
@@ -20,7 +22,7 @@ class Parser(argparse.ArgumentParser):
         epilog = "examples:\n" + "\n".join(f"  {line}" for line in examples.strip("\n").split("\n"))
         super().__init__(name, None, description, epilog, formatter_class=formatter, add_help=False, allow_abbrev=False)
         self.examples = examples.strip("\n")
-        self.add_argument("-q", "--quiet", action="store_true", help="Show nothing.")
+        self.add_argument("-q", "--quiet", action="store_true", help="Show nothing but warnings.")
         self.add_argument("-v", "--variable", metavar="NAME", type=variable_name, help=f"Store {result} in NAME.")
 
     def error(self, message: str) -> NoReturn:
@@ -75,9 +77,10 @@ def as_usage_error(*kinds: type[Exception]) -> Iterator[None]:
 
 
 def deliver(shell: Any, options: argparse.Namespace, result: object) -> None:
-    from IPython.display import display
-
     if options.variable:
         shell.user_ns[options.variable] = result
     if not options.quiet:
         display(result)
+    else:
+        for warning in getattr(result, "warnings", ()):
+            print(f"Warning: {warning}", file=sys.stderr)

@@ -15,6 +15,14 @@ def size(count: float | None) -> str:
     return f"{count:.{0 if abs(count) >= 99.95 else 1}f} {unit}"
 
 
+def amount(count: int) -> str:
+    """A number of parameters: 950, 12.3k, 124M."""
+    for limit, suffix in ((10**9, "B"), (10**6, "M"), (10**3, "k")):
+        if count >= limit * 0.9995:
+            return f"{count / limit:.3g}{suffix}"
+    return str(count) if count else ""
+
+
 def plural(count: int, noun: str, nouns: str = "") -> str:
     return f"{count:,} {noun if count == 1 else nouns or noun + 's'}"
 

@@ -42,10 +42,16 @@ def survey() -> list[Storage]:
         found = among(gc.get_objects())
         held = list(filter(tensors.is_tensor, found))
         attached = list(filter(tensors.has_graph, held))
-        storages = [Storage(*place) for walked in walk_graphs([attached] if attached else []) for place in walked.places]
+        storages = [
+            Storage(*place) for walked in walk_graphs([attached] if attached else []) for place in walked.places
+        ]
         storages += (storage for value in found for storage in storages_of(value))
-        storages += (each for tensor in filter(tensors.is_parameter, held) for each in storages_of(tensor, "parameters"))
-        storages += (each for gradient in with_gradients(held)[len(held) :] for each in storages_of(gradient, "gradients"))
+        storages += (
+            each for tensor in filter(tensors.is_parameter, held) for each in storages_of(tensor, "parameters")
+        )
+        storages += (
+            each for gradient in with_gradients(held)[len(held) :] for each in storages_of(gradient, "gradients")
+        )
     storages.sort(key=lambda storage: storage.size)  # Two may borrow the same memory: keep the larger.
     return list({storage[:2]: storage for storage in storages}.values())
 

@@ -1,0 +1,111 @@
+"""Freeze and unfreeze parts of a model."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from torch.optim import Optimizer
+
+from gpumagic.api.targets import Change, Part, as_change, find, split, surroundings_of, warned
+from gpumagic.api.workspace import Workspace
+from gpumagic.control import flags, freezing, schedules
+from gpumagic.control.schedules import Rhythm
+from gpumagic.control.selection import Selection
+from gpumagic.control.surroundings import Surroundings
+from gpumagic.control.tree import ControlError, descendants
+
+
+def freeze(
+    *parts: Part,
+    exclude: Part | Sequence[Part] = (),
+    live_stats: bool = False,
+    steps: int | None = None,
+    alternate: int | tuple[int, int] | None = None,
+) -> Change:
+    """Freeze modules, parameters or paths: `freeze(model.a)`, `freeze("model.a")` or `freeze(model, "a", "**.bias")`.
+
+    `steps=N` freezes for N optimizer steps. `alternate=(N, M)` freezes for N and trains for M, again and again.
+    """
+    around = surroundings_of(Workspace.of_caller())
+    return warned(freeze_in(around, select(around, parts, exclude), live_stats, rhythm_of(steps, alternate)))
+
+
+def unfreeze(
+    *parts: Part, exclude: Part | Sequence[Part] = (), all: bool = False, optimizer: Optimizer | None = None
+) -> Change:
+    """Restore what gpumagic froze there. With `all`, or where it froze nothing, make everything trainable.
+
+    Parameters that `optimizer` lacks are added to it.
+    """
+    around = surroundings_of(Workspace.of_caller())
+    return warned(unfreeze_in(around, select(around, parts, exclude), all, optimizer))
+
+
+@contextmanager
+def frozen(*parts: Part, exclude: Part | Sequence[Part] = (), live_stats: bool = False) -> Iterator[Change]:
+    """Frozen for a `with` block, and then exactly as before, even after an error."""
+    around = surroundings_of(Workspace.of_caller())
+    change, restore = freeze_for_now(around, select(around, parts, exclude), live_stats, None)
+    del around
+    try:
+        yield warned(change, depth=4)
+    finally:
+        restore()
+
+
+def select(around: Surroundings, parts: Sequence[Part], exclude: Part | Sequence[Part]) -> Selection:
+    parts, base = split(parts, around)
+    excluded: Any = exclude if isinstance(exclude, list | tuple) else [exclude]
+    return Selection.of(find(parts, around, base if isinstance(parts[0], str) else None), find(excluded, around, base))
+
+
+def rhythm_of(steps: int | None, alternate: int | tuple[int, int] | None) -> Rhythm | None:
+    if steps is not None and alternate is not None:
+        raise ControlError("Freeze either for a number of steps or in alternation, not both.")
+    counts = (steps,) if alternate is None else alternate if isinstance(alternate, tuple) else (alternate, alternate)
+    if counts == (None,):
+        return None
+    if len(counts) > 2 or not counts or any(type(each) is not int or each < 1 for each in counts):
+        raise ControlError(
+            f"A schedule counts optimizer steps: use whole numbers of 1 or more, not {steps or alternate!r}."
+        )
+    return Rhythm(*counts)
+
+
+def freeze_in(around: Surroundings, selection: Selection, live_stats: bool, rhythm: Rhythm | None) -> Change:
+    return as_change(freezing.freeze(selection, _context(around, selection), live_stats, rhythm))
+
+
+def unfreeze_in(around: Surroundings, selection: Selection, everything: bool, optimizer: Optimizer | None) -> Change:
+    if optimizer is not None and not isinstance(optimizer, Optimizer):
+        raise ControlError(f"Expected an optimizer, not {type(optimizer).__name__}. Nothing was changed.")
+    name = next((name for name, each in around.optimizers.items() if each is optimizer), "the optimizer")
+    return as_change(
+        freezing.unfreeze(selection, _context(around, selection), everything, (name, optimizer) if optimizer else None)
+    )
+
+
+def freeze_for_now(
+    around: Surroundings, selection: Selection, live_stats: bool, rhythm: Rhythm | None
+) -> tuple[Change, Callable[[], None]]:
+    """With the function that ends it. Only what was selected is put back, so other changes in between stay."""
+    loose = [each.value for each in selection.targets if not each.modules_above()]
+    before = flags.Snapshot(descendants(model.value for model in selection.models), loose)
+    ids = {*selection.weights, *map(id, selection.members)}
+    paused = [(schedule, schedule.ids & ids) for schedule in schedules.running if schedule.ids & ids]
+
+    def restore() -> None:
+        schedules.cancel(ids)
+        before.restore(ids)
+        for schedule, its in paused:
+            schedule.ids |= its
+            schedules.start(schedule)
+        flags.notify()
+
+    return freeze_in(around, selection, live_stats, rhythm), restore
+
+
+def _context(around: Surroundings, selection: Selection) -> freezing.Context:
+    return freezing.Context(
+        around.optimizers, [each for model in selection.models for each in around.wrappers_of(model.value)]
+    )

@@ -1,0 +1,1 @@
+"""Change a model reversibly: paths, freezing, schedules, offloading and recomputing."""

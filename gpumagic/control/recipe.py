@@ -1,0 +1,73 @@
+"""The shortest `%freeze` line that reproduces a model's state."""
+
+from collections import Counter
+from itertools import groupby
+
+from gpumagic.control import flags, stillness
+from gpumagic.control.layout import Layout, State
+from gpumagic.internals import modules
+
+
+def recipe(layout: Layout) -> str:
+    """Empty when nothing is frozen. It may be two lines, the first for parameters that started out frozen."""
+    members = [module for part in layout.parts if (module := part.reference()) is not None]
+    notes = (
+        flags.note_of(weight)
+        for module in members
+        for weight in modules.parameters(module).values()
+        if weight is not None
+    )
+    thaw = [f"%unfreeze {layout.path} --all"] if "thawed" in notes else []
+    if layout.state(0) in ("trainable", "empty"):
+        return "".join(thaw)
+    frozen, trainable = (" ".join(_cover(layout, state)) for state in ("frozen", "trainable"))
+    paths = min(frozen, f"{layout.path} --except {trainable}", key=len)
+    candidates = (
+        index for index, module in enumerate(members) if stillness.can_hold(module) and layout.state(index) == "frozen"
+    )
+    held = [stillness.is_held(members[index]) for index in candidates]
+    return "\n".join([*thaw, f"%freeze {paths}{' --live-stats' if held and not any(held) else ''}"])
+
+
+def _cover(layout: Layout, state: State) -> list[str]:
+    found: list[tuple[int, str]] = []
+    """The parent, and the step from it."""
+    if layout.state(0) == state:
+        return [layout.path]
+    pending = [0]
+    while pending:
+        part = layout.parts[index := pending.pop()]
+        own = layout.flags[part.first_weight : part.first_weight + part.own_weights]
+        if (state == "trainable") in own and (module := part.reference()) is not None:
+            steps = (step for step, _ in modules.members(module, "_parameters"))
+            found += [(index, step) for step, flag in zip(steps, own, strict=False) if flag == (state == "trainable")]
+        states = [(child, layout.state(child)) for child in part.children]
+        found += [(index, layout.parts[child].step) for child, its in states if its == state]
+        pending += [child for child, its in states[::-1] if its == "mixed"]
+    patterns = _patterns(layout, found)
+    rest = [entry for entry in found if entry[1] not in patterns]
+    paths = [
+        layout.path_of(parent) + step
+        for parent, run in groupby(rest, lambda entry: entry[0])
+        for step in _sliced([step for _, step in run])
+    ]
+    return [f"{layout.path}.**{step}" for step in patterns] + paths
+
+
+def _patterns(layout: Layout, found: list[tuple[int, str]]) -> list[str]:
+    """Names, like `.bias` or `.lora_A`, that are wanted wherever they occur."""
+    wanted = Counter(step for _, step in found if step.startswith(".") and "[" not in step)
+    if max(wanted.values(), default=0) < 3:
+        return []
+    everywhere = Counter(part.step for index, part in enumerate(layout.parts) if layout.state(index) != "empty")
+    for part in layout.parts:
+        if part.own_weights and (module := part.reference()) is not None:
+            everywhere.update(f".{name}" for name, _ in modules.table(module, "_parameters"))
+    return [step for step, times in wanted.items() if times >= 3 and times == everywhere[step]]
+
+
+def _sliced(steps: list[str]) -> list[str]:
+    numbers = [int(step[1:-1]) for step in steps if step[1:-1].isdecimal() and step[0] == "["]
+    runs = [[number for _, number in run] for _, run in groupby(enumerate(numbers), lambda pair: pair[1] - pair[0])]
+    named = [step for step in steps if not (step[1:-1].isdecimal() and step[0] == "[")]
+    return named + [f"[{run[0]}]" if len(run) == 1 else f"[{run[0]}:{run[-1] + 1}]" for run in runs]

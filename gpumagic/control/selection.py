@@ -1,0 +1,49 @@
+"""The parameters and modules that some paths cover."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch import nn
+
+from gpumagic.control.paths import Target
+from gpumagic.control.tree import descendants, weights_of
+from gpumagic.internals import modules
+
+
+@dataclass(frozen=True)
+class Selection:
+    targets: Sequence[Target]
+    weights: dict[int, Any]
+    members: Sequence[nn.Module]
+    """The modules that are covered whole."""
+
+    @classmethod
+    def of(cls, targets: Sequence[Target], excepted: Sequence[Target] = ()) -> "Selection":
+        members, weights = _cover(targets)
+        spared_members, spared = _cover(excepted)
+        left_out = set(map(id, spared_members))
+        members = [module for module in members if id(module) not in left_out]
+        return cls(targets, {key: weight for key, weight in weights.items() if key not in spared}, members)
+
+    @property
+    def models(self) -> list[Target]:
+        return list(
+            {id(each.model.value): each.model for each in self.targets if modules.is_module(each.model.value)}.values()
+        )
+
+    @property
+    def paths(self) -> list[str]:
+        """Without those that lie under another."""
+        chosen = {id(each.value) for each in self.targets}
+        return [
+            each.path
+            for each in self.targets
+            if not any(id(above.value) in chosen for above in each.modules_above() if above is not each)
+        ]
+
+
+def _cover(targets: Sequence[Target]) -> tuple[list[nn.Module], dict[int, Any]]:
+    members = descendants(each.value for each in targets if modules.is_module(each.value))
+    loose = {id(each.value): each.value for each in targets if not modules.is_module(each.value)}
+    return members, weights_of(members) | loose

@@ -1,0 +1,166 @@
+"""`%freeze`, `%%freeze` and `%unfreeze`."""
+
+import argparse
+from typing import TYPE_CHECKING, Any
+
+from IPython.core.error import UsageError
+from IPython.display import display
+
+from gpumagic.magics import statements
+from gpumagic.magics.cells import Ending, RunningCell
+from gpumagic.magics.options import Parser, as_usage_error, deliver, positive
+
+if TYPE_CHECKING:
+    from gpumagic.control.selection import Selection
+    from gpumagic.control.surroundings import Surroundings
+
+PATHS_HELP = "A module or a parameter: model.a, model.blocks[:6], model.layers.3, model.encoder.*, model.**.bias."
+_MOST_PANELS = 6
+
+
+def _alternation(text: str) -> tuple[int, int]:
+    frozen, colon, trained = text.partition(":")
+    return positive(frozen), positive(trained if colon else frozen)
+
+
+FREEZE = Parser(
+    "%freeze",
+    "Freeze submodules so that nothing in them changes, and show the panel. `%%freeze` lasts for one cell.",
+    """
+%freeze                                   show the panel, and change nothing
+%freeze model.a model.blocks[:6]          freeze these
+%freeze model --except model.head         all but the head
+%freeze -q -v change model.a              no output, and keep the result in `change`
+%freeze model.a --live-stats              let BatchNorm's statistics update
+%freeze model.a --for 100                 frozen for 100 optimizer steps
+%freeze model.a --alternate 5:1           frozen for 5 steps, trained for 1, and so on
+""",
+    "what changed",
+)
+UNFREEZE = Parser(
+    "%unfreeze",
+    "Restore what gpumagic froze at or under a path. Where it froze nothing, make everything there trainable.",
+    """
+%unfreeze model.a                         restore it
+%unfreeze model --except model.a          restore the rest
+%unfreeze -q -v change model --all        also what was frozen before, such as a LoRA base
+%unfreeze model.a --optimizer optimizer   and give the optimizer what it lacks
+""",
+    "what changed",
+)
+for _parser in (FREEZE, UNFREEZE):
+    _parser.add_argument("paths", metavar="PATH", nargs="*", help=PATHS_HELP)
+    _parser.add_argument(
+        "--except",
+        dest="excepted",
+        metavar="PATH",
+        nargs="+",
+        action="extend",
+        default=[],
+        help="Leave these as they are.",
+    )
+FREEZE.add_argument("--live-stats", action="store_true", help="Let running statistics keep updating.")
+FREEZE.add_argument("--for", dest="steps", metavar="N", type=positive, help="Unfreeze after N optimizer steps.")
+FREEZE.add_argument(
+    "--alternate",
+    metavar="N[:M]",
+    type=_alternation,
+    help="Freeze for N optimizer steps and train for M (default N), until %%unfreeze.",
+)
+UNFREEZE.add_argument("--all", action="store_true", help="Make everything there trainable, whoever froze it.")
+UNFREEZE.add_argument("--optimizer", metavar="NAME", help="Add the parameters that this optimizer lacks to it.")
+
+
+def surroundings(shell: Any) -> "Surroundings":
+    from gpumagic.api.targets import surroundings_of
+    from gpumagic.magics.notebook import Notebook
+
+    return surroundings_of(Notebook(shell))
+
+
+def _selection(around: "Surroundings", options: argparse.Namespace) -> "Selection":
+    from gpumagic.api.freezing import select
+
+    if not options.paths and len(options.excepted) > 1:  # `--except a model`
+        options.paths = [options.excepted.pop()]
+    return select(around, options.paths, options.excepted)
+
+
+def freeze(shell: Any, line: str, cell: str | None = None) -> object:
+    if cell is not None:
+        run = statements.prepare(shell, cell, 2, None)[1]
+        end = begin(shell, line, None)
+        try:
+            return run()
+        finally:
+            end(None)
+    options = FREEZE.read(line)
+    from gpumagic.api.freezing import freeze_in, rhythm_of
+
+    around = surroundings(shell)
+    if not (options.paths or options.excepted or options.steps or options.alternate or options.live_stats):
+        _show_every_model(shell, around, options)
+        return None
+    with as_usage_error(ValueError):
+        selection = _selection(around, options)
+        change = freeze_in(around, selection, options.live_stats, rhythm_of(options.steps, options.alternate))
+    deliver(shell, options, change)
+    _show_panels(shell, options, selection.models, {id(each.value) for each in selection.targets})
+    return None
+
+
+def begin(shell: Any, line: str, cell: RunningCell | None) -> Ending:
+    options = FREEZE.read(line)
+    from gpumagic.api.freezing import freeze_for_now, rhythm_of
+
+    around = surroundings(shell)
+    with as_usage_error(ValueError):
+        rhythm = rhythm_of(options.steps, options.alternate)
+        change, restore = freeze_for_now(around, _selection(around, options), options.live_stats, rhythm)
+    deliver(shell, options, change)
+    return lambda error: restore()
+
+
+def unfreeze(shell: Any, line: str) -> None:
+    options = UNFREEZE.read(line)
+    from gpumagic.api.freezing import unfreeze_in
+
+    around = surroundings(shell)
+    if options.optimizer and options.optimizer not in around.optimizers and options.optimizer not in around.namespace:
+        known = ", ".join(around.optimizers) or "none"
+        raise UsageError(f"There is no optimizer `{options.optimizer}`. The notebook has: {known}.")
+    optimizer: Any = around.optimizers.get(options.optimizer) or around.namespace.get(options.optimizer)
+    with as_usage_error(ValueError):
+        selection = _selection(around, options)
+        change = unfreeze_in(around, selection, options.all, optimizer)
+    deliver(shell, options, change)
+    _show_panels(shell, options, selection.models, {id(each.value) for each in selection.targets})
+
+
+def _show_every_model(shell: Any, around: "Surroundings", options: argparse.Namespace) -> None:
+    from gpumagic.display.message import Message
+
+    models = [each for each in around.models if next(each.value.parameters(), None) is not None]
+    _show_panels(shell, options, models[:_MOST_PANELS], set())
+    if not models or models[_MOST_PANELS:]:
+        rest = ", ".join(f"`{each.path}`" for each in models[_MOST_PANELS:])
+        deliver(shell, options, Message(f"Not shown: {rest}." if models else "No variable holds a model yet."))
+
+
+def _show_panels(shell: Any, options: argparse.Namespace, models: list[Any], reveal: set[int]) -> None:
+    for model in models if not options.quiet else ():
+        from gpumagic.display.freeze_panel import FreezePanel
+
+        display(FreezePanel(model.value, model.path, lambda: surroundings(shell), reveal))
+
+
+def complete(shell: Any, event: Any) -> list[str]:
+    """IPython replaces `event.symbol`, which is only what follows the last bracket or star."""
+    from IPython.core.error import TryNext
+
+    word = "" if event.text_until_cursor.endswith(" ") else event.text_until_cursor.split()[-1]
+    if word.startswith("-") or not any(type(value).__module__ != "builtins" for value in shell.user_ns.values()):
+        raise TryNext
+    from gpumagic.control.paths import completions
+
+    return [path[len(word) - len(event.symbol) :] for path in completions(word, surroundings(shell).namespace)]

@@ -1,0 +1,33 @@
+# %% setup
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+torch.manual_seed(0)
+model = nn.Sequential(nn.Linear(32, 256), nn.ReLU(), nn.Linear(256, 256), nn.ReLU(), nn.Linear(256, 10)).to(DEVICE)
+optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+
+
+def get_batch(n=512):
+    return torch.randn(n, 32, device=DEVICE), torch.randint(10, (n,), device=DEVICE)
+
+
+def train_step():
+    x, y = get_batch()
+    optimizer.zero_grad()
+    loss = F.cross_entropy(model(x), y)
+    loss.backward()
+    optimizer.step()
+    return loss
+
+
+# %% healthy
+for step in range(8):
+    x, y = get_batch()
+    features = []
+    for layer in model:
+        x = layer(x)
+        features.append(x)
+    optimizer.zero_grad()
+    F.cross_entropy(features[-1], y).backward()
+    optimizer.step()

@@ -1,0 +1,22 @@
+# holder: ^embeddings\b
+# kind: tensors
+# retained: 1048576
+# needs: transformers
+# %% setup
+import torch
+from transformers import GPT2Config, GPT2LMHeadModel
+
+torch.manual_seed(0)
+model = GPT2LMHeadModel(GPT2Config(vocab_size=500, n_positions=64, n_embd=64, n_layer=2, n_head=2)).to(DEVICE)
+tokens = torch.randint(500, (8, 64), device=DEVICE)
+model.eval()
+# %% leaky
+embeddings = []
+with torch.no_grad():
+    for step in range(8):
+        embeddings.append(model.transformer(tokens).last_hidden_state[:, 0])
+# %% fixed
+embeddings = []
+with torch.no_grad():
+    for step in range(8):
+        embeddings.append(model.transformer(tokens).last_hidden_state[:, 0].clone())

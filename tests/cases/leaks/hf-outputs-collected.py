@@ -1,0 +1,20 @@
+# holder: ^outputs\b
+# kind: graph
+# retained: 66000000
+# needs: transformers
+# %% setup
+import torch
+from transformers import GPT2Config, GPT2LMHeadModel
+
+torch.manual_seed(0)
+model = GPT2LMHeadModel(GPT2Config(vocab_size=500, n_positions=64, n_embd=64, n_layer=2, n_head=2)).to(DEVICE)
+tokens = torch.randint(500, (8, 64), device=DEVICE)
+model.eval()
+# %% leaky
+outputs = []
+for step in range(6):
+    outputs.append(model(tokens, labels=tokens))
+# %% fixed
+outputs = []
+for step in range(6):
+    outputs.append(model(tokens, labels=tokens).loss.item())
