@@ -14,9 +14,26 @@ if TYPE_CHECKING:
     from gpumagic.api.freezing import freeze, frozen, unfreeze
     from gpumagic.api.holding import free, holders
     from gpumagic.api.measuring import measure
+    from gpumagic.api.ranks import gather
     from gpumagic.api.report import Report
+    from gpumagic.api.simulating import simulate
+    from gpumagic.api.sizing import largest_batch
 
-__all__ = ["Report", "chunked", "free", "freeze", "frozen", "holders", "measure", "offload", "recompute", "unfreeze"]
+__all__ = [
+    "Report",
+    "chunked",
+    "free",
+    "freeze",
+    "frozen",
+    "gather",
+    "holders",
+    "largest_batch",
+    "measure",
+    "offload",
+    "recompute",
+    "simulate",
+    "unfreeze",
+]
 
 _HOMES = {
     "Report": "api.report",
@@ -28,6 +45,9 @@ _HOMES = {
     "frozen": "api.freezing",
     "offload": "api.fitting",
     "recompute": "api.fitting",
+    "simulate": "api.simulating",
+    "largest_batch": "api.sizing",
+    "gather": "api.ranks",
 }
 
 

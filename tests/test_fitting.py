@@ -123,7 +123,8 @@ def test_nested_inputs_and_outputs_move(nb):
         value: object
     class Part(nn.Linear):
         def forward(self, pair, *, extra):
-            return {"out": [Box(super().forward(pair.a + extra["x"][0]))], "seen": pair.a.device.type, "same": pair.a is pair.b}
+            out = [Box(super().forward(pair.a + extra["x"][0]))]
+            return {"out": out, "seen": pair.a.device.type, "same": pair.a is pair.b}
     part, x = Part(4, 4).cuda(), torch.ones(4).cuda()
     %offload part
     result = part(Pair(x, x), extra={"x": (x,)})

@@ -191,7 +191,7 @@ def test_unfreezing_restores_each_earlier_flag_and_twice_is_once(nb, model):
 
 def test_integer_lazy_and_tied_parameters(nb):
     nb.run("""
-    model = nn.ModuleDict({"embed": nn.Embedding(9, 4), "lazy": nn.LazyLinear(4), "head": nn.Linear(4, 9), "x": nn.Linear(1, 1)})
+    model = nn.ModuleDict({"embed": nn.Embedding(9, 4), "lazy": nn.LazyLinear(4), "head": nn.Linear(4, 9)})
     model.head.weight = model.embed.weight
     model.lazy.steps = nn.Parameter(torch.zeros(1, dtype=torch.long), requires_grad=False)
     %freeze -v change model.embed model.lazy
@@ -250,7 +250,7 @@ def test_traps(nb, model, capsys, setup, path, words):
 def test_a_cell_freeze_lasts_one_cell_even_after_an_error(nb, model, magics):
     model.a[0].bias.requires_grad = False
     result = nb.attempt(
-        f"{magics}\ntrain()\nduring = model.a[3].weight.requires_grad, model.a[1].training\nx = torch.ones(2**20)\n1 "
+        f"{magics}\ntrain(2)\nduring = model.a[3].weight.requires_grad, model.a[1].training\nx = torch.ones(2**20)\n1 "
         "/ 0"
     )
     assert isinstance(result.error_in_exec, ZeroDivisionError)

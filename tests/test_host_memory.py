@@ -102,3 +102,15 @@ def test_measuring_in_another_thread_at_once_is_refused(nb):
     """
     nb.measure(code)
     assert "already measuring" in nb.ns["errors"][0]
+
+
+def test_what_the_collector_frees_from_another_thread_is_counted(nb):
+    nb.run(
+        "import concurrent.futures\npool = "
+        "concurrent.futures.ThreadPoolExecutor(1)\npool.submit(int).result()\ngc.disable()"
+    )
+    code = (
+        "cycle = [torch.ones(2**20)]\ncycle.append(cycle)\ndel cycle\npool.submit(gc.collect).result()\nx = "
+        "torch.ones(2**20)"
+    )
+    assert rise(nb.measure(code)) == 4 * MiB

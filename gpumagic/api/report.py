@@ -26,6 +26,8 @@ class Report(Shown):
     def __init__(self) -> None:
         self._finished: Record | None = None
         self._trace: Trace | None = None
+        self._cells: tuple[Any, ...] = ()
+        """For a prediction: the cells that led to it, which `--after` replays."""
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Report":

@@ -24,7 +24,7 @@ class CounterMeter(Meter):
         return self.gauges.values()
 
     def guard_peaks(self) -> None:
-        for undo in cuda.watch_peak_resets(self._before_reset):
+        for undo in cuda.watch_peak_resets(self.before_reset):
             self.undo.callback(undo)
 
     def step(self) -> None:
@@ -49,7 +49,7 @@ class CounterMeter(Meter):
     def devices(self) -> dict[str, DeviceTrace]:
         return {device: gauge.trace() for device, gauge in self.gauges.items() if gauge.was_used}
 
-    def _before_reset(self) -> None:
+    def before_reset(self) -> None:
         with self.gaps.guard(self.subject):
             self._read(self.steps or None)
 

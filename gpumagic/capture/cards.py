@@ -100,15 +100,15 @@ class CardMeter(CounterMeter):
 
     def _observe_shortage(self, card: int, requested: int, allowed: int, free: int) -> None:
         with self.gaps.guard("the moment of an out-of-memory error"):
-            self.on_shortage(f"cuda:{card}", requested=requested, free=free, **cache_state(card, allowed))
+            self.on_shortage(f"cuda:{card}", requested=requested, free=free, **_cache_state(card, allowed))
 
 
-def cache_state(card: int, allowed: int | None = None) -> dict[str, int | None]:
+def _cache_state(card: int, allowed: int) -> dict[str, int | None]:
     """The fields of a `Shortage` that describe a card's allocator."""
     counters = cuda.counters(card)
     segments = [segment for segment in cuda.segments() if segment["device"] == card]
     cached = [block["size"] for segment in segments for block in segment["blocks"] if block["state"] == "inactive"]
-    capped = allowed is not None and allowed < torch.cuda.get_device_properties(card).total_memory
+    capped = allowed < torch.cuda.get_device_properties(card).total_memory
     return {
         "allocated": counters.allocated,
         "reserved": counters.reserved,

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable
 
 from gpumagic.record.trace import BEFORE, NEVER, Block, Detail, Label, Site
 
+_ROUNDING = 1 << 20
 UNKNOWN = 0
 """The address in an event from a recorder that has sizes only."""
 
@@ -20,17 +21,20 @@ class Ledger:
         self._events = array("q")
         self._by_address: dict[int, int] = {}
         self._by_size: defaultdict[int, list[int]] = defaultdict(list)
-        self._labels: list[tuple[int, int, int, Label]] = []
+        self._labels: list[tuple[int, int, int, Label | None]] = []
         self.level = 0
         self.guessed = False
         """Whether a free without an address could have meant any of several blocks."""
-        self._older_by_size: defaultdict[int, list[int]] = defaultdict(list)
         self._uncertain: dict[int, int] = {}
         for address, size in older:
-            self._older_by_size[size].append(self._add(BEFORE, size, address))
+            self._add(BEFORE, size, address)
 
     def __len__(self) -> int:
         return len(self._events)
+
+    @property
+    def lacks_addresses(self) -> bool:
+        return any(self._by_size.values())
 
     def allocate(self, time: int, size: int, address: int) -> None:
         if address in self._by_address:  # Its free went unseen.
@@ -46,8 +50,8 @@ class Ledger:
         self.level -= self._sizes[index]
         self._events.append(~index)
 
-    def label(self, time: int, address: int, size: int, label: Label) -> None:
-        """Give a label, for its whole life, to the block that is at `address` at `time`."""
+    def label(self, time: int, address: int, size: int, label: Label | None) -> None:
+        """Label, for its whole life, the block that is at `address` at `time`. None only tells it its address."""
         self._labels.append((time, address, size, label))
 
     def detail(self, site_at: Callable[[int], Site], peak: int | None, until: int = NEVER) -> Detail:
@@ -80,10 +84,9 @@ class Ledger:
         candidates = self._by_size[size]
         if address == UNKNOWN and not candidates:
             # After a guess, any of these addresses may be free, so none of them can be trusted.
-            for index in self._older_by_size.pop(size, ()):
-                if self._by_address.get(self._addresses[index]) == index:
-                    self._uncertain[self._addresses[index]] = self._by_address.pop(self._addresses[index])
-                    candidates.append(index)
+            alike = {known: index for known, index in self._by_address.items() if self._sizes[index] == size}
+            self._uncertain |= alike
+            candidates += map(self._by_address.pop, alike)
         if (known := self._uncertain.pop(address, None)) in candidates:
             return candidates.pop(candidates.index(known))
         self.guessed |= len(candidates) > 1
@@ -95,7 +98,10 @@ class Ledger:
         for index, address in enumerate(self._addresses):
             (at_address[address] if address else nameless[self._sizes[index]]).append(index)
         labels: dict[int, Label] = {}
-        for time, address, size, label in self._labels:
+        for time, address, size, label in sorted(self._labels, key=lambda entry: entry[1] == UNKNOWN):
+            if address == UNKNOWN and label:
+                self._label_by_size(time, size, label, labels)
+                continue
             lived_here = at_address[address]
             position = bisect_right(lived_here, time, key=self._born.__getitem__)
             found = lived_here[position - 1] if position and self._freed[lived_here[position - 1]] > time else None
@@ -103,16 +109,25 @@ class Ledger:
                 self._addresses[found] = address
                 lived_here.insert(position, found)
             # A block may be rounded up, but one that is smaller is a stranger at a reused address.
-            if found is not None and self._sizes[found] >= size:
+            if label and found is not None and self._sizes[found] >= size:
                 known = labels.setdefault(found, label)
                 if known.category == label.category and known.module < 0:
                     labels[found] = label
         return labels
 
-    def _adopt(self, candidates: list[int], time: int, label: Label) -> int | None:
+    def _label_by_size(self, time: int, size: int, label: Label, labels: dict[int, Label]) -> None:
+        """For memory that no tensor leads to. It outlives its step, and a card rounds its size up."""
+        for index, found in enumerate(self._sizes):
+            fits = found == size or (found % 512 == 0 and 0 < found - size <= (_ROUNDING if size > _ROUNDING else 511))
+            lasts = self._born[index] == BEFORE or self._freed[index] == NEVER
+            if fits and lasts and index not in labels and self._born[index] <= time < self._freed[index]:
+                labels[index] = label
+                return
+
+    def _adopt(self, candidates: list[int], time: int, label: Label | None) -> int | None:
         """Among blocks of one size, weights are the oldest; gradients and optimizer state are the youngest."""
-        alive = [index for index in candidates if self._born[index] <= time < self._freed[index]]
-        if not alive:
-            return None
-        candidates.remove(found := alive[0 if label.category == "parameters" else -1])
-        return found
+        order = range(len(candidates))
+        for position in order if label and label.category == "parameters" else reversed(order):
+            if self._born[candidates[position]] <= time < self._freed[candidates[position]]:
+                return candidates.pop(position)
+        return None

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from gpumagic.internals import cpython, modules, tensors
+from gpumagic.capture.ledger import UNKNOWN
+from gpumagic.internals import cpython, distributed, modules, tensors
 from gpumagic.record.census import ModuleNames
 from gpumagic.record.report import Category
 from gpumagic.record.trace import NO_MODULE, Label, ModuleName
@@ -73,6 +74,12 @@ class Models:
         with tensors.undisturbed():
             for root in self._live_roots():
                 for module, index in self._members(root):
+                    if distributed.is_wrapper(module):
+                        device, sizes, _ = distributed.buckets(module)
+                        self.tags = [tag for tag in self.tags if tag.address != UNKNOWN or tag.label.module != index]
+                        self.tags += (
+                            Tag(time.time_ns(), device, UNKNOWN, size, Label("gradients", index)) for size in sizes
+                        )
                     for weight in modules.weights(module):
                         if (gradient := tensors.gradient(weight)) is not None:
                             self.had_gradients.add(id(weight))

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -37,6 +37,12 @@ def _library() -> Iterator[Any]:
         yield pynvml
     finally:
         pynvml.nvmlShutdown()
+
+
+def keep_open(until: ExitStack) -> None:
+    """Starting NVML is slow on some drivers, and free while it is running."""
+    with suppress(Exception):
+        until.enter_context(_library())
 
 
 def read_all() -> list[Reading]:

@@ -30,7 +30,7 @@ from gpumagic.record.trace import BEFORE, NEVER, DeviceTrace, Label, Shortage, S
 
 
 class Recording:
-    """`in_background` is called from another thread a few times a second."""
+    """`in_background` is called from another thread a few times a second. Without it, meters get no ticks either."""
 
     _running: ClassVar[list["Recording"]] = []
 
@@ -40,7 +40,7 @@ class Recording:
         budget: Budget,
         meters: Iterable[Meter],
         gaps: Gaps,
-        in_background: Callable[[], None] = lambda: None,
+        in_background: Callable[[], None] | None = None,
     ) -> None:
         self._code, self._meters, self._gaps, self._in_background = code, list(meters), gaps, in_background
         self._models = Models()
@@ -78,7 +78,8 @@ class Recording:
                 self._undo.callback(self.steps.watch())
             with self._gaps.guard("readings between optimizer steps"):
                 is_main = threading.current_thread() is threading.main_thread()
-                self._undo.callback(Ticker(self._in_background, self._on_tick if is_main else None).stop)
+                if self._in_background:
+                    self._undo.callback(Ticker(self._in_background, self._on_tick if is_main else None).stop)
             for meter in self._meters:
                 meter.on_shortage = self._on_shortage
             self._tell("start")
@@ -144,6 +145,9 @@ class Recording:
                     ledger.label(NEVER - 1, storage.address, storage.size, Label(storage.role))
                 elif storage.address in known.older and storage.role != "gradients":
                     ledger.label(BEFORE, storage.address, storage.size, Label(storage.role))
+        for storage in storages if ledger.lacks_addresses else ():
+            if storage.device == device and storage.address:
+                ledger.label(NEVER - 1, storage.address, storage.size, None)
         site_at = functools.partial(window.tracer.site_at, device)
         if window.cut_short:
             return dataclasses.replace(known, detail=ledger.detail(site_at, None, window.end))

@@ -1,14 +1,17 @@
 """Host allocations in the threads that a cell starts. A profiler sees, and obeys, only its own thread."""
 
+import gc
 import sys
 import threading
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
+from itertools import repeat
+from operator import methodcaller
 from types import FrameType
 from typing import Any
 
-from gpumagic.internals import autograd, profiler
+from gpumagic.internals import autograd, cpython, profiler
 from gpumagic.internals.dynamo import hide_from_compiler
 
 Event = tuple[int, int, int]
@@ -23,19 +26,37 @@ class ThreadRecorders:
     def __init__(self) -> None:
         self._batches: deque[list[Event]] = deque()
         self._active = True
+        self._collection_calls, self._records_collection = 0, False
 
     def watch(self) -> Callable[[], None]:
         """Returns the undo."""
         begin = self._begin
         if threading.getprofile() is None:
             threading.setprofile(begin)
+        # Any thread can set off the collector, and so free the cell's tensors. In the cell's own, do nothing.
+        actions = map(
+            {threading.get_ident(): bool}.get, iter(threading.get_ident, None), repeat(self._around_collection)
+        )
+        gc.callbacks.append(callback := cpython.collection_callback(map(methodcaller("__call__"), actions)))
 
         def undo() -> None:
+            gc.callbacks.remove(callback)
             self._active = False
             if threading.getprofile() is begin:
                 threading.setprofile(None)
 
         return undo
+
+    def _around_collection(self) -> None:
+        """Called twice before a collection and twice after it."""
+        self._collection_calls += 1
+        with suppress(Exception):
+            if self._collection_calls % 4 == 1 and not profiler.is_running():
+                profiler.start_sizes_only()
+                self._records_collection = True
+            elif self._collection_calls % 4 == 0 and self._records_collection:
+                self._records_collection = False
+                self._batches.append(profiler.stop_sizes_only().timed())
 
     def take(self) -> list[Event]:
         return [event for _ in range(len(self._batches)) for event in self._batches.popleft()]

@@ -34,7 +34,7 @@ class Window:
         self._undo = ExitStack()
 
     def open(self, running: FrameType | None) -> None:
-        gc.callbacks.append(clock := cpython.collection_clock(self._collections))
+        gc.callbacks.append(clock := cpython.collection_callback(map(self._collections.append, iter(time_ns, None))))
         self._undo.callback(gc.callbacks.remove, clock)
         with self._gaps.guard(_SUBJECT):
             try:

@@ -101,11 +101,9 @@ def recomputed(module: nn.Module, call: Call, /, *args: Any, **kwargs: Any) -> A
         kwargs = {name: None if id(value) in caches else value for name, value in kwargs.items()}
     if torch.compiler.is_compiling():
         return checkpoint(call, *args, use_reentrant=False, **kwargs)
-    inputs: dict[int, torch.Tensor] = {}
     # `checkpoint` sees only tensors that are its own arguments, and needs them to restore the card's random state.
-    shape = map_tensors(
-        lambda tensor: _Slot(list(inputs).index(id(inputs.setdefault(id(tensor), tensor)))), (args, kwargs)
-    )
+    inputs: dict[int, tuple[_Slot, torch.Tensor]] = {}
+    shape = map_tensors(lambda tensor: inputs.setdefault(id(tensor), (_Slot(len(inputs)), tensor))[0], (args, kwargs))
     members = list(module.modules())
     overwrites = getattr(next(member for member in members if not modules.children(member)), "inplace", False)
     before = [(member, _copies(member)) for member in members if member.training and stillness.has_statistics(member)]
@@ -120,7 +118,7 @@ def recomputed(module: nn.Module, call: Call, /, *args: Any, **kwargs: Any) -> A
             has_run = True
             return call(*own_args, **own_kwargs)
 
-    return checkpoint(run, *inputs.values(), use_reentrant=False)
+    return checkpoint(run, *(tensor for _, tensor in inputs.values()), use_reentrant=False)
 
 
 def _is_attention_cache(value: object) -> bool:

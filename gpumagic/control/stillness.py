@@ -37,6 +37,11 @@ class _StayInEval:
         return getattr, (self._module(), "train")
 
 
+def reduce_hold(value: object) -> tuple[Any, ...] | None:
+    """For a pickle that only gpumagic will read, in which the hold should survive."""
+    return (_StayInEval, (value._module(), value.wanted)) if type(value) is _StayInEval else None
+
+
 def _is_spectral_norm(value: object) -> bool:
     return type(value).__name__ in ("SpectralNorm", "_SpectralNorm")
 

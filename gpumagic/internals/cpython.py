@@ -10,7 +10,6 @@ import site
 import sys
 import sysconfig
 import threading
-import time
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -114,13 +113,12 @@ class _MainThreadCalls:
 main_thread_calls = _MainThreadCalls()
 
 
-def collection_clock(times: list[int]) -> Callable[[str, Any], object]:
-    """A callback for `gc.callbacks` that appends the time twice, so four times per collection.
+def collection_callback(calls: Iterator[object]) -> Callable[[str, Any], object]:
+    """A callback for `gc.callbacks` that advances `calls` twice, so four times per collection.
 
     It is made of built-ins alone, because a KeyboardInterrupt that lands in a Python callback there is swallowed.
     """
-    stamps = map(bool, map(times.append, iter(time.time_ns, None)))
-    return functools.partial(max, key=functools.partial(next, stamps))
+    return functools.partial(max, key=functools.partial(next, map(bool, calls)))
 
 
 def is_own_file(filename: str, *subpackages: str) -> bool:

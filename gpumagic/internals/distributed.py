@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from torch.nn.parallel import DistributedDataParallel
+
 
 def outside_the_reducer(wrapper: Any) -> set[int]:
     """The ids of the parameters that were frozen when the model was wrapped, whose gradients are never averaged."""
@@ -11,3 +13,19 @@ def outside_the_reducer(wrapper: Any) -> set[int]:
     # This allocates the buckets once more, for a moment, which is why the count is tried first.
     buckets = wrapper.reducer._get_zeros_like_grad_buckets()
     return everything - {id(weight) for bucket in buckets for weight in bucket.parameters()}
+
+
+def is_wrapper(value: object) -> bool:
+    return issubclass(type(value), DistributedDataParallel) and "logger" in vars(value)
+
+
+def buckets(wrapper: Any) -> tuple[str, list[int], bool]:
+    """The device and sizes of its gradient buckets, which no Python object shows, and whether they are final.
+
+    The reducer replaces them once, in the second step.
+    """
+    logged = wrapper._get_ddp_logging_data()
+    is_final = bool(wrapper._has_rebuilt_buckets)
+    sizes = (logged.get("rebuilt_bucket_sizes") if is_final else None) or logged.get("bucket_sizes", "")
+    shared = wrapper.gradient_as_bucket_view  # Then the gradients themselves lead to the buckets.
+    return str(wrapper.device), [int(size) for size in sizes.split(",") if size.strip() and not shared], is_final

@@ -32,3 +32,9 @@ def surround(
 
     setattr(owner, name, functools.update_wrapper(watched, original))
     return undo
+
+
+def replace(owner: object, **members: Any) -> None:
+    """For good. Only the simulation's child may do this."""
+    for name, member in members.items():
+        setattr(owner, name, member)

@@ -10,6 +10,7 @@ _C: Any = torch._C
 _Base: Any = _C.TensorBase
 _storage, _layout, _is_leaf = _Base.untyped_storage, _Base.layout.__get__, _Base.is_leaf.__get__
 _grad, _retains_grad = _Base.grad.__get__, _Base.retains_grad.__get__
+_name_of = vars(type)["__name__"].__get__
 _SPARSE_PARTS = {
     torch.sparse_coo: ("_indices", "_values"),
     torch.sparse_csr: ("crow_indices", "col_indices", "values"),
@@ -17,6 +18,8 @@ _SPARSE_PARTS = {
     torch.sparse_csc: ("ccol_indices", "row_indices", "values"),
     torch.sparse_bsc: ("ccol_indices", "row_indices", "values"),
 }
+SIMULATED = "_gpumagic_simulated"
+"""In a simulation, this attribute of a meta storage says where it would be."""
 _device_names: dict[torch.device, str] = {}
 
 
@@ -44,6 +47,8 @@ def _attributes(tensor: Any) -> Any:
 
 def storages(tensor: Any) -> list[torch.UntypedStorage]:
     try:
+        if type(tensor) is not torch.Tensor and _name_of(type(tensor)) == "DTensor":  # Each rank has only its shard.
+            return storages(tensor._local_tensor)
         return [_storage(tensor)]
     except RuntimeError:
         parts = _SPARSE_PARTS.get(_layout(tensor), ()) if type(tensor) in (torch.Tensor, torch.nn.Parameter) else ()
@@ -56,7 +61,8 @@ def locate(storage: torch.UntypedStorage) -> tuple[str, int, int] | None:
     if device not in _device_names:
         _device_names[device] = "cpu" if device.type == "cpu" else str(device)
     if _device_names[device] == "meta":
-        return None
+        place: tuple[str, int, int] | None = getattr(getattr(storage, SIMULATED, None), "place", None)
+        return place
     try:
         address, count = storage.data_ptr(), storage.nbytes()
     except RuntimeError:

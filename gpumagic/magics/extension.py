@@ -11,7 +11,7 @@ from IPython.display import display
 from traitlets import Bool
 from traitlets.config import Configurable
 
-from gpumagic.magics import fitting, freezing, gpumem, holding
+from gpumagic.magics import fitting, freezing, gpumem, holding, simulating, watching
 from gpumagic.magics.cells import Beginnings, CellWrapper
 from gpumagic.magics.options import Parser
 
@@ -40,6 +40,9 @@ class Extension:
         self._register(freezing.UNFREEZE, functools.partial(freezing.unfreeze, shell), "line")
         self._register(fitting.OFFLOAD, functools.partial(fitting.offload, shell), "line")
         self._register(fitting.RECOMPUTE, functools.partial(fitting.recompute, shell), "line")
+        self._register(simulating.FIT, functools.partial(simulating.gpufit, shell), "cell")
+        self._register(watching.WATCH, watch := watching.GpuWatch(shell), "line")
+        self._undo.callback(watch.close)
         self._complete_paths("%freeze", "%%freeze", "%unfreeze", "%offload", "%recompute")
         beginnings: Beginnings = {
             "gpumem": (self._gpumem.wraps, self._gpumem.begin),

@@ -1,12 +1,16 @@
 """`%%gpumem` and `%gpumem`."""
 
 import argparse
+import re
 import sys
+from collections.abc import Callable
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from IPython.core.error import UsageError
+from IPython.display import display
 
-from gpumagic.magics import statements
+from gpumagic.magics import simulating, statements
 from gpumagic.magics.cells import Ending, RunningCell
 from gpumagic.magics.options import Parser, as_usage_error, deliver, positive
 
@@ -27,6 +31,9 @@ PARSER = Parser(
 %%gpumem --detail all           follow every step line by line
 %%gpumem --save run.html        also write the report to a file
 %%gpumem --keep-frames          leave a failed call's variables for %debug
+%%gpumem --vs before            show what changed since that report
+%%gpumem --on 2x11GiB -v setup  predict on two simulated cards
+%%gpumem --on T4 --after setup --context 300MiB --time-limit 120
 %gpumem model(batch)            measure one statement
 """,
     "the report",
@@ -48,6 +55,8 @@ PARSER.add_argument(
     action="store_true",
     help="After an out-of-memory error, keep the failed call's variables for %%debug, instead of releasing them.",
 )
+PARSER.add_argument("--vs", metavar="NAME", help="Compare with an earlier report: a variable, or a saved .json file.")
+simulating.add_options(PARSER)
 
 
 class GpuMem:
@@ -57,7 +66,8 @@ class GpuMem:
         """The id of the last error that a report explained."""
 
     def wraps(self, line: str) -> bool:
-        return True
+        """A simulated cell must not run here, so that one goes to the magic proper."""
+        return not re.search(r"(^|\s)--on\b", line.partition("#")[0])
 
     def begin(self, line: str, cell: RunningCell) -> Ending:
         return self._begin(PARSER.read(line), cell, 1)
@@ -70,6 +80,10 @@ class GpuMem:
             lines, first = (source,), self._line_in_cell(line)
             if not source:
                 raise UsageError("`%gpumem` needs a statement to measure. For a whole cell, start it with `%%gpumem`.")
+        if options.on is not None:
+            finish = self._finisher(options)
+            finish(simulating.predict(self._shell, options, lines, source))
+            return None
         filename, run = statements.prepare(self._shell, source, first + (cell is not None), local_ns)
         end = self._begin(options, RunningCell(filename, lines, 0, None), first)
         try:
@@ -86,15 +100,17 @@ class GpuMem:
         return next((number for number, text in enumerate(lines, 1) if "%gpumem " in text and line in text), 1)
 
     def _begin(self, options: argparse.Namespace, cell: RunningCell, first: int) -> Ending:
+        if options.after or options.context or options.time_limit:
+            raise UsageError(
+                "`--after`, `--context` and `--time-limit` are for simulations. Add `--on`, as in `--on T4`."
+            )
         from gpumagic.api.measuring import Measurement
-        from gpumagic.api.report import writable
         from gpumagic.capture.budget import Budget
         from gpumagic.capture.code import MeasuredCode
         from gpumagic.magics.notebook import Notebook
         from gpumagic.record.report import CellText
 
-        with as_usage_error(ValueError, OSError):  # Resolved now, since the cell may change the folder.
-            target = options.save and writable(self._shell.var_expand(options.save))
+        finish = self._finisher(options)
         notebook = Notebook(self._shell, result=cell.result)
         number = cell.result.execution_count if cell.result else None
         measurement = Measurement(Budget.of(options.detail), options.keep_frames)
@@ -102,7 +118,7 @@ class GpuMem:
         def end(error: BaseException | None) -> None:
             measurement.stop(notebook, error)
             self.explained = id(error)
-            self._finish(options, measurement.report, target)
+            finish(measurement.report)
 
         with as_usage_error(RuntimeError):
             measurement.start(
@@ -110,10 +126,34 @@ class GpuMem:
             )
         return end
 
-    def _finish(self, options: argparse.Namespace, report: "Report", target: Any) -> None:
-        try:
-            deliver(self._shell, options, report)
-            if target:
-                report.save(target)
-        except Exception as error:
-            print(f"gpumagic could not {'save' if target else 'show'} the report: {error}", file=sys.stderr)
+    def _finisher(self, options: argparse.Namespace) -> Callable[["Report"], None]:
+        """Files and names are checked now: before the cell runs, and before it can change the folder."""
+        from gpumagic.api.report import writable
+        from gpumagic.display.comparison import Comparison
+
+        with as_usage_error(ValueError, OSError):
+            target = options.save and writable(self._shell.var_expand(options.save))
+            earlier = options.vs and self._earlier(options.vs)
+
+        def finish(report: "Report") -> None:
+            try:
+                if earlier and not options.quiet:
+                    display(Comparison(earlier._record, report._record, options.vs))
+                deliver(self._shell, options, report)
+                if target:
+                    report.save(target)
+            except Exception as error:
+                print(f"gpumagic could not {'save' if target else 'show'} the report: {error}", file=sys.stderr)
+
+        return finish
+
+    def _earlier(self, name: str) -> "Report":
+        from gpumagic.api.report import Report
+
+        if isinstance(stored := self._shell.user_ns.get(name), Report):
+            return stored
+        if not Path(name).expanduser().is_file():
+            raise UsageError(
+                f"`{name}` is neither a stored report nor a file. Make one with `-v NAME` or `--save FILE.json`."
+            )
+        return Report.load(name)

@@ -15,6 +15,10 @@ def size(count: float | None) -> str:
     return f"{count:.{0 if abs(count) >= 99.95 else 1}f} {unit}"
 
 
+def signed(count: int) -> str:
+    return f"{'-' if count < 0 else '+'}{size(abs(count))}"
+
+
 def amount(count: int) -> str:
     """A number of parameters: 950, 12.3k, 124M."""
     for limit, suffix in ((10**9, "B"), (10**6, "M"), (10**3, "k")):

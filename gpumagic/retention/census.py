@@ -6,10 +6,10 @@ from collections import Counter
 from collections.abc import Collection, Sequence
 from typing import Any
 
-from gpumagic.internals import cpython, cuda, modules, tensors
+from gpumagic.internals import cpython, cuda, distributed, modules, tensors
 from gpumagic.record.census import GARBAGE, UNREACHABLE, Census, Holding, Optimizer, Storage, Weights
 from gpumagic.record.report import HOST
-from gpumagic.record.units import KiB
+from gpumagic.record.units import KiB, MiB
 from gpumagic.retention import heap
 from gpumagic.retention.graphs import MOST_NODES
 from gpumagic.retention.holdings import Draft, StorageTable, also_held, draft, drafts_of, with_graphs
@@ -34,6 +34,7 @@ def take_census(
     with cpython.collector_paused(), tensors.undisturbed():
         walk, table = Walk(limit).run(roots), StorageTable(blocks)
         holdings = with_graphs(drafts_of(walk, table), table)
+        holdings += _buckets(walk, table, blocks)
         gaps = []
         if not walk.complete:
             gaps.append(f"The list of holders is partial: the search stopped after {limit:,} objects.")
@@ -47,6 +48,22 @@ def take_census(
             walk, table, {*optimized, *(id(p) for node in walk.optimizers for p in modules.parameters_of(node.value))}
         )
         return Census(table.storages, holdings, also_held(walk, table), weights, optimizers, walk.module_names, gaps)
+
+
+def _buckets(walk: Walk, table: StorageTable, blocks: dict[str, dict[int, int]]) -> list[Holding]:
+    """DistributedDataParallel's gradient buckets. On a card they are the unexplained blocks of the right sizes."""
+    holdings = []
+    for node in (node for node, _ in walk.modules if distributed.is_wrapper(node.value)):
+        device, sizes, _ = distributed.buckets(node.value)
+        found = [table.add(bucket) for bucket in heap.host_buckets(node.value)]
+        for size in sizes:
+            free = [
+                (count, address) for address, count in blocks.get(device, {}).items() if (device, address) not in table
+            ]
+            if closest := min((block for block in free if 0 <= block[0] - size <= MiB), default=None):
+                found.append(table.add(Storage(device, closest[1], closest[0], "gradients")))
+        holdings.append(Holding(f"{node.path}.reducer", node.root.path, "gradients", frozenset(found), len(found)))
+    return holdings
 
 
 def _is_much_unexplained(table: StorageTable, blocks: dict[str, dict[int, int]], host_total: int) -> bool:

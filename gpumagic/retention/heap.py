@@ -8,17 +8,18 @@ from collections import Counter
 from typing import Any
 
 import torch
+from torch.nn.parallel import DistributedDataParallel
 
-from gpumagic.internals import cpython, tensors
+from gpumagic.internals import cpython, distributed, tensors
 from gpumagic.record.census import Link, Storage
-from gpumagic.record.report import Category
+from gpumagic.record.report import HOST, Category
 from gpumagic.retention import shapes
 from gpumagic.retention.graphs import walk_graphs
 
 
-def among(objects: list[Any]) -> list[Any]:
+def among(objects: list[Any], *also: type) -> list[Any]:
     """The tensors and storages, picked out in C."""
-    kinds = itertools.repeat((torch._C.TensorBase, torch.UntypedStorage))
+    kinds = itertools.repeat((torch._C.TensorBase, torch.UntypedStorage, *also))
     return list(itertools.compress(objects, map(issubclass, map(type, objects), kinds)))
 
 
@@ -36,10 +37,22 @@ def storages_of(value: Any, role: Category | None = None) -> list[Storage]:
     ]
 
 
+def host_buckets(wrapper: Any) -> list[Storage]:
+    """At made-up addresses, since the real ones are hidden. The first buckets are left out: their end goes unseen."""
+    device, sizes, is_final = distributed.buckets(wrapper)
+    return [
+        Storage(device, id(wrapper) + index, size, "gradients")
+        for index, size in enumerate(sizes)
+        if device == HOST and is_final
+    ]
+
+
 def survey() -> list[Storage]:
     """Each storage that Python can reach, once: those of tensors, of their gradients, and of their graphs."""
     with cpython.collector_paused(), tensors.undisturbed():
-        found = among(gc.get_objects())
+        found = among(gc.get_objects(), DistributedDataParallel)
+        wrappers = list(filter(distributed.is_wrapper, found))
+        found = [value for value in found if not issubclass(type(value), DistributedDataParallel)]
         held = list(filter(tensors.is_tensor, found))
         attached = list(filter(tensors.has_graph, held))
         storages = [
@@ -52,6 +65,7 @@ def survey() -> list[Storage]:
         storages += (
             each for gradient in with_gradients(held)[len(held) :] for each in storages_of(gradient, "gradients")
         )
+        storages += (bucket for wrapper in wrappers for bucket in host_buckets(wrapper))
     storages.sort(key=lambda storage: storage.size)  # Two may borrow the same memory: keep the larger.
     return list({storage[:2]: storage for storage in storages}.values())
 

@@ -121,7 +121,7 @@ def _form(kind: type, base: type | None, has_attributes: bool) -> Form:
         (_DEAD_ENDS, Form.NOTHING),
         (opaque, Form.OPAQUE),
     )
-    if id(kind) in ATOMS or (package_of(kind) in _PLUMBING and not issubclass(kind, torch.nn.Module)):
+    if id(kind) in ATOMS or (package_of(kind) in _PLUMBING and not issubclass(kind, (torch.nn.Module, torch.Tensor))):
         return Form.NOTHING
     if form := next((form for bases, form in forms if issubclass(kind, bases)), None):
         return form

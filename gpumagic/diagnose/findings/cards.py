@@ -31,7 +31,7 @@ def device_imbalance(evidence: Evidence) -> Iterator[Finding]:
         rooms = {
             name: room
             for name, room in (rooms | evidence.trace.idle_cards).items()
-            if room >= max(1, evidence.shortfall)
+            if name != failed and room >= max(1, evidence.shortfall)
         }
     if not rooms or (not failed and load < thresholds.IMBALANCE_SHARE * (devices[fullest].capacity or 0)):
         return

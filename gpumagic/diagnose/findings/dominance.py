@@ -66,8 +66,16 @@ def loads(names: Sequence[ModuleName], blocks: list[tuple[Block, Category]]) -> 
     return found
 
 
+def _owned(evidence: Evidence) -> defaultdict[int, Load]:
+    """Each module's weights, on any device. A replica's share one block, so one card alone can mislead."""
+    blocks = (
+        pair for history in evidence.histories.values() for pair in zip(history.blocks, history.categories, strict=True)
+    )
+    return loads(evidence.trace.activity.modules, [pair for pair in blocks if pair[1] == "parameters"])
+
+
 def dominant_module(evidence: Evidence) -> Iterator[Finding]:
-    names = evidence.trace.activity.modules
+    names, owned = evidence.trace.activity.modules, _owned(evidence)
     for device in evidence.histories:
         instant = evidence.critical(device)
         blocks = blocks_wanted(evidence, device, instant) if instant else []
@@ -78,14 +86,18 @@ def dominant_module(evidence: Evidence) -> Iterator[Finding]:
         step = evidence.steps.at(instant.time if instant else NEVER)
         blocks = [(b, category) for b, category in blocks if category != "other" or evidence.steps.at(b.born) == step]
         load = loads(names, blocks)
-        echoes = _echoes(evidence, device, blocks, load, total)
-        candidates = [m for m, each in list(load.items()) if each.weights and _is_one_part(names, load, m)]
+        echoes = _echoes(evidence, device, blocks, load, owned, total)
+        candidates = [
+            m
+            for m in {*load, *echoes}
+            if owned[m].weights and 4 * (load[m].total + echoes[m]) > total and _is_one_part(names, owned, m)
+        ]
         large = [m for m in candidates if load[m].total + echoes[m] >= thresholds.DOMINANT_SHARE * total]
         if large:
             most = max(load[m].total + echoes[m] for m in large)
             close = [m for m in large if load[m].total + echoes[m] >= 0.9 * most]
             # The fewest weights, with the weightless layers that go with them.
-            module = min(close, key=lambda m: (load[m].weights, len(list(lineage(names, m)))))
+            module = min(close, key=lambda m: (owned[m].weights, len(list(lineage(names, m)))))
             is_idle = 2 * load[module].weights >= most and most < thresholds.NOTEWORTHY_WEIGHTS
             if evidence.ran_out(device) or not is_idle:
                 yield _finding(evidence, device, module, load[module], echoes[module], total, blocks)
@@ -94,30 +106,35 @@ def dominant_module(evidence: Evidence) -> Iterator[Finding]:
 def _is_one_part(names: Sequence[ModuleName], load: dict[int, Load], module: int) -> bool:
     """A wrapper's only child, or the trunk that has nearly all the layers, is the model by another name."""
     *_, root = lineage(names, module)
-    inside = (
-        sum(module in lineage(names, other) for other in range(len(names)))
-        if load[module].total * 4 > load[root].total
-        else 0
-    )
-    whole = sum(root in lineage(names, other) for other in range(len(names))) if inside > 12 else NEVER
-    return load[module].weights < load[root].weights and inside * 4 < whole * 3
+    inside, whole = (sum(above in lineage(names, other) for other in range(len(names))) for above in (module, root))
+    return load[module].weights < load[root].weights and (inside <= 12 or inside * 4 < whole * 3)
 
 
 def _echoes(
-    evidence: Evidence, device: str, blocks: list[tuple[Block, Category]], load: dict[int, Load], total: int
+    evidence: Evidence,
+    device: str,
+    blocks: list[tuple[Block, Category]],
+    load: dict[int, Load],
+    owned: dict[int, Load],
+    total: int,
 ) -> Counter[int]:
     """A loss, and then backward, make tensors of just the size of a large output, outside the module that made it."""
     names, echoes = evidence.trace.activity.modules, Counter[int]()
     loose = [
         (b, module_of(b)) for b, category in blocks if category not in _WEIGHTS and b.site and b.size >= 0.1 * total
     ]
+    multiples = {1, max(1, len(evidence.histories) - 1)}  # DataParallel gathers one part from each card.
     for count in {block.size for block, _ in loose}:
         made = (block for block in evidence.histories[device].blocks if block.site and not block.label)
-        makers = {module_of(block) for block in made if abs(block.size - count) <= 0.01 * count}
+        makers = {
+            module_of(block)
+            for block in made
+            if any(abs(block.size * times - count) <= 0.01 * count for times in multiples)
+        }
         weighted = {
             m
             for m in makers - {NO_MODULE}
-            if load[m].weights and not any(names[o].parent == m for o in range(len(names)))
+            if owned[m].weights and not any(names[o].parent == m for o in range(len(names)))
         }
         if len(weighted) == 1:
             for module in lineage(names, weighted.pop()):
@@ -184,7 +201,7 @@ def _fix(
             return f"Run `%recompute {repeated}` first."
         saved = f"Run `%offload {path} --saved` first." if device != HOST else ""
         return saved or f"Run `%recompute {path}` first."
-    if not _is_head(names, load_of, module):
+    if not _is_head(names, _owned(evidence), module):
         return (
             f"Run `%offload {path} --saved` first, or use a smaller batch."
             if can_move and load.saved
@@ -236,7 +253,7 @@ def repeated_blocks(names: Sequence[ModuleName], load: dict[int, Load], within: 
             groups[names[members[0]].kind, len(list(lineage(names, parent)))].append(parent)
     for parents in sorted(groups.values(), key=lambda parents: len(list(lineage(names, parents[0])))):
         blocks = [load[m] for parent in parents for m in children[parent] if m in load and load[m].work]
-        is_deep = sum(block.work for block in blocks) >= 2.5 * sum(block.largest for block in blocks)
+        is_deep = sum(block.work for block in blocks) >= 1.9 * sum(block.largest for block in blocks)
         if blocks and is_deep and 2 * sum(block.work for block in blocks) >= scope:
             return " ".join(f"{names[parent].path}.*" for parent in parents)
     return None

@@ -125,7 +125,14 @@ def _finding(evidence: Evidence, holding: Holding, graphs: Graphs, others: list[
     passes = max(age.passes, 1)
     per_pass = thresholds.GRAPH_BYTES_PER_PASS if graphs.ran_backward else thresholds.UNUSED_GRAPH_BYTES_PER_PASS
     saved = evidence.bytes_by_device(freed - holding.storages)[device]
-    is_heavy = count >= passes * per_pass and (count >= thresholds.GRAPH_BYTES or not graphs.ran_backward)
+    keeper = keeping.closure_return(evidence.program) if holding.kind == "optimizer" else None
+    keeper = keeper or keeping.find_keeper(evidence.program, holding)
+    # A running average has one value however long its graph gets, so its own size says nothing.
+    is_running = holding.kind in ("tensor", "optimizer") or (
+        keeper and any(holding.root in names_in(v) for v in keeper.values)
+    )
+    piled = saved if is_running else count
+    is_heavy = piled >= passes * per_pass and (piled >= thresholds.GRAPH_BYTES or not graphs.ran_backward)
     unit, rounds = ("pass", age.passes_here)
     if (
         evidence.steps.count
@@ -136,8 +143,6 @@ def _finding(evidence: Evidence, holding: Holding, graphs: Graphs, others: list[
     names = listing([f"`{each.path}`" for each in (holding, *others) if each.path[0] != "("])
     verb = "keep" if " and " in names else "keeps"
     many = f"{'' if graphs.complete else 'at least '}{plural(passes, 'pass', 'passes')}"
-    keeper = keeping.closure_return(evidence.program) if holding.kind == "optimizer" else None
-    keeper = keeper or keeping.find_keeper(evidence.program, holding)
     site = evidence.origin(freed)
     severity: Severity = "note"
     if is_heavy:
@@ -151,7 +156,11 @@ def _finding(evidence: Evidence, holding: Holding, graphs: Graphs, others: list[
         )
         severity = "problem" if age.passes_here >= 2 and not holding.bounded else evidence.severity(device, count)
     else:
-        device, count = HOST, graphs.nodes * thresholds.NODE_BYTES + evidence.bytes_by_device(freed)[HOST]
+        device, count = (
+            HOST,
+            graphs.nodes * thresholds.NODE_BYTES
+            + evidence.bytes_by_device(freed - holding.storages if is_running else freed)[HOST],
+        )
         released = " Backward has freed their activations." if graphs.ran_backward else ""
         message = f"{names} {verb} the graph nodes of {many}: about {size(count)} of host memory.{released}"
         growth = evidence.growth(

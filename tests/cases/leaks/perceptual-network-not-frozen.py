@@ -26,7 +26,6 @@ def train_step():
 
 judge = nn.Sequential(nn.Linear(10, 512), nn.ReLU(), nn.Linear(512, 512)).to(DEVICE).eval()
 # %% leaky
-judge.requires_grad_(True)
 for step in range(8):
     optimizer.zero_grad()
     judge(model(get_batch()[0])).square().mean().backward()

@@ -1,0 +1,89 @@
+"""Predictions against the real allocator, and how long they take.
+
+tests/stubgpu/stubgpu --cards 11GiB,11GiB PYTHON -m benchmarks.prediction [WORD]
+With SIMULATE_WITH set to the CPU build's Python, the predictions are made by that.
+"""
+
+import json
+import os
+import subprocess
+import sys
+
+from benchmarks.harness import Shell, row
+from benchmarks.workloads import CLASSIFY, LLAMA_7B, PUBLISHED_MIB, WORKLOADS, training, vision
+
+ON = "--on 2x11GiB --context 300MiB"
+
+
+def peaks(report):
+    return {name: device.peak for name, device in report.devices.items() if name != "cpu"}
+
+
+def predict(cell, flags=ON):
+    """In an interpreter of its own, if it is to be another one."""
+    if other := os.environ.get("SIMULATE_WITH"):
+        plain = {name: value for name, value in os.environ.items() if name not in ("SIMULATE_WITH", "LD_PRELOAD")}
+        command = [other, "-m", "benchmarks.prediction", "--one", cell, flags]
+        found = json.loads(subprocess.check_output(command, env=plain))
+        if found[0]:
+            return found
+    shell = Shell()
+    seconds = shell.run(f"%%gpumem -q -v predicted {flags}\n{cell.strip()}")
+    report = shell.ns["predicted"]
+    return peaks(report), seconds, report.to_dict()["gaps"]
+
+
+def really(cell):
+    """The peaks in a fork, so that each workload has empty cards. None if it runs out of memory."""
+    reader, writer = os.pipe()
+    if os.fork() == 0:
+        shell = Shell()
+        shell.run(f"%%gpumem -q -v real\n{cell.strip()}", may_fail=True)
+        os.write(writer, json.dumps(None if shell.ns["real"].to_dict()["error"] else peaks(shell.ns["real"])).encode())
+        os._exit(0)
+    os.wait()
+    return json.loads(os.read(reader, 4096))
+
+
+def accuracy(word):
+    for name, cell in WORKLOADS.items():
+        if word in name:
+            (predicted, seconds, gaps), real = predict(cell), really(cell)
+            errors = [predicted[card] / real[card] - 1 for card in real] if predicted else []
+            row(
+                f"{name} ({seconds:.1f} s)",
+                f"{max(errors, key=abs):+.2%}" if errors else "none",
+                " ".join(gaps) or "within 2%",
+            )
+
+
+def extremes():
+    for name, (cell, published) in PUBLISHED_MIB.items():
+        found = predict(cell, "--on A100")[0]["cuda:0"] / 2**20
+        row(f"ResNet-50, batch 256, {name}, against a real GPU", f"{found / published - 1:+.2%}", "within 1%")
+    found, seconds, gaps = predict(LLAMA_7B, "--on H100")
+    row(
+        f"Llama 7B, three steps (peak {found.get('cuda:0', 0) / 2**30:.1f} GiB)",
+        f"{seconds:.1f} s",
+        " ".join(gaps) or "under 20 s",
+    )
+
+
+def fitting():
+    shell, cell = Shell(), training(vision("resnet50", 32), CLASSIFY)
+    seconds = shell.run(f"%%gpufit batch_size -q -v fit --on 11GiB --context 300MiB\n{cell}")
+    largest = shell.ns["fit"].largest
+    row(f"%%gpufit on ResNet-50 (largest {largest})", f"{seconds:.1f} s", "under 60 s")
+    for batch, expected in ((largest, "runs"), (-(-largest * 11 // 10), "runs out")):
+        ran = really(training(vision("resnet50", batch), CLASSIFY))
+        row(f"  a batch of {batch} on a stand-in card", "runs" if ran else "runs out", expected)
+
+
+if __name__ == "__main__":
+    if sys.argv[1:2] == ["--one"]:
+        print(json.dumps(predict(*sys.argv[2:])))
+    else:
+        word = "".join(sys.argv[1:])
+        accuracy(word)
+        extremes() if word in ("", "extremes") else None
+        fitting() if word in ("", "fit") else None

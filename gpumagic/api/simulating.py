@@ -1,0 +1,196 @@
+"""Predict a report on simulated cards."""
+
+import ast
+import dataclasses
+import inspect
+import re
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, Literal
+
+import torch
+from tqdm.auto import tqdm
+
+from gpumagic.api.report import Report
+from gpumagic.api.workspace import Workspace
+from gpumagic.capture.budget import DEFAULT_STEPS, Budget
+from gpumagic.control import schedules
+from gpumagic.diagnose.assemble import diagnose
+from gpumagic.diagnose.holders import owners
+from gpumagic.dryrun.cards import DEFAULT_CONTEXT, CardModel, parse_cards, parse_size
+from gpumagic.dryrun.client import Simulator
+from gpumagic.dryrun.job import FUNCTION, Cell, Result, Setting, Trial
+from gpumagic.dryrun.transfer import Parcel
+from gpumagic.internals import cuda
+from gpumagic.record.gaps import Gaps
+from gpumagic.record.report import FORMAT, CellText, Record
+from gpumagic.record.units import listing, size
+from gpumagic.retention.census import take_census
+
+DEFAULT_SECONDS = 60
+
+
+def simulate(
+    function: Callable[[], object],
+    *,
+    on: str,
+    context: int | str | None = None,
+    time_limit: float = DEFAULT_SECONDS,
+    detail: int | Literal["all"] = DEFAULT_STEPS,
+) -> Report:
+    """Predict what `function()` would need on the cards `on`, such as "T4" or "2x11GiB". Nothing really runs.
+
+    A predicted out-of-memory error is a finding, and does not raise. `context` is what CUDA itself takes on each card.
+    """
+    trial = Trial(checked_seconds(time_limit), Budget.of(detail).steps)
+    return predict(setting_for_function(function, "", on, context), trial, quiet=True)
+
+
+def checked_seconds(seconds: float) -> float:
+    if not isinstance(seconds, int | float) or not seconds > 0:
+        raise ValueError(f"The time limit should be a number of seconds above 0, not {seconds!r}.")
+    return seconds
+
+
+def setting_for_function(
+    function: Callable[..., object], arguments: str, on: str | None, context: int | str | None
+) -> Setting:
+    if not callable(function):
+        raise TypeError(f"Pass a function that does the work, not {type(function).__name__}.")
+    workspace, code = Workspace.of_caller(), getattr(inspect.unwrap(function), "__code__", None)
+    text, number = CellText("<call>", 2, ()), None
+    if code is not None:
+        source = workspace.read(code.co_filename)
+        last = max((line for _, _, line in code.co_lines() if line), default=code.co_firstlineno)
+        text = CellText(code.co_filename, code.co_firstlineno, tuple(source.lines[code.co_firstlineno - 1 : last]))
+        number = source.cell
+    return make_setting(workspace, [Cell(text, f"{FUNCTION}({arguments})", number)], on, context, {FUNCTION: function})
+
+
+def make_setting(
+    workspace: Workspace,
+    cells: Sequence[Cell],
+    on: str | None,
+    context: int | str | None,
+    extra: Mapping[str, Any] | None = None,
+    preamble: str = "",
+) -> Setting:
+    cards, reserve = parse_cards(on) if on is not None else _own_cards(), _context(context)
+    if too_small := [card for card in cards if card.capacity <= reserve]:
+        raise ValueError(
+            f"The CUDA context ({size(reserve)}) would fill the {too_small[0].name}. Lower it with `--context`."
+        )
+    variables = {root.path: root.value for root in workspace.variables()} | dict(extra or {})
+    # Names inside magics' lines count too, and those are strings by now.
+    words = dict.fromkeys(word for cell in cells for word in re.findall(r"[^\W\d]\w*", cell.python))
+    parcel = Parcel(variables, words, workspace.namespace)
+    if needed := [name for name in parcel.unsent if _is_read_first(name, cells)]:
+        name = "the function, or something that it uses," if needed[0] == FUNCTION else f"`{needed[0]}`"
+        raise ValueError(
+            f"Cannot send {name} to the simulation ({parcel.unsent[needed[0]]}). Create it inside the simulated code "
+            "instead."
+        )
+    sources = {file: workspace.read(file) for file in parcel.files}
+    return Setting(
+        cards,
+        reserve,
+        tuple(cells),
+        parcel.data,
+        sources,
+        _bystanders(workspace, parcel, set(words), len(cards)),
+        preamble,
+    )
+
+
+def _context(given: int | str | None) -> int:
+    found = DEFAULT_CONTEXT if given is None else parse_size(given) if isinstance(given, str) else given
+    if type(found) is not int or found < 0:
+        raise ValueError(f"The context should be a size such as 300MiB, not {given!r}.")
+    return found
+
+
+def _own_cards() -> tuple[CardModel, ...]:
+    if not torch.cuda.is_available():
+        raise ValueError("This machine has no card to go by. Name one with `--on`, as in `--on T4`.")
+    found = map(torch.cuda.get_device_properties, range(torch.cuda.device_count()))
+    return tuple(CardModel(each.name, each.total_memory, (each.major, each.minor)) for each in found)
+
+
+def _is_read_first(name: str, cells: Sequence[Cell]) -> bool:
+    for cell in cells:
+        uses = [node for node in ast.walk(ast.parse(cell.python)) if isinstance(node, ast.Name) and node.id == name]
+        if uses:
+            first = min(use.lineno for use in uses)
+            return any(isinstance(use.ctx, ast.Load) for use in uses if use.lineno == first)
+    return False
+
+
+def _bystanders(workspace: Workspace, parcel: Parcel, taken: set[str], cards: int) -> tuple[tuple[str, int, int], ...]:
+    """What is on a real card and did not travel still takes up room there."""
+    if not cuda.card_count():
+        return ()
+    census, sizes = take_census(workspace.roots(), cuda.live_blocks()), Counter[tuple[str, int]]()
+    for number, (holding, _) in owners(census).items():
+        storage = census.storages[number]
+        if storage.device.startswith("cuda") and storage[:2] not in parcel.places and storage.role != "other":
+            name = (
+                holding.root
+                if holding.root.isidentifier() and holding.root not in taken
+                else f"what {holding.root} holds now"
+            )
+            sizes[name, int(storage.device[5:])] += storage.size
+    return tuple((name, card, count) for (name, card), count in sizes.items() if card < cards)
+
+
+@contextmanager
+def simulator(setting: Setting, will_repeat: bool, quiet: bool) -> Iterator[tuple[Simulator, Callable[[str], None]]]:
+    """With a function that says what is being tried."""
+    label = f"Simulating on {cards_in_words(setting)}"
+    bar = tqdm(desc=label, bar_format="{desc}{postfix} · {elapsed}", leave=False, mininterval=1, delay=1, disable=quiet)
+    with bar, Simulator(setting, will_repeat, bar.update) as running:
+        yield running, lambda doing: bar.set_postfix_str(doing, refresh=False)
+
+
+def cards_in_words(setting: Setting) -> str:
+    counts = Counter(card.name for card in setting.cards)
+    return listing([name if times == 1 else f"{times} x {name}" for name, times in counts.items()], 16)
+
+
+def predict(setting: Setting, trial: Trial, quiet: bool) -> Report:
+    with simulator(setting, False, quiet) as (running, _):
+        result = running.run(trial)
+    report = Report._of(record_of(setting, result), result.trace)
+    report._cells = setting.cells
+    return report
+
+
+def record_of(setting: Setting, result: Result) -> Record:
+    basis = f"A prediction for {cards_in_words(setting)}, allowing {size(setting.context)} a card for the CUDA context."
+    notices = (
+        basis,
+        *result.notices,
+        *(["A `%freeze` schedule was not followed: flags stayed as they are now."] * bool(schedules.running)),
+    )
+    if result.trace is None:
+        text = setting.cells[-1].text
+        return Record(
+            FORMAT,
+            True,
+            None,
+            {},
+            (),
+            (),
+            cell=text,
+            gaps=(f"{result.obstacle}.",),
+            notices=result.notices,
+            is_complete=False,
+        )
+    gaps = Gaps()
+    gaps.add(*result.gaps)
+    record = diagnose(result.trace, result.census, gaps)
+    holders = tuple(holder for holder in record.holders if holder.bytes)
+    findings = tuple(each for each in record.findings if each.device != "cpu" or each.code == "graph-retained")
+    return dataclasses.replace(
+        record, simulated=True, holders=holders, findings=findings, notices=notices, is_complete=result.is_complete
+    )

@@ -1,0 +1,102 @@
+"""One report beside an earlier one."""
+
+from typing import NamedTuple
+
+from gpumagic.display import html, text
+from gpumagic.display.outline import Focus, Outline
+from gpumagic.display.shown import Shown
+from gpumagic.record.report import CATEGORIES, Finding, Record
+from gpumagic.record.units import signed, size
+
+_MOST_MODULES = 8
+
+
+class Difference(NamedTuple):
+    name: str
+    before: int | None
+    after: int | None
+
+    @property
+    def change(self) -> str:
+        if self.before is None or self.after is None:
+            return "unknown"
+        share = f" ({self.after / self.before - 1:+.0%})" if self.before else ""
+        return signed(self.after - self.before) + share if self.after != self.before else "no change"
+
+
+class Pair(NamedTuple):
+    """One device in both reports."""
+
+    before: Focus
+    after: Focus
+
+    @property
+    def peak(self) -> Difference:
+        name = self.after.name if self.before.name == self.after.name else f"{self.before.name} → {self.after.name}"
+        return Difference(name, self.before.device.peak, self.after.device.peak)
+
+    @property
+    def categories(self) -> list[Difference]:
+        moments = (self.before.moment, self.after.moment)
+        rows = [
+            Difference(name, *(getattr(each.parts, name) if each else None for each in moments)) for name in CATEGORIES
+        ]
+        return [row for row in rows if row.before or row.after]
+
+    @property
+    def modules(self) -> list[Difference]:
+        if not (self.before.modules and self.after.modules):
+            return []
+        before, after = ({module.path: module.bytes for module in focus.modules} for focus in self)
+        rows = [Difference(path, before.get(path, 0), after.get(path, 0)) for path in before | after]
+        changed = sorted(
+            (row for row in rows if row.before != row.after), key=lambda row: -abs((row.after or 0) - (row.before or 0))
+        )
+        return sorted(changed[:_MOST_MODULES])
+
+
+class Comparison(Shown):
+    def __init__(self, before: Record, after: Record, name: str) -> None:
+        self.labels = [label + " (predicted)" * record.simulated for label, record in ((name, before), ("now", after))]
+        earlier, later = Outline(before), Outline(after)
+        known = {focus.name: focus for focus in earlier.devices}
+        ordered = sorted(later.devices, key=lambda focus: focus is not later.main)
+        self.pairs = [Pair(known[focus.name], focus) for focus in ordered if focus.name in known]
+        if earlier.main and later.main and later.main.name not in known:
+            self.pairs.insert(0, Pair(earlier.main, later.main))
+        self.gone, self.new = _only_in(before, after), _only_in(after, before)
+
+    @property
+    def verdict(self) -> str:
+        if not self.pairs:
+            return f"Nothing to compare with `{self.labels[0]}`"
+        peak = self.pairs[0].peak
+        return (
+            f"Against `{self.labels[0]}`: the peak on {peak.name} went from {size(peak.before)} to "
+            f"{size(peak.after)}, {peak.change}"
+        )
+
+    def _text(self) -> str:
+        rows = [("", *self.labels, "change")]
+        for pair in self.pairs:
+            inside = [
+                row._replace(name=f"  {row.name}")
+                for row in (*pair.categories, *(pair.modules if pair is self.pairs[0] else ()))
+            ]
+            rows += [(row.name, size(row.before), size(row.after), row.change) for row in (pair.peak, *inside)]
+        findings = [
+            f"{word}: {each.code}{f' ({each.holder})' if each.holder else ''}"
+            for word, some in (("Gone", self.gone), ("New", self.new))
+            for each in some
+        ]
+        return text.joined([[self.verdict], text.table(rows, right=[1, 2]), findings])
+
+    def _repr_html_(self) -> str:
+        return html.render("comparison.html", comparison=self)
+
+
+def _only_in(one: Record, other: Record) -> list[Finding]:
+    def key(finding: Finding) -> tuple[str, str | None]:
+        return finding.code, None if finding.code == "out-of-memory" else finding.holder
+
+    return [finding for finding in one.findings if key(finding) not in set(map(key, other.findings))]

@@ -1,0 +1,107 @@
+"""A model of PyTorch's CUDA caching allocator, with its default settings."""
+
+import time
+from bisect import bisect_left, insort
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+
+from gpumagic.capture.ledger import Ledger
+from gpumagic.internals.cuda import Counters
+from gpumagic.record.units import MiB
+
+_ROUNDING, _SMALL = 512, MiB
+
+
+class _Segment(NamedTuple):
+    size: int
+    is_small: bool
+
+
+class Allocator:
+    """`room` is the card less its context."""
+
+    def __init__(self, index: int, room: int) -> None:
+        self.index, self.room = index, room
+        self.allocated = self.peak = self.reserved = self.reserved_peak = self.events = self.retries = 0
+        self.ledger: Ledger | None = None
+        self.on_shortage: Callable[[int], None] = lambda requested: None
+        self.used: dict[int, tuple[int, _Segment]] = {}
+        self._free: dict[int, tuple[int, _Segment]] = {}
+        self._free_ending_at: dict[int, int] = {}
+        self._pools: dict[bool, list[tuple[int, int]]] = {True: [], False: []}
+        self._next_address = (index + 1) << 44
+
+    def allocate(self, requested: int) -> tuple[int, int]:
+        """The block's address and size."""
+        size = -(-requested // _ROUNDING) * _ROUNDING
+        pool = self._pools[size <= _SMALL]
+        position = bisect_left(pool, (size, 0))
+        address = pool[position][1] if position < len(pool) else self._grow(size)
+        found, segment = self._take(address)
+        if found - size >= (_ROUNDING if segment.is_small else _SMALL + 1):
+            self._put(address + size, found - size, segment)
+            found = size
+        self.used[address] = (found, segment)
+        self.allocated, self.events = self.allocated + found, self.events + 1
+        self.peak = max(self.peak, self.allocated)
+        if self.ledger is not None:
+            self.ledger.allocate(time.time_ns(), found, address)
+        return address, found
+
+    def free(self, address: int) -> None:
+        size, segment = self.used.pop(address)
+        self.allocated, self.events = self.allocated - size, self.events + 1
+        if self.ledger is not None:
+            self.ledger.free(time.time_ns(), size, address)
+        if address + size in self._free:
+            size += self._take(address + size)[0]
+        if address in self._free_ending_at:
+            address = self._free_ending_at[address]
+            size += self._take(address)[0]
+        self._put(address, size, segment)
+
+    def empty_cache(self) -> None:
+        for address, (size, segment) in list(self._free.items()):
+            if size == segment.size:
+                self.reserved -= self._take(address)[0]
+
+    def reset_peaks(self) -> None:
+        self.peak, self.reserved_peak = self.allocated, self.reserved
+
+    def counters(self) -> Counters:
+        return Counters(self.allocated, self.peak, self.reserved, self.reserved_peak, self.events, self.retries)
+
+    @property
+    def largest_cached(self) -> int:
+        return max((size for size, _ in self._free.values()), default=0)
+
+    def _grow(self, block: int) -> int:
+        size = 2 * MiB if block <= _SMALL else 20 * MiB if block < 10 * MiB else -(-block // (2 * MiB)) * 2 * MiB
+        if self.reserved + size > self.room:
+            self.empty_cache()
+            self.retries += 1
+        if self.reserved + size > self.room:
+            self.events += 1
+            self.on_shortage(size)
+            raise torch.OutOfMemoryError(
+                f"CUDA out of memory. Tried to allocate {size} bytes. GPU {self.index} has a total capacity of "
+                f"{self.room} bytes of which {self.room - self.reserved} bytes is free."
+            )
+        address, self._next_address = self._next_address, self._next_address + size + _ROUNDING  # So that none merge.
+        self.reserved += size
+        self.reserved_peak = max(self.reserved_peak, self.reserved)
+        self._put(address, size, _Segment(size, block <= _SMALL))
+        return address
+
+    def _put(self, address: int, size: int, segment: _Segment) -> None:
+        self._free[address], self._free_ending_at[address + size] = (size, segment), address
+        insort(self._pools[segment.is_small], (size, address))
+
+    def _take(self, address: int) -> tuple[int, _Segment]:
+        size, segment = self._free.pop(address)
+        del self._free_ending_at[address + size]
+        pool = self._pools[segment.is_small]
+        del pool[bisect_left(pool, (size, address))]
+        return size, segment

@@ -1,0 +1,58 @@
+"""Results that depend on values which a simulation does not have."""
+
+import itertools
+import linecache
+import re
+import sys
+from typing import Any
+
+import torch
+
+from gpumagic.dryrun.tensor import META
+from gpumagic.dryrun.world import world
+from gpumagic.internals import cpython
+
+aten: Any = torch.ops.aten
+# Assertions hold, and LBFGS's curvature is positive, so that its history fills as it would.
+_EXPECTS_TRUE = re.compile(r"\s*(assert (?!not )|if ys > )")
+_readings = itertools.count(1)
+
+
+def guess(operator: Any, args: Any) -> Any:
+    """`args` are meta tensors."""
+    packet, first = operator.overloadpacket, args[0]
+    if packet is aten._local_scalar_dense:
+        return _scalar(first.dtype)
+    if packet in (aten.equal, aten.allclose):
+        return _scalar(torch.bool)
+    world.note(f"Guessed the largest possible result for `{packet.__name__}`")
+    if packet is aten.nonzero:
+        return _empty(first.numel(), first.dim())
+    if packet is aten.masked_select:
+        return _empty(torch.broadcast_shapes(first.shape, args[1].shape).numel(), dtype=first.dtype)
+    if packet in (aten._unique2, aten.unique_consecutive):
+        return _empty(first.numel(), dtype=first.dtype), _empty(*first.shape), _empty(first.numel())
+    if packet is aten.index:
+        spread = ([_empty(each.numel())] * each.dim() if is_mask(each) else [each] for each in args[1])
+        return operator(first, list(itertools.chain.from_iterable(spread)))
+    raise NotImplementedError(f"the size of what `{packet.__name__}` returns depends on values")
+
+
+def is_mask(index: Any) -> bool:
+    return index is not None and index.dtype == torch.bool
+
+
+def _scalar(dtype: torch.dtype) -> bool | float:
+    if dtype != torch.bool:
+        world.note("Guessed a number")
+        # A loss that never changed would look converged.
+        return 1 + 1 / next(_readings) if dtype.is_floating_point else 1
+    frames = cpython.stack(sys._getframe())
+    asker = next(each for each in frames if not cpython.is_own_file(each.f_code.co_filename))
+    answer = bool(_EXPECTS_TRUE.match(linecache.getline(asker.f_code.co_filename, asker.f_lineno)))
+    world.note(f"Guessed {answer} for a condition")
+    return answer
+
+
+def _empty(*shape: int, dtype: torch.dtype = torch.long) -> torch.Tensor:
+    return torch.empty(shape, dtype=dtype, device=META)

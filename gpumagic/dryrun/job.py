@@ -1,0 +1,71 @@
+"""What the child is asked, and what it answers."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from gpumagic.dryrun.cards import CardModel
+from gpumagic.record.census import Census
+from gpumagic.record.report import CellText
+from gpumagic.record.trace import SourceFile, Trace
+
+FUNCTION = "__simulated__"
+"""The name under which a function to simulate travels."""
+
+
+@dataclass(frozen=True)
+class Cell:
+    """`python` has the same lines as `text`, with magics turned into calls."""
+
+    text: CellText
+    python: str
+    number: int | None = None
+
+
+@dataclass(frozen=True)
+class Setting:
+    """What stays the same for every trial."""
+
+    cards: tuple[CardModel, ...]
+    context: int
+    cells: tuple[Cell, ...]
+    """The last is measured. Those before it only set the scene."""
+    variables: bytes
+    sources: dict[str, SourceFile]
+    bystanders: tuple[tuple[str, int, int], ...] = ()
+    """Name, card and bytes of what is on a real card and was not sent."""
+    preamble: str = ""
+
+
+@dataclass(frozen=True)
+class Remedy:
+    """Paths are below the outermost module of class `model`."""
+
+    kind: Literal["autocast", "recompute", "offload", "accumulate"]
+    model: str = ""
+    paths: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Trial:
+    seconds: float
+    steps_in_detail: float = 3
+    values: dict[str, int] = field(default_factory=dict)
+    """Variables that keep these values, whatever the cell assigns."""
+    remedy: Remedy | None = None
+    cut_loops_after: float | None = None
+    """Seconds. By default, half of the time allowed."""
+    spare: float = 0
+    """The part of each card to leave unused."""
+    explain: bool = True
+
+
+@dataclass(frozen=True)
+class Result:
+    trace: Trace | None
+    census: Census
+    notices: tuple[str, ...]
+    gaps: tuple[str, ...] = ()
+    is_complete: bool = True
+    obstacle: str | None = None
+    """Why the cell could not be simulated. There are no figures then."""
+    resident: int = 0

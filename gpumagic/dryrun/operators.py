@@ -1,0 +1,270 @@
+"""Run each operator on shapes alone, and give its results simulated memory."""
+
+import functools
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+import torch
+
+from gpumagic.dryrun import guesses
+from gpumagic.dryrun.tensor import (
+    CPU,
+    META,
+    Memory,
+    Simulated,
+    each_tensor,
+    memory_of,
+    meta_like,
+    native_device,
+    shown_device,
+    simulated,
+    tensors_in,
+    value_of,
+)
+from gpumagic.dryrun.world import HOST, world
+from gpumagic.internals import autograd, dispatch
+from gpumagic.internals.tensors import SIMULATED
+from gpumagic.record.units import KiB, MiB
+
+aten: Any = torch.ops.aten
+overrides: dict[Any, Callable[..., Any]] = {}
+"""Composite operators for which a card chooses other kernels than the CPU does."""
+
+_USES_BLAS = {aten.mm, aten.addmm, aten.bmm, aten.baddbmm, aten.mv, aten.addmv, aten.dot, aten._euclidean_dist}
+_MIXES_DEVICES = {
+    aten.copy_,
+    aten._to_copy,
+    aten.index,
+    aten.index_put_,
+    aten.index_put,
+    aten._index_put_impl_,
+    aten._foreach_copy_,
+}
+_ALIASES = {aten._unsafe_view, aten.set_, aten.unsafe_split, aten.lift_fresh}
+_NO_OVERFLOW = {aten._amp_foreach_non_finite_check_and_unscale_, aten._amp_update_scale_}
+_WELL_BEHAVED = {aten.isnan: False, aten.isinf: False}
+_ABSORBING = {aten.bitwise_or: True, aten.bitwise_and: False}
+_MOST_INPUTS_TO_COMPUTE = 1 << 23
+_shapes: dict[Any, Any] = {}
+
+
+class _Traits(NamedTuple):
+    writes: list[tuple[int, str]]
+    is_view: bool
+    depends_on_values: bool
+    is_composite: bool
+
+
+@functools.cache
+def _traits(operator: Any) -> _Traits:
+    tags = operator.tags
+    is_view = operator.is_view or torch.Tag.inplace_view in tags or operator.overloadpacket in _ALIASES
+    is_dynamic = torch.Tag.dynamic_output_shape in tags or torch.Tag.data_dependent_output in tags
+    return _Traits(dispatch.written_arguments(operator), is_view, is_dynamic, dispatch.is_composite(operator))
+
+
+class Mode(dispatch.Mode):  # type: ignore[misc]
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        """Or the first operator imports all of Dynamo."""
+        return False
+
+    def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if operator is dispatch.ASK_DEVICE:
+            return META if world.in_kernel else native_device(memory_of(args[0]).card)
+        if operator.namespace == "profiler":
+            return operator(*args, **(kwargs or {}))
+        call = _Call(operator, args, dict(kwargs or {}))
+        if call.traits.is_composite and call.simulated:  # Under inference_mode these arrive whole.
+            with self:
+                return overrides.get(operator, functools.partial(dispatch.decompose, operator))(*args, **call.kwargs)
+        tracer = sys.gettrace()
+        sys.settrace(None)  # No line of the user's runs in here, and tracing would double the time.
+        try:
+            return call.run()
+        finally:
+            sys.settrace(tracer)
+
+
+class _Call:
+    def __init__(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> None:
+        self.operator, self.packet, self.args, self.kwargs = operator, operator.overloadpacket, args, kwargs
+        self.traits = _traits(operator)
+        self.inputs = tensors_in((args, kwargs))
+        self.simulated = [each for each in self.inputs if isinstance(each, Simulated)]
+        self.is_known = all(memory_of(each).values is not None for each in self.simulated)
+        if kwargs.get("pin_memory"):
+            kwargs["pin_memory"] = False
+
+    def run(self) -> Any:
+        world.check_time()
+        if self.packet in _NO_OVERFLOW:
+            return self.args[0] if dispatch.has_results(self.operator) else None
+        card, traits = self._card(), self.traits
+        stays_real = card is None or (card == HOST and (traits.is_view or traits.writes or traits.depends_on_values))
+        if stays_real and not self.simulated:
+            return self.operator(*self.args, **self.kwargs)
+        world.in_kernel = True
+        try:
+            with dispatch.no_dispatch():
+                results = self._simulate(card)
+        finally:
+            world.in_kernel = False
+        if self.packet in _USES_BLAS and card not in (None, HOST):
+            use_blas(card or 0)
+        return results
+
+    def _card(self) -> int | None:
+        placed = (each for each in self.inputs if each.dim() or each.is_cuda)
+        cards = {memory_of(each).card if isinstance(each, Simulated) else HOST for each in placed if not each.is_meta}
+        if len(cards) > 1 and self.packet not in _MIXES_DEVICES and "foreach" not in self.packet.__name__:
+            found = " and ".join(str(shown_device(card)) for card in sorted(cards))
+            raise RuntimeError(
+                f"Expected all tensors to be on the same device, but found {found} ({self.packet.__name__})"
+            )
+        if self.kwargs.get("device") is not None:
+            return world.index_of(self.kwargs["device"])
+        return None if any(each.is_meta for each in self.inputs) else max(cards, default=HOST)
+
+    def _on(self, device: torch.device, convert: Callable[[Any], Any]) -> Any:
+        kwargs = {**self.kwargs, "device": device} if "device" in self.kwargs else self.kwargs
+        return self.operator(*each_tensor(convert, self.args), **each_tensor(convert, kwargs))
+
+    def _compute(self) -> Any:
+        return self._on(CPU, value_of)
+
+    def _simulate(self, card: int | None) -> Any:
+        values = None
+        if self.traits.depends_on_values and (self.packet is not aten.index or any(map(guesses.is_mask, self.args[1]))):
+            values = self._compute() if self.is_known else None
+            results = self._unknown_shapes() if values is None else each_tensor(meta_like, values)
+        else:
+            results = self._on(META, _as_meta) if self.traits.is_view else self._shapes()
+        if card is None:
+            return results
+        if self.traits.writes and (written := self._write()) is not None and isinstance(results, torch.Tensor):
+            return written
+        outputs = tensors_in(results)
+        if (
+            values is None
+            and not self.traits.is_view
+            and not self.traits.writes
+            and all(_is_small(each, card) for each in outputs)
+        ):
+            values = self._small_values(card, results)
+        if values is not None and card == HOST:
+            return values
+        results = each_tensor(lambda each: each if isinstance(each, Simulated) else simulated(each, card), results)
+        for output, value in zip(tensors_in(results), tensors_in(values), strict=False):
+            copy = torch.empty_strided(output.shape, output.stride(), dtype=output.dtype, device=CPU).copy_(value)
+            memory_of(output).values = copy.untyped_storage()
+        return results
+
+    def _unknown_shapes(self) -> Any:
+        if self.packet is aten.index and all(each is None or value_of(each) is not None for each in self.args[1]):
+            spread = (value_of(each).nonzero().unbind(1) if guesses.is_mask(each) else [each] for each in self.args[1])
+            return self.operator(
+                _as_meta(self.args[0]), each_tensor(_as_meta, [part for parts in spread for part in parts])
+            )
+        return guesses.guess(self.operator, each_tensor(_as_meta, self.args))
+
+    def _shapes(self) -> Any:
+        """Many meta kernels are slow Python, and a training loop asks the same questions at every step."""
+        writes = self.traits.writes
+        key = (self.operator, _describe(self.args), _describe(list(self.kwargs.items())), torch.get_default_dtype())
+        if key in _shapes:
+            return (
+                each_tensor(meta_like, _shapes[key])
+                if not writes
+                else self.args[0]
+                if dispatch.has_results(self.operator)
+                else None
+            )
+        try:
+            results = self._on(META, _as_meta)
+        except NotImplementedError:
+            if not self.is_known:
+                raise NotImplementedError(
+                    f"PyTorch cannot work out shapes for the operator `{self.operator}`"
+                ) from None
+            results = self._compute()
+        if writes:
+            if (
+                "out" not in self.kwargs
+                and self.inputs
+                and (results is None or results is self.args[0])
+                and self.packet is not aten.resize_
+            ):
+                _shapes[key] = None
+            return results
+        if self.packet is aten.convolution and any(map(_is_channels_last, self.args[:2])):
+            results = results.contiguous(memory_format=torch.channels_last)
+        if self.inputs:
+            _shapes[key] = each_tensor(meta_like, results)
+        return each_tensor(meta_like, results)  # A fresh storage of just the right size.
+
+    def _write(self) -> Any:
+        """The one tensor that was written, if there is just one."""
+        given = (
+            self.args[index] if index < len(self.args) else self.kwargs.get(name) for index, name in self.traits.writes
+        )
+        written = tensors_in(list(given))
+        pretend = [each for each in written if isinstance(each, Simulated)]
+        for tensor in pretend:
+            if (storage := tensor.untyped_storage()).nbytes() > memory_of(tensor).size:
+                setattr(storage, SIMULATED, Memory(memory_of(tensor).card, storage.nbytes()))
+                self.is_known = False
+        if not self.traits.is_view and self.is_known:
+            self._compute()
+        elif not self.traits.is_view:
+            for tensor in pretend:
+                memory_of(tensor).values = None
+        return written[0] if len(written) == 1 else None
+
+    def _small_values(self, card: int, results: Any) -> Any:
+        """Indices, masks and counters steer a program, so work them out where that is cheap."""
+        if self.is_known and (card == HOST or sum(each.numel() for each in self.inputs) < _MOST_INPUTS_TO_COMPUTE):
+            with suppress(NotImplementedError):
+                return self._compute()
+        answer = _WELL_BEHAVED.get(self.packet)
+        if self.packet in _ABSORBING:  # `unknown | True` is True, which lets `generate` stop at its length.
+            known = (
+                value for value in map(value_of, self.inputs) if value is not None and value.dtype == results.dtype
+            )
+            wanted = _ABSORBING[self.packet]
+            answer = (
+                wanted
+                if any(value.all() and value.dtype == torch.bool if wanted else not value.any() for value in known)
+                else None
+            )
+        return None if answer is None else torch.full(results.shape, answer, dtype=results.dtype, device=CPU)
+
+
+def use_blas(card: int) -> None:
+    """cuBLAS keeps a workspace for each thread and card, and backward has its own thread."""
+    key = (card, autograd.is_in_backward())
+    if key not in world.workspaces:
+        world.workspaces[key] = Memory(card, 32 * MiB if world.models[card].capability >= (9, 0) else 8_519_680)
+
+
+def _as_meta(tensor: Any) -> Any:
+    return tensor if isinstance(tensor, Simulated) else meta_like(tensor)
+
+
+def _describe(value: Any) -> Any:
+    if isinstance(value, torch.Tensor):
+        return value.shape, value.stride(), value.dtype
+    if isinstance(value, list | tuple):
+        return tuple(map(_describe, value))
+    return (type(value), value) if isinstance(value, int | str | torch.dtype | torch.memory_format) else type(value)
+
+
+def _is_channels_last(tensor: torch.Tensor) -> bool:
+    return tensor.dim() == 4 and not tensor.is_contiguous() and tensor.is_contiguous(memory_format=torch.channels_last)
+
+
+def _is_small(tensor: torch.Tensor, card: int) -> bool:
+    limits = (MiB, 16 * KiB) if tensor.is_floating_point() else (64 * MiB, 4 * MiB)
+    return tensor.numel() * tensor.element_size() <= limits[card != HOST]

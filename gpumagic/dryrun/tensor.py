@@ -1,0 +1,152 @@
+"""A tensor that is `meta:N` to C++ and `cuda:N` to Python. Large CPU tensors are simulated too, to save the RAM."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from gpumagic.dryrun.world import HOST, world
+from gpumagic.internals import dispatch
+from gpumagic.internals.tensors import SIMULATED
+
+META, CPU = torch.device("meta"), torch.device("cpu")
+
+
+class Memory:
+    """Lives on the storage's Python object, so it dies exactly when the storage does."""
+
+    __slots__ = ("card", "place", "size", "values")
+
+    def __init__(self, card: int, size: int) -> None:
+        self.card, self.size = card, size
+        self.values: torch.UntypedStorage | None = None
+        """The contents, for small tensors that were computed from known ones."""
+        self.place: tuple[str, int, int] | None = None
+        if card != HOST and size:
+            self.place = (f"cuda:{card}", world.cards[card].allocate(size)[0], size)
+
+    def __del__(self) -> None:
+        if self.place:
+            world.cards[self.card].free(self.place[1])
+
+
+def memory_of(tensor: Any) -> Memory:
+    memory: Memory = getattr(tensor.untyped_storage(), SIMULATED)
+    return memory
+
+
+def native_device(card: int | None) -> torch.device:
+    return CPU if card == HOST else META if card is None else torch.device("meta", card)
+
+
+def shown_device(card: int) -> torch.device:
+    return CPU if card == HOST else torch.device("cuda", card)
+
+
+class Simulated(torch.Tensor):
+    __torch_function__ = dispatch.NO_TORCH_FUNCTION
+    run_in_mode: Callable[..., Any]
+
+    @classmethod
+    def __torch_dispatch__(cls, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        """Reached only in a thread that the mode is not active in."""
+        if operator is dispatch.ASK_DEVICE:
+            return META if world.in_kernel else native_device(memory_of(args[0]).card)
+        return cls.run_in_mode(operator, *args, **(kwargs or {}))
+
+    @property
+    def device(self) -> torch.device:  # type: ignore[override]
+        return META if world.in_kernel else shown_device(memory_of(self).card)
+
+    @property
+    def is_cuda(self) -> bool:  # type: ignore[override]
+        return not world.in_kernel and memory_of(self).card != HOST
+
+    @property
+    def is_meta(self) -> bool:  # type: ignore[override]
+        return world.in_kernel
+
+    def get_device(self) -> int:
+        return memory_of(self).card
+
+    def data_ptr(self) -> int:
+        return (id(memory_of(self)) << 40) + int(self.storage_offset()) * self.element_size()
+
+    def record_stream(self, stream: Any) -> None:
+        pass
+
+    def tolist(self) -> Any:
+        return readable(self).tolist()
+
+    def numpy(self, *, force: bool = False) -> Any:
+        if self.is_cuda and not force:
+            raise TypeError(f"can't convert {self.device} device type tensor to numpy. Use Tensor.cpu() first.")
+        return readable(self).numpy()
+
+    def new_tensor(self, data: Any, dtype: Any = None, device: Any = None, **rest: Any) -> Any:  # type: ignore[override]
+        return torch.tensor(data, dtype=dtype or self.dtype, device=self.device if device is None else device, **rest)
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
+        return f"tensor(<simulated>, size={tuple(self.shape)}, device='{self.device}')"
+
+    def __format__(self, spec: str) -> str:
+        return format(self.item(), spec) if self.dim() == 0 else repr(self)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        twin = self.detach().clone().requires_grad_(self.requires_grad)
+        twin.__dict__.update(self.__dict__)
+        return twin
+
+
+def simulated(meta: torch.Tensor, card: int) -> Any:
+    """`card` matters only if the storage is new."""
+    storage = meta.untyped_storage()
+    if not hasattr(storage, SIMULATED):
+        setattr(storage, SIMULATED, Memory(card, storage.nbytes()))
+    return dispatch.make_subclass(Simulated, meta)
+
+
+def meta_like(tensor: torch.Tensor) -> torch.Tensor:
+    return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=META)
+
+
+@contextmanager
+def for_real() -> Iterator[None]:
+    with dispatch.no_dispatch(), dispatch.no_autocast():
+        yield
+
+
+def value_of(tensor: Any) -> Any:
+    """A real tensor with the contents, or None if they are not known. Call it inside `for_real`."""
+    if not isinstance(tensor, Simulated):
+        return tensor
+    values = memory_of(tensor).values
+    if values is None:
+        return None
+    return torch.empty(0, dtype=tensor.dtype, device=CPU).set_(
+        values, tensor.storage_offset(), tensor.shape, tensor.stride()
+    )
+
+
+def readable(tensor: torch.Tensor) -> Any:
+    with for_real():
+        if (value := value_of(tensor)) is None:
+            world.note("Guessed zeros for a tensor's contents")
+            return torch.zeros(1, dtype=tensor.dtype, device=CPU).as_strided(tensor.shape, [0] * tensor.dim())
+        return value
+
+
+def each_tensor(function: Callable[[Any], Any], value: Any) -> Any:
+    """For an operator's arguments and results, which nest only in plain containers."""
+    if isinstance(value, torch.Tensor):
+        return function(value)
+    if isinstance(value, list | tuple) and not isinstance(value, torch.Size):
+        return type(value)([each_tensor(function, item) for item in value])
+    return {key: each_tensor(function, item) for key, item in value.items()} if isinstance(value, dict) else value
+
+
+def tensors_in(value: Any) -> list[Any]:
+    found: list[Any] = []
+    each_tensor(found.append, value)
+    return found

@@ -1,0 +1,125 @@
+"""Send the user's objects to the child. Large tensors travel as shapes, and nothing here changes them."""
+
+import io
+import marshal
+import pickle
+import types
+from collections.abc import Iterable, Mapping
+from typing import Any, cast
+
+import cloudpickle
+import torch
+from torch import nn
+
+from gpumagic.control import stillness
+from gpumagic.dryrun.tensor import META, Memory, for_real, simulated
+from gpumagic.dryrun.world import HOST, world
+from gpumagic.internals import tensors
+from gpumagic.record.gaps import describe
+from gpumagic.record.units import MiB
+
+
+class Parcel:
+    """The pickled variables, with the files that their code is from and the card storages that they hold."""
+
+    def __init__(self, namespace: Mapping[str, Any], names: Iterable[str], shared_globals: Mapping[str, Any]) -> None:
+        chosen = {name: namespace[name] for name in names if name in namespace}
+        self.unsent: dict[str, str] = {}
+        try:
+            self._pack(chosen, shared_globals)
+        except Exception:
+            for name, value in chosen.items():
+                try:
+                    self._pack({name: value}, shared_globals)
+                except Exception as error:
+                    self.unsent[name] = describe(error)
+            self._pack({name: value for name, value in chosen.items() if name not in self.unsent}, shared_globals)
+
+    def _pack(self, variables: dict[str, Any], shared_globals: Mapping[str, Any]) -> None:
+        pickler = _Pickler(buffer := io.BytesIO())
+        # The cell and the functions from earlier cells must share one dictionary of globals there too.
+        theirs = pickler.globals_ref[id(shared_globals)] = {"__name__": "__main__"}
+        pickler.dump((theirs, variables))
+        self.data, self.files, self.places = buffer.getvalue(), pickler.files, {key[:2] for key in pickler.storages}
+
+
+def unpack(data: bytes) -> dict[str, Any]:
+    namespace, variables = pickle.loads(data)
+    namespace.update(variables)
+    return cast("dict[str, Any]", namespace)
+
+
+class _Storage:
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self._storage, self._is_float = tensor.untyped_storage(), tensor.is_floating_point()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        storage, contents = self._storage, None
+        if 0 < storage.nbytes() <= (MiB if self._is_float else 64 * MiB):
+            contents = bytearray(storage.nbytes())
+            torch.frombuffer(contents, dtype=torch.uint8).untyped_storage().copy_(storage)
+        return _rebuild_storage, (
+            storage.nbytes(),
+            HOST if storage.device.type == "cpu" else storage.device.index or 0,
+            contents,
+        )
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file)
+        self.files: set[str] = set()
+        self.storages: dict[tuple[str, int, int], _Storage] = {}
+
+    def reducer_override(self, value: Any) -> Any:
+        kind = type(value)
+        if kind is types.CodeType:  # cloudpickle would erase the file's name.
+            self.files.add(value.co_filename)
+            return marshal.loads, (marshal.dumps(value),)
+        if issubclass(kind, torch.optim.Optimizer):  # Its own state drops every attribute but three.
+            return object.__new__, (kind,), {name: each for name, each in vars(value).items() if name != "step"}
+        if issubclass(kind, nn.Module) and "_orig_mod" in vars(value).get("_modules", ()):
+            return _same, (value._orig_mod,)
+        if issubclass(kind, nn.Module) and nn.utils.parametrize.is_parametrized(value):  # It refuses to be pickled.
+            return object.__new__, (kind,), vars(value)
+        if reduced := stillness.reduce_hold(value):
+            return reduced
+        if tensors.is_tensor(value) and not nn.parameter.is_lazy(value) and not value.is_meta:
+            return self._tensor(value)
+        return super().reducer_override(value)
+
+    def _tensor(self, tensor: Any) -> tuple[Any, ...]:
+        if tensor.layout != torch.strided or type(tensor) not in (torch.Tensor, nn.Parameter):
+            raise TypeError(f"a {type(tensor).__name__} with layout {tensor.layout} cannot be simulated")
+        key = tensors.locate(tensor.untyped_storage()) or (str(tensor.device), id(tensor), 0)
+        geometry = (tensor.dtype, tensor.storage_offset(), tuple(tensor.shape), tensor.stride())
+        facts = (tensor.requires_grad, isinstance(tensor, nn.Parameter), tensors.gradient(tensor), dict(vars(tensor)))
+        return _rebuild_tensor, (self.storages.setdefault(key, _Storage(tensor)), geometry, *facts)
+
+
+def _same(value: object) -> object:
+    return value
+
+
+def _rebuild_storage(size: int, card: int, contents: bytearray | None) -> torch.UntypedStorage:
+    with for_real():
+        values = None if contents is None else torch.frombuffer(contents, dtype=torch.uint8).clone().untyped_storage()
+        if card == HOST and (values is not None or not size):
+            return values or torch.UntypedStorage(0)
+        storage = torch.empty(size, dtype=torch.uint8, device=META).untyped_storage()
+    memory = Memory(card if card == HOST else world.card_of(card), size)
+    memory.values = values
+    setattr(storage, tensors.SIMULATED, memory)
+    return storage
+
+
+def _rebuild_tensor(
+    storage: Any, geometry: Any, requires_grad: bool, is_parameter: bool, gradient: Any, attributes: dict[str, Any]
+) -> Any:
+    with for_real():
+        tensor = torch.empty(0, dtype=geometry[0], device=storage.device).set_(storage, *geometry[1:])
+        tensor = simulated(tensor, 0) if storage.device.type == "meta" else tensor
+    tensor = nn.Parameter(tensor, requires_grad) if is_parameter else tensor.requires_grad_(requires_grad)
+    tensor.grad = gradient
+    vars(tensor).update(attributes)
+    return tensor

@@ -1,0 +1,162 @@
+"""Run one trial. It uses up the process."""
+
+import asyncio
+import dataclasses
+import inspect
+import linecache
+import time
+from pathlib import Path, PureWindowsPath
+from typing import Any
+
+import psutil
+import torch
+
+from gpumagic.capture import failure
+from gpumagic.capture.budget import Budget
+from gpumagic.capture.code import MeasuredCode, read_file
+from gpumagic.capture.recording import Recording
+from gpumagic.dryrun import cuda_api, guards, kernels, loops, parallel, placement, recurrent, remedies, transfer
+from gpumagic.dryrun.allocator import Allocator
+from gpumagic.dryrun.job import Cell, Result, Setting, Trial
+from gpumagic.dryrun.meter import SimulatedMeter, live_blocks
+from gpumagic.dryrun.operators import Mode
+from gpumagic.dryrun.tensor import Simulated
+from gpumagic.dryrun.world import OutOfTime, world
+from gpumagic.internals import cpython
+from gpumagic.internals.patches import replace
+from gpumagic.record.census import Census
+from gpumagic.record.gaps import Gaps, describe
+from gpumagic.record.trace import SourceFile
+from gpumagic.record.units import listing
+from gpumagic.retention import roots
+from gpumagic.retention.census import take_census
+
+_MOST_NOTES = 30
+
+
+def run(setting: Setting, trial: Trial, scratch: Path) -> Result:
+    gaps, cell = Gaps(), setting.cells[-1]
+    meter = SimulatedMeter(gaps)
+    _build_world(setting, trial, scratch, meter)
+    try:
+        namespace = _set_the_scene(setting, trial)
+    except (Exception, OutOfTime) as error:
+        return _obstacle(error, "while bringing in what the cell needs")
+    code = MeasuredCode(cell.text, 0, cell.number, lambda file: setting.sources.get(file) or read_file(file))
+    recording = Recording(code, Budget(trial.steps_in_detail), [meter], gaps)
+    recording.start()
+    stopped = _execute(cell, namespace, trial)
+    failed = None if isinstance(stopped, OutOfTime) else stopped
+    world.deadline = float("inf")
+    with cpython.collector_paused():
+        recording.stop(failed)
+        refusal = failure.refusal_in(failed)
+        if failed and not (refusal and refusal.device != "cpu") and not failure.is_refused_flag(failed):
+            return _obstacle(failed, "")
+        census = Census()
+        with gaps.guard("who holds the memory"):
+            found = [*roots.of_error(failed, None), *roots.variables(namespace)]
+            census = take_census(found, live_blocks(), 0, recording.steps.optimized) if trial.explain else census
+        trace = recording.trace(census.modules, census.storages)
+    is_complete = world.is_complete and (failed is None or refusal is not None)
+    return Result(
+        trace, _cards_only(census), _notices(), tuple(gaps), is_complete, None, psutil.Process().memory_info().rss
+    )
+
+
+def _build_world(setting: Setting, trial: Trial, scratch: Path, meter: SimulatedMeter) -> None:
+    world.models = setting.cards
+    rooms = (int(card.capacity * (1 - trial.spare)) - setting.context for card in setting.cards)
+    world.cards = [Allocator(index, room) for index, room in enumerate(rooms)]
+    world.deadline = time.monotonic() + trial.seconds
+    world.cut_loops_at = time.monotonic() + (
+        trial.seconds / 2 if trial.cut_loops_after is None else trial.cut_loops_after
+    )
+    sources = setting.sources | {
+        cell.text.file: SourceFile(cell.number, cell.text.lines) for cell in setting.cells if cell.text.first == 1
+    }
+    for file, source in sources.items():
+        linecache.cache[file] = (0, None, [f"{line}\n" for line in source.lines], file)
+
+    def name_place(file: str, line: int) -> str:
+        number = sources[file].cell if file in sources else None
+        where = f" of {PureWindowsPath(file).name}" if number is None else f" of cell {number}"
+        return f"line {line}{'' if file == setting.cells[-1].text.file else where}"
+
+    world.name_place = name_place
+    mode = Mode()
+
+    def run_in_mode(function: Any, *args: Any, **kwargs: Any) -> Any:
+        with mode:
+            return function(*args, **kwargs)
+
+    def ignore_compile(model: Any = None, **_: Any) -> Any:
+        world.note("Ran without `torch.compile`, which usually saves some memory")
+        return (lambda function: function) if model is None else model
+
+    Simulated.run_in_mode = staticmethod(run_in_mode)
+    cuda_api.install(meter.before_reset)
+    for part in (placement, kernels, recurrent, parallel, loops):
+        part.install()
+    replace(torch, compile=ignore_compile)
+    torch.distributions.Distribution.set_default_validate_args(False)
+    guards.install(scratch)
+    mode.__enter__()
+
+
+def _set_the_scene(setting: Setting, trial: Trial) -> dict[str, Any]:
+    namespace = transfer.unpack(setting.variables)
+    for name, card, size in setting.bystanders:
+        namespace.setdefault(name, []).append(torch.empty(size, dtype=torch.uint8, device=card))
+    namespace |= {loops.LOOP: loops.Loop, **trial.values}
+    exec(setting.preamble, {"namespace": namespace, "note": world.note})
+    if trial.remedy:
+        remedies.install(trial.remedy)
+    for earlier in setting.cells[:-1]:
+        if error := _execute(earlier, namespace, trial):
+            raise error
+    return namespace
+
+
+def _execute(cell: Cell, namespace: dict[str, Any], trial: Trial) -> BaseException | None:
+    try:
+        # A function's call has no lines of its own in the measured text.
+        filename = cell.text.file if cell.text.first == 1 and "\n" in cell.python else "<call>"
+        started = eval(loops.compile_cell(cell.python, filename, trial.values), namespace)
+        if inspect.iscoroutine(started):
+            asyncio.run(started)
+    except BaseException as error:
+        return error
+    return None
+
+
+def _obstacle(error: BaseException, when: str) -> Result:
+    frames = [
+        (frame.f_code.co_filename, line, frame.f_globals.get("__name__", ""))
+        for frame, line in cpython.frames_of(error)
+    ]
+    users = [world.name_place(file, line) for file, line, _ in frames if cpython.is_user_file(file)]
+    libraries = [name.partition(".")[0] for file, _, name in frames if not cpython.is_user_file(file)]
+    library = next(
+        (name for name in libraries[::-1] if name not in ("gpumagic", "torch", "__main__", "contextlib")), None
+    )
+    where = ", ".join(filter(None, [when, f"at {users[-1]}" if users else "", library and f"in `{library}`"]))
+    cause = "it ran out of time" if isinstance(error, OutOfTime) else describe(error)
+    return Result(None, Census(), _notices(), obstacle=f"The simulation stopped {where}: {cause}".replace(" :", ":"))
+
+
+def _cards_only(census: Census) -> Census:
+    """The few real tensors in the child say nothing about the user's host memory."""
+    storages = [each._replace(size=0) if each.device == "cpu" else each for each in census.storages]
+    return dataclasses.replace(census, storages=storages)
+
+
+def _notices() -> tuple[str, ...]:
+    notes = []
+    for what, places in world.notes.items():
+        where = [f"{place}{f' ({times:,} times)' * (times > 1)}" for place, times in places.items() if place]
+        notes.append(f"{what}{': ' * bool(where)}{listing(where, 12)}.")
+    return (
+        *notes[:_MOST_NOTES],
+        *([f"And {len(notes) - _MOST_NOTES:,} more of these."] if notes[_MOST_NOTES:] else []),
+    )

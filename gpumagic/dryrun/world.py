@@ -1,0 +1,71 @@
+"""The child's simulated machine, and what it has had to assume."""
+
+import math
+import sys
+import time
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from gpumagic.dryrun.allocator import Allocator
+from gpumagic.dryrun.cards import CardModel
+from gpumagic.internals import cpython
+
+HOST = -1
+
+
+class OutOfTime(BaseException):
+    """Not an Exception, so that the user's `except` does not swallow it."""
+
+
+class World:
+    def __init__(self) -> None:
+        self.models: tuple[CardModel, ...] = ()
+        self.cards: list[Allocator] = []
+        self.current = 0
+        self.in_kernel = False
+        """While a meta kernel runs, simulated tensors say that they are meta tensors."""
+        self.workspaces: dict[tuple[int, bool], object] = {}
+        self.deadline = self.cut_loops_at = math.inf
+        self.is_complete = True
+        self.notes: dict[str, Counter[str]] = {}
+        self.name_place: Callable[[str, int], str] = lambda file, line: f"line {line}"
+
+    def note(self, what: str) -> None:
+        """Record an assumption, with the user's line that led to it."""
+        frames = cpython.stack(sys._getframe())
+        frame = next((each for each in frames if cpython.is_user_file(each.f_code.co_filename)), None)
+        self.notes.setdefault(what, Counter())[
+            self.name_place(frame.f_code.co_filename, frame.f_lineno) if frame else ""
+        ] += 1
+
+    def check_time(self) -> None:
+        if time.monotonic() > self.deadline:
+            self.deadline, self.is_complete = math.inf, False
+            self.note("Stopped at the time limit, which `--time-limit` raises")
+            raise OutOfTime
+
+    def index_of(self, device: Any) -> int | None:
+        """A card's number or HOST, from any way of writing a device. None for the user's own meta device."""
+        device = torch.device("cuda", device) if isinstance(device, int) else torch.device(device)
+        if device.type == "cpu":
+            return HOST
+        if device.type == "meta":
+            return None if device.index is None else int(device.index)
+        if device.type != "cuda":
+            raise NotImplementedError(f"only CUDA cards can be simulated, not {device.type}")
+        index = self.current if device.index is None else device.index
+        if index >= len(self.cards):
+            raise RuntimeError(
+                f"there is no cuda:{index} among the {len(self.cards)} simulated. Give `--on` more cards"
+            )
+        return index
+
+    def card_of(self, device: Any = None) -> int:
+        index = None if device is None else self.index_of(device)
+        return self.current if index is None or index == HOST else index
+
+
+world = World()

@@ -1,0 +1,89 @@
+"""The dispatcher, for a tensor subclass that pretends to be on a card. Only the simulation's child uses this."""
+
+import functools
+import re
+import sys
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.utils import _device, _foreach_utils, _python_dispatch
+
+_C: Any = torch._C
+_KEYS = _C.DispatchKey
+
+Mode: Any = _python_dispatch.TorchDispatchMode
+NO_TORCH_FUNCTION: Any = _C._disabled_torch_function_impl
+ASK_DEVICE: Any = torch.ops.prim.device.default
+no_dispatch: Any = _C._DisableTorchDispatch
+flatten: Any = torch._utils._flatten_dense_tensors
+unflatten: Any = torch._utils._unflatten_dense_tensors
+in_buckets: Any = torch._utils._take_tensors
+
+
+def no_autocast() -> Any:
+    return _C._ExcludeDispatchKeyGuard(_C.DispatchKeySet(_KEYS.AutocastCUDA))
+
+
+def enable_autocast_kernels() -> None:
+    """A meta tensor does not carry the key, so the thread must."""
+    _C._dispatch_tls_set_dispatch_key_included(_KEYS.AutocastCUDA, True)
+
+
+def is_mode_active() -> bool:
+    return bool(_C._len_torch_dispatch_stack())
+
+
+def make_subclass(kind: type, tensor: torch.Tensor) -> Any:
+    """With `dispatch_device`, C++ asks Python which device the tensor is on."""
+    return _C.TensorBase._make_subclass(kind, tensor, False, dispatch_device=True)
+
+
+def swap_contents(one: torch.Tensor, other: torch.Tensor) -> None:
+    _C._swap_tensor_impl(one, other)
+
+
+def written_arguments(operator: Any) -> list[tuple[int, str]]:
+    arguments = enumerate(operator._schema.arguments)
+    return [(index, each.name) for index, each in arguments if each.alias_info and each.alias_info.is_write]
+
+
+def argument_names(operator: Any) -> list[str]:
+    return [each.name for each in operator._schema.arguments]
+
+
+def has_results(operator: Any) -> bool:
+    return bool(operator._schema.returns)
+
+
+def is_composite(operator: Any) -> bool:
+    has = functools.partial(_C._dispatch_has_kernel_for_dispatch_key, operator.name())
+    return bool(has("CompositeImplicitAutograd") and not has("CPU"))
+
+
+def decompose(operator: Any, *args: Any, **kwargs: Any) -> Any:
+    return operator._op_dk(_KEYS.CompositeImplicitAutograd, *args, **kwargs)
+
+
+def autocast_operators(policy: str) -> list[Any]:
+    """Python has no list of them, but the header that PyTorch ships does."""
+    header = (Path(torch.__file__).parent / "include/ATen/autocast_mode.h").read_text().replace("\\\n", " ")
+    listed = re.findall(rf"#define AT_FORALL_{policy}\(_\)(.*)", header)[0]
+    names = re.findall(r"\s_\((\w+)(?:, (\w+))?\)", listed)
+    return [getattr(getattr(torch.ops.aten, name), overload or "default") for name, overload in names]
+
+
+def treat_as_plain(kind: type) -> None:
+    """Optimizers take their multi-tensor path only for listed classes. Literals start on the CPU."""
+    optimizers = sys.modules["torch.optim.optimizer"]
+
+    _foreach_utils._foreach_supported_types.append(kind)  # type: ignore[arg-type]
+    vars(optimizers)["_foreach_supported_types"].append(kind)
+    _C._set_only_lift_cpu_tensors(True)
+    _device._device_constructors()  # Cached now, so that it lists the factories before they are wrapped.
+
+
+def default_device() -> torch.device | None:
+    """The device of an enclosing `with torch.device(...)`, or of `set_default_device`."""
+    modes = (_C._get_function_stack_at(index) for index in reversed(range(_C._len_torch_function_stack())))
+    return next((mode.device for mode in modes if isinstance(mode, _device.DeviceContext)), None)

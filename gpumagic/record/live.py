@@ -1,0 +1,28 @@
+"""What the live view and the line under each cell show."""
+
+from dataclasses import dataclass
+
+from gpumagic.record.report import Card
+
+
+@dataclass(frozen=True)
+class Dial:
+    """The host is described as a card with no tensors, cache or context."""
+
+    name: str
+    card: Card
+    utilisation: int | None
+
+
+@dataclass(frozen=True)
+class Movement:
+    device: str
+    change: int
+    peak: int | None
+
+
+@dataclass(frozen=True)
+class CellMovement:
+    number: int | None
+    first_line: str
+    movements: tuple[Movement, ...]

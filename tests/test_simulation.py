@@ -1,0 +1,211 @@
+import json
+import os
+import signal
+import threading
+import time
+
+import psutil
+import pytest
+import torch
+
+from gpumagic.dryrun.cards import parse_cards
+from tests.casebook import cases
+from tests.notebook import FOUR_PARTS, MiB, findings
+
+GiB = 2**30
+slow = pytest.mark.slow
+TRAIN = """
+optimizer = torch.optim.Adam(model.parameters())
+scaler = torch.amp.GradScaler()
+for x, in torch.utils.data.DataLoader(torch.utils.data.TensorDataset(torch.ones(4 * batch, 16)), batch, num_workers=1):
+    optimizer.zero_grad()
+    with torch.autocast("cuda"):
+        loss = model(x.cuda()).mean()
+    scaler.scale(loss).backward()
+    scaler.step(optimizer)
+    scaler.update()
+"""
+
+
+@pytest.mark.parametrize(
+    ("text", "sizes"),
+    [
+        ("24GiB", [24]),
+        ("16gb", [14.9]),
+        ("2x11GiB", [11, 11]),
+        ("t4, A10", [14.6, 22]),
+        ("2XGtx1080ti", [10.9, 10.9]),
+        ("a100-80GB", [79.1]),
+    ],
+)
+def test_cards(text, sizes):
+    assert [card.capacity / GiB for card in parse_cards(text)] == pytest.approx(sizes, abs=0.06)
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        ("--on Z9000", "T4, RTX2080Ti"),
+        ("--on 0xT4", "from 1 to 16"),
+        ("--on 24", "not a known card"),
+        ("--on T4 --context lots", "size such as 300MiB"),
+        ("--on 100MiB", "would fill"),
+        ("--on T4 --time-limit 0", "above 0"),
+        ("--on T4 --after nothing", "not a report simulated"),
+        ("--context 1GiB", "Add `--on`"),
+        ("--on T4", "Cannot send `lock`"),
+    ],
+)
+def test_a_bad_line_is_refused(nb, flags, words):
+    nb.run("import threading\nlock = threading.Lock()")
+    assert words in nb.refusal(f"%%gpumem {flags}\nran = lock" if "lock" in words else f"%%gpumem {flags}\nran = 1")
+    assert "ran" not in nb.ns
+
+
+@slow
+@pytest.mark.cards("11GiB,11GiB")
+def test_a_prediction_matches_the_real_allocator_and_changes_nothing(nb):
+    nb.run(
+        FOUR_PARTS
+        + "batch = 4096\nmodel = nn.DataParallel(Net(2048)).cuda()\nunmentioned = torch.empty(2**24, device='cuda:1')"
+    )
+    nb.run("%freeze -q model.a\n%recompute -q model.b")
+    before = [torch.cuda.memory_allocated(card) for card in range(2)]
+    predicted = nb.measure(TRAIN, "--on 2x11GiB --context 300MiB")
+    assert [torch.cuda.memory_allocated(card) for card in range(2)] == before
+    assert "optimizer" not in nb.ns
+    real = nb.measure(TRAIN)
+    assert (predicted["simulated"], predicted["steps"]) == (True, 4)
+    for card in ("cuda:0", "cuda:1"):
+        assert predicted["devices"][card]["peak"] == pytest.approx(real["devices"][card]["peak"], rel=0.02)
+    assert ("unmentioned", 64 * MiB) in [(each["path"], each["bytes"]) for each in predicted["holders"]]
+
+
+@slow
+@pytest.mark.parametrize("case", [case.param() for case in cases("scenarios") if "foreign" not in case.header])
+def test_a_scenario_has_the_same_verdict_step_and_line(nb, case):
+    def verdict(report):
+        return [(each["code"], each["device"], each["step"], each["line"]) for each in report["findings"][:1]]
+
+    (setup, cell), flags = case.of("faulty"), f"--on {case.header['cards']} --context 300MiB"
+    nb.run(f"%%gpumem -q -v setup {flags}\n{setup}")
+    predicted = nb.measure(cell, f"{flags} --after setup")
+    nb.run(setup)
+    assert verdict(predicted) == verdict(nb.measure(cell, raises=case.header.get("raises"))) != []
+
+
+@slow
+def test_every_way_to_reach_a_card(nb):
+    torch.save({"w": torch.ones(2**18)}, "weights.pt")
+    code = """
+    assert torch.cuda.is_available() and torch.cuda.device_count() == 2 and torch.cuda.get_device_name(1) == "A10"
+    n = 2**18
+    numbered = torch.ones(n, device=1)
+    legacy = torch.cuda.FloatTensor(n), torch.ones(n).type(torch.cuda.FloatTensor)
+    random = torch.randn(n, device="cuda", generator=torch.Generator("cuda").manual_seed(1))
+    loaded = torch.load("weights.pt", map_location="cuda:1")
+    with torch.cuda.device(1):
+        current = torch.ones(n).pin_memory().cuda(non_blocking=True)
+    %offload -q --undo
+    torch.set_default_device("cuda")
+    default = torch.ones(n), torch.tensor([1.0] * n)
+    assert torch.cuda.memory_allocated(1) == 3 * 2**20 and int(torch.arange(5).sum()) == 10
+    """
+    report = nb.measure(code, "--on T4,A10")
+    assert [device["peak"] // MiB for device in report["devices"].values()] == [5, 3]
+    assert repr(nb.ns["measured"]).startswith("Predicted to fit")
+
+
+@slow
+def test_real_files_are_safe_and_guesses_are_listed(nb, tmp_path):
+    for name in "abcde":
+        (tmp_path / name).write_text("real")
+    code = """
+    import os, pathlib, shutil, importlib.util
+    x = torch.ones(2**20, device="cuda")
+    torch.save(x, "a")
+    with open("b", "w") as file: file.write(str(x.sum().item()))
+    assert open("b").read() != "real"
+    pathlib.Path("c").unlink(); os.replace("d", "a"); shutil.rmtree("."); os.makedirs("new/deep")
+    !rm e
+    if importlib.util.find_spec("safetensors"):
+        from safetensors.torch import save_file
+        save_file({"x": x}, "e")
+    """
+    notices = " ".join(nb.measure(code, "--on T4")["notices"])
+    assert {path.name: path.read_text() for path in tmp_path.iterdir() if path.name[0] != "."} == dict.fromkeys(
+        "abcde", "real"
+    )
+    assert all(
+        words in notices
+        for words in ("`torch.save` to `a`: line 4", "Guessed a number: line 5", "`unlink` of `c`", "shell command")
+    )
+
+
+@slow
+def test_a_cut_loop_only_fits_so_far_and_what_follows_it_is_seen(nb):
+    code = """
+    w = torch.ones(8, device="cuda", requires_grad=True)
+    for step in range(10**9):
+        w.exp().exp().exp().sum().backward()
+    late = torch.empty(2**20, device="cuda")
+    """
+    report = nb.measure(code, "--on T4 --time-limit 3")
+    assert report["devices"]["cuda:0"]["peak_line"] == 5
+    assert "fits so far" in repr(nb.ns["measured"])
+    assert "Cut a loop short" in " ".join(report["notices"])
+
+
+@slow
+def test_what_cannot_be_simulated_gives_no_number(nb):
+    report = nb.measure("x = torch.rand(2**20, device='cuda')\ntorch.bincount(x.long())", "--on T4", gaps=True)
+    assert not report["devices"]
+    assert "at line 3" in report["gaps"][0] and "bincount" in report["gaps"][0]
+    assert repr(nb.ns["measured"]).startswith("No prediction")
+
+
+@slow
+def test_an_interrupt_stops_it_and_leaves_no_process(nb):
+    threading.Timer(1, os.kill, (os.getpid(), signal.SIGINT)).start()
+    assert isinstance(nb.attempt("%%gpumem --on T4\nwhile True: pass").error_in_exec, KeyboardInterrupt)
+    time.sleep(0.1)
+    assert not psutil.Process().children(recursive=True)
+
+
+@slow
+def test_the_python_form_predicts_an_error_without_raising(nb):
+    nb.run(
+        "table = torch.ones(2**20)\ndef work():\n    kept = table.cuda()\n    return torch.empty(2**33, device='cuda')"
+    )
+    report = json.loads(json.dumps(nb.value("gpumagic.simulate(work, on='T4').to_dict()")))
+    (finding,) = findings(report, "out-of-memory")
+    assert (finding["line"], finding["bytes"], finding["holder"]) == (4, 32 * GiB, "kept (in work)")
+    fit = nb.value("gpumagic.largest_batch(lambda n: torch.empty(n, 2**20, device='cuda'), on='1GiB', context=0)")
+    assert 0.94 * 256 <= fit.largest <= 256
+
+
+@slow
+@pytest.mark.cards("1GiB")
+def test_the_batch_found_runs_and_a_tenth_more_does_not(nb):
+    nb.run("""
+    def block():
+        return nn.Sequential(nn.Linear(256, 1024), nn.GELU(), nn.Linear(1024, 256))
+    model = nn.Sequential(nn.Sequential(*[block() for _ in range(6)]), nn.Linear(256, 1))
+    """)
+    cell = (
+        "n = 64\nmodel.cuda()\nfor step in range(2):\n    model(torch.empty(n, 16, 256, "
+        "device='cuda')).sum().backward()"
+    )
+    nb.run(f"%%gpufit n -v fit --context 300MiB\n{cell}")
+    fit = nb.ns["fit"]
+    options = {option.line.partition(" ")[0]: option for option in fit.options}
+    assert options["%recompute"].largest > 2 * fit.largest
+    assert options["model.forward"].peak < options[""].peak > options["n"].peak
+    assert "%offload" in options and "%recompute model[0].*" in nb.shown[-1]["text/html"]
+    nb.measure(cell.replace("64", str(fit.largest)))
+    nb.measure(cell.replace("64", str(fit.largest * 11 // 10)), raises="OutOfMemoryError")
+
+
+def test_gpufit_needs_a_number_and_a_card(nb):
+    assert "whole number" in nb.refusal("%%gpufit nothing --on T4\npass")
+    assert "no card to go by" in nb.refusal("%%gpufit n\nn = 1")

@@ -1,0 +1,78 @@
+"""`%gpuwatch` and `--vs`."""
+
+import threading
+import time
+
+import pytest
+import torch
+
+from tests.notebook import MLP
+
+
+def eventually(condition):
+    deadline = time.monotonic() + 20
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+
+
+def is_watching():
+    return any(thread.name == "gpumagic-watch" for thread in threading.enumerate())
+
+
+@pytest.mark.parametrize("ending", ["panel.children[2].children[2].click()", "%unload_ext gpumagic"])
+def test_without_a_card_it_shows_the_host_and_its_thread_ends_with_it(nb, ending):
+    assert nb.text("%gpuwatch\n%gpuwatch -v panel").startswith("cpu this process")
+    assert is_watching()
+    nb.run(ending)
+    assert not is_watching()
+
+
+@pytest.mark.cards("4GiB,4GiB", foreign="0,1GiB")
+def test_the_panel_follows_the_cards_makes_no_context_pauses_and_frees(nb):
+    assert "other processes 1.0 GiB" in nb.text("%gpuwatch -v panel")
+    assert not torch.cuda.is_initialized()
+    panel = nb.ns["panel"]
+    pause, free, _ = panel.children[2].children
+    nb.run("torch.empty(2**26, device='cuda')")
+    eventually(lambda: "tensors <b>256 MiB" in panel.as_html())
+    assert "3999001" in panel.as_html()
+    assert not torch._C._cuda_hasPrimaryContext(1)
+    pause.click()
+    free.click()
+    assert "Freed 256 MiB on cuda:0" in panel.children[3].value
+    pause.click()
+    eventually(lambda: "tensors <b>256 MiB" not in panel.as_html())
+
+
+@pytest.mark.cards
+def test_a_line_under_each_cell_that_moves_memory(nb):
+    nb.run("%gpuwatch --cells on")
+    assert "cuda:0 +4.0 MiB, peak 4.0 MiB" in nb.text("a = torch.ones(2**20, device='cuda')")
+    nb.text("torch.empty(2**24, device='cuda')\ntorch.cuda.reset_peak_memory_stats()\nb = a.repeat(2)")
+    assert "cuda:0 +8.0 MiB, peak 68.0 MiB" in nb.text()
+    nb.shown.clear()
+    nb.run("c = 1")
+    assert not nb.shown
+    listed = nb.text("%gpuwatch --cells")
+    assert listed.index("+8.0 MiB") < listed.index("a = torch.ones")
+    nb.run("%gpuwatch --cells off")
+    nb.shown.clear()
+    nb.run("del a")
+    assert not nb.shown
+
+
+@pytest.mark.parametrize("earlier", ["before", "before.json"])
+def test_vs_shows_what_a_change_bought(nb, device, earlier):
+    nb.run(MLP + "train_step()")
+    nb.run("%%gpumem -q -v before --save before.json\nkept = [model(get_batch(2048)[0]) for _ in range(4)]")
+    nb.run("del kept\n%freeze -q model[:4]")
+    nb.run(f"%%gpumem --vs {earlier}\nkept = model(get_batch(2048)[0])")
+    shown = " ".join(nb.shown[0]["text/plain"].split())
+    assert f"Against `{earlier}`: the peak on {device} went from" in shown
+    assert all(words in shown for words in ("activations", "model[1] 16.0 MiB", "Gone: graph-retained (kept)"))
+    assert "Gone" in nb.shown[0]["text/html"]
+
+
+def test_vs_needs_a_report(nb):
+    assert "neither a stored report nor a file" in nb.refusal("%%gpumem --vs DEVICE\nran = 1")
