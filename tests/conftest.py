@@ -38,7 +38,7 @@ def pytest_collection_finish():
 @pytest.fixture(autouse=True)
 def _cards(request, monkeypatch):
     marker = request.node.get_closest_marker("cards")
-    found = machine.card_settings(*marker.args, **marker.kwargs) if marker else {"CUDA_VISIBLE_DEVICES": ""}
+    found = machine.card_settings(*marker.args, **marker.kwargs) if marker else machine.NO_CARDS
     if isinstance(found, str):
         pytest.skip(found)
     for name, value in found.items():

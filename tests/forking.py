@@ -10,7 +10,7 @@ import traceback
 import pytest
 from _pytest.runner import runtestprotocol
 
-SECONDS, SLOW_SECONDS = 60, 600
+SECONDS, SLOW_SECONDS = 60, 240
 
 
 @pytest.hookimpl(tryfirst=True)

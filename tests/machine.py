@@ -11,6 +11,7 @@ from pathlib import Path
 
 STUBGPU = Path(__file__).parent / "stubgpu/stubgpu"
 ROOT = Path(__file__).parents[1]
+NO_CARDS = {"CUDA_VISIBLE_DEVICES": "", "STUBGPU_NVML": "absent"}
 _UNITS = {"": 1, "MiB": 2**20, "GiB": 2**30}
 
 

@@ -42,7 +42,7 @@ def test_gather_returns_every_rank_and_buckets_count_as_gradients(nb):
         nb.run(f"{WIDE}{DDP}optimizer = torch.optim.SGD(model.parameters())\nkept = []")
         for _ in range(2):  # Before and after the reducer rebuilds its buckets.
             report = nb.measure(TRAIN + "\n    kept.append(model.module(torch.ones(64, 512)))")
-            assert report["devices"]["cpu"]["at_peak"]["gradients"] >= 7 * MiB
+            assert report["devices"]["cpu"]["fullest_seen"]["parts"]["gradients"] >= 7 * MiB
             assert ("model.reducer", 4 * MiB) in [(each["path"], each["bytes"]) for each in report["holders"]]
         ranks = nb.value("gpumagic.gather(measured)")
         assert ranks[rank].to_dict() == report

@@ -20,7 +20,7 @@ class Difference(NamedTuple):
     def change(self) -> str:
         if self.before is None or self.after is None:
             return "unknown"
-        share = f" ({self.after / self.before - 1:+.0%})" if self.before else ""
+        share = f" ({self.after / self.before - 1:+.0%})" if self.after < 10 * self.before else ""
         return signed(self.after - self.before) + share if self.after != self.before else "no change"
 
 

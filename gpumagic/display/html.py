@@ -1,6 +1,7 @@
 """Reports as script-free HTML. Autoescaping keeps the user's source and names as text."""
 
 import functools
+import re
 from typing import Any
 
 import jinja2
@@ -13,8 +14,9 @@ from gpumagic.record.units import amount, plural, size
 
 
 def with_code(prose: str) -> Markup:
-    """What is between backticks becomes code."""
+    """What is between backticks becomes code, and a size stays on one line."""
     pieces = prose.split("`")
+    pieces[::2] = [re.sub(r"(?<=\d) (?=[KMGT]?i?B\b)", "\N{NO-BREAK SPACE}", piece) for piece in pieces[::2]]
     return Markup().join(
         Markup("<code>{}</code>").format(piece) if i % 2 else escape(piece) for i, piece in enumerate(pieces)
     )

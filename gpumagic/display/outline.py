@@ -78,6 +78,11 @@ class Outline:
             fullness,
         )
 
+    def matters(self, focus: Focus) -> bool:
+        """Whether a device deserves more than its one line of totals."""
+        rises = [(each.device.peak or 0) - (each.device.start or 0) for each in (focus, self.main or focus)]
+        return focus is self.main or rises[0] > (0.05 * rises[1] if focus.name == HOST else 0)
+
     @property
     def verdict(self) -> str:
         if self.out_of_memory:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from gpumagic.dryrun import guesses
+from gpumagic.dryrun import guesses, scratch
 from gpumagic.dryrun.tensor import (
     CPU,
     META,
@@ -24,7 +24,7 @@ from gpumagic.dryrun.tensor import (
     value_of,
 )
 from gpumagic.dryrun.world import HOST, world
-from gpumagic.internals import autograd, dispatch
+from gpumagic.internals import dispatch
 from gpumagic.internals.tensors import SIMULATED
 from gpumagic.record.units import KiB, MiB
 
@@ -32,7 +32,6 @@ aten: Any = torch.ops.aten
 overrides: dict[Any, Callable[..., Any]] = {}
 """Composite operators for which a card chooses other kernels than the CPU does."""
 
-_USES_BLAS = {aten.mm, aten.addmm, aten.bmm, aten.baddbmm, aten.mv, aten.addmv, aten.dot, aten._euclidean_dist}
 _MIXES_DEVICES = {
     aten.copy_,
     aten._to_copy,
@@ -112,8 +111,8 @@ class _Call:
                 results = self._simulate(card)
         finally:
             world.in_kernel = False
-        if self.packet in _USES_BLAS and card not in (None, HOST):
-            use_blas(card or 0)
+        if card is not None and card != HOST:
+            scratch.use(self.packet, self.args, self.inputs, card)
         return results
 
     def _card(self) -> int | None:
@@ -199,7 +198,7 @@ class _Call:
             ):
                 _shapes[key] = None
             return results
-        if self.packet is aten.convolution and any(map(_is_channels_last, self.args[:2])):
+        if self.packet is aten.convolution and any(map(scratch.is_channels_last, self.args[:2])):
             results = results.contiguous(memory_format=torch.channels_last)
         if self.inputs:
             _shapes[key] = each_tensor(meta_like, results)
@@ -242,13 +241,6 @@ class _Call:
         return None if answer is None else torch.full(results.shape, answer, dtype=results.dtype, device=CPU)
 
 
-def use_blas(card: int) -> None:
-    """cuBLAS keeps a workspace for each thread and card, and backward has its own thread."""
-    key = (card, autograd.is_in_backward())
-    if key not in world.workspaces:
-        world.workspaces[key] = Memory(card, 32 * MiB if world.models[card].capability >= (9, 0) else 8_519_680)
-
-
 def _as_meta(tensor: Any) -> Any:
     return tensor if isinstance(tensor, Simulated) else meta_like(tensor)
 
@@ -259,10 +251,6 @@ def _describe(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return tuple(map(_describe, value))
     return (type(value), value) if isinstance(value, int | str | torch.dtype | torch.memory_format) else type(value)
-
-
-def _is_channels_last(tensor: torch.Tensor) -> bool:
-    return tensor.dim() == 4 and not tensor.is_contiguous() and tensor.is_contiguous(memory_format=torch.channels_last)
 
 
 def _is_small(tensor: torch.Tensor, card: int) -> bool:

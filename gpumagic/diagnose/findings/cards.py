@@ -42,9 +42,10 @@ def device_imbalance(evidence: Evidence) -> Iterator[Finding]:
         reason = " `DataParallel` gathers outputs, computes the loss and keeps the optimizer's state on its first card."
     elif fullest == "cuda:0":
         reason = ' A bare `.cuda()` or `device="cuda"` means cuda:0.'
+    theirs = f"peaks at {size(peaks[roomy])}" if roomy in peaks else "is unused"
     message = (
-        f"{fullest} {'needs' if failed else 'peaks at'} {size(load)} while {roomy} peaks at "
-        f"{size(peaks.get(roomy, 0))} and has {size(rooms[roomy])} to spare.{reason}"
+        f"{fullest} {'needs' if failed else 'peaks at'} {size(load)} while {roomy} {theirs} and has "
+        f"{size(rooms[roomy])} to spare.{reason}"
     )
     fix = f'Put some of it on {roomy}: `.to("{roomy}")` for tensors, or `%offload PATH --to {roomy}` for a submodule.'
     if parallel:

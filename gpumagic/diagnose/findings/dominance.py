@@ -99,7 +99,14 @@ def dominant_module(evidence: Evidence) -> Iterator[Finding]:
             # The fewest weights, with the weightless layers that go with them.
             module = min(close, key=lambda m: (owned[m].weights, len(list(lineage(names, m)))))
             is_idle = 2 * load[module].weights >= most and most < thresholds.NOTEWORTHY_WEIGHTS
-            if evidence.ran_out(device) or not is_idle:
+            # Where the first forward pass stopped short, the layers that never ran may be larger still.
+            stopped_early = (
+                evidence.shortage and evidence.shortage.site.phase == "forward" and evidence.failed_step == 1
+            )
+            is_unproven = (
+                stopped_early and not _is_head(names, owned, module) and load[module].saved > 2 * load[module].largest
+            )
+            if (evidence.ran_out(device) or not is_idle) and not is_unproven:
                 yield _finding(evidence, device, module, load[module], echoes[module], total, blocks)
 
 

@@ -77,7 +77,7 @@ def headline(evidence: Evidence, shortage: Shortage, failure: Failure) -> str:
 def _largest_holders(evidence: Evidence, device: str) -> list[tuple[str, int]]:
     held: Counter[str] = Counter()
     for number, (holding, _) in evidence.owners.items():
-        if (storage := evidence.census.storages[number]).device == device and holding.kind != "unreachable":
+        if (storage := evidence.census.storages[number]).device == device and holding.path[0] != "(":
             held[holding.path] += storage.size
     largest = [
         (path, count) for path, count in held.most_common(3) if count >= thresholds.CULPRIT_SHARE * evidence.in_use
@@ -203,7 +203,10 @@ def _recompute(evidence: Evidence) -> str | None:
     if 2 * sum(block.size for block, _ in saved) < evidence.demand:
         return None
     pattern = repeated_blocks(names, loads(names, saved))
-    return pattern and f"Run `%recompute {pattern}` first. It keeps fewer activations, and the results are the same."
+    return pattern and (
+        f"Run `%recompute {pattern}` first. It keeps fewer activations, and the results are the same. If that is "
+        "not enough, `%%gpufit` finds the largest batch."
+    )
 
 
 def _smaller(evidence: Evidence, shortage: Shortage, failure: Failure, is_hopeless: bool) -> str:

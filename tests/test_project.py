@@ -1,0 +1,96 @@
+"""Packaging, the direction of imports, and the manual."""
+
+import ast
+import os
+import re
+import subprocess
+import sys
+
+import pytest
+
+import gpumagic
+from gpumagic.diagnose import findings
+from scripts import option_docs
+from tests.machine import ROOT
+
+BASE = {"record", "internals"}
+MAY_IMPORT = {
+    "record": set(),
+    "internals": set(),
+    "capture": BASE,
+    "retention": BASE,
+    "control": BASE,
+    "chunked": set(),
+    "dryrun": BASE | {"capture", "retention", "control"},
+    "diagnose": {"record"},
+    "display": {"record", "control"},
+    "api": BASE | {"capture", "retention", "control", "dryrun", "diagnose", "display"},
+    "magics": {"record", "capture", "retention", "control", "dryrun", "display", "api"},
+}
+
+
+def imports_of(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.ImportFrom):
+            yield node.module
+        elif isinstance(node, ast.Import):
+            yield from (each.name for each in node.names)
+
+
+@pytest.mark.parametrize("folder", sorted(path.parent.name for path in ROOT.glob("gpumagic/*/__init__.py")))
+def test_imports_go_one_way(folder):
+    for path in (ROOT / "gpumagic" / folder).rglob("*.py"):
+        names = set(imports_of(path))
+        assert {name.split(".")[1] for name in names if name.startswith("gpumagic.")} <= MAY_IMPORT[folder] | {
+            folder
+        }, path
+        libraries = {name.partition(".")[0] for name in names}
+        assert folder not in ("record", "diagnose") or "torch" not in libraries, path
+        assert folder == "magics" or path.name == "widgets.py" or "IPython" not in libraries, path
+        assert (
+            folder != "display"
+            or "panel" in path.name
+            or not any(name.startswith("gpumagic.control") for name in names)
+        ), path
+
+
+def test_the_manual_has_every_option_public_name_and_finding():
+    assert (ROOT / "docs/magics.md").read_text() == option_docs.refreshed(), "run: python -m scripts.option_docs"
+    api = (ROOT / "docs/python.md").read_text()
+    assert all(getattr(gpumagic, name) and f"`{name}" in api for name in gpumagic.__all__)
+    sources = " ".join(path.read_text() for path in (ROOT / findings.__path__[0]).glob("*.py"))
+    codes = set(re.findall(r'finding\(\s*"([a-z]+(?:-[a-z]+)*)"', sources))
+    assert len(codes) == 13
+    assert all(f"`{code}`" in (ROOT / "docs/findings.md").read_text() for code in codes)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("page", ["README.md", "docs/magics.md", "docs/python.md"])
+def test_the_manuals_examples_run(nb, page):
+    examples = re.findall(r"^```python\n(.*?)^```", (ROOT / page).read_text(), re.M | re.S)
+    assert examples
+    for example in examples:
+        nb.run(example)
+    assert not [each for each in nb.shown if re.search("Missing from|No prediction", each["text/plain"])]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_it_installs_and_runs_outside_the_checkout(tmp_path, source):
+    def run(*arguments, **settings):
+        return subprocess.run(
+            [sys.executable, *arguments], check=True, cwd=tmp_path, text=True, capture_output=True, **settings
+        ).stdout
+
+    if source == "wheel":
+        run("-m", "build", "--outdir", tmp_path, ROOT)
+    elif not (ROOT / ".git").exists():
+        pytest.skip("this is not a git checkout")
+    wanted = next(tmp_path.glob("*.whl")) if source == "wheel" else f"git+{ROOT.as_uri()}"
+    run("-m", "pip", "install", "--no-deps", "--target", tmp_path / "site-packages", wanted)
+    code = (ROOT / "scripts/demo.py").read_text() + "print(gpumagic.__file__, report._repr_html_())"
+    (tmp_path / "demo.py").write_text(code)
+    printed = run("demo.py", env=os.environ | {"PYTHONPATH": str(tmp_path / "site-packages")})
+    assert all(
+        words in printed for words in ("`val_loss` keeps the autograd graphs", str(tmp_path / "site-packages"), "<svg")
+    )
