@@ -42,7 +42,8 @@ def test_gather_returns_every_rank_and_buckets_count_as_gradients(nb):
         nb.run(f"{WIDE}{DDP}optimizer = torch.optim.SGD(model.parameters())\nkept = []")
         for _ in range(2):  # Before and after the reducer rebuilds its buckets.
             report = nb.measure(TRAIN + "\n    kept.append(model.module(torch.ones(64, 512)))")
-            assert report["devices"]["cpu"]["fullest_seen"]["parts"]["gradients"] >= 7 * MiB
+            # The weights' own gradients come to 4 MiB at most.
+            assert report["devices"]["cpu"]["fullest_seen"]["parts"]["gradients"] >= 5 * MiB
             assert ("model.reducer", 4 * MiB) in [(each["path"], each["bytes"]) for each in report["holders"]]
         ranks = nb.value("gpumagic.gather(measured)")
         assert ranks[rank].to_dict() == report
@@ -114,10 +115,13 @@ def test_the_magics_work_under_px(nb):
             "%%px --block\n%load_ext gpumagic\nimport torch\nmodel = torch.nn.Sequential(torch.nn.Linear(2, 2), "
             "torch.nn.Linear(2, 2))"
         )
-        nb.run("%%px --block\n%freeze model[0]")
+        nb.run("%%px --block\n%freeze model[0]\n%gpuwatch")
+        shown = " ".join(each["text/plain"] for each in nb.shown)
+        assert shown.count("6 of 12 parameters train") == shown.count("this process") == 2
         nb.run("%%px --block\n%%gpumem -v report\nx = torch.ones(1024)")
-        client[:].execute(
-            "cpu = report.devices['cpu']\nseen = cpu.peak - cpu.start, cpu.peak_line, model[0].bias.requires_grad",
-            block=True,
-        )
+        nb.run("""
+        %%px --block
+        cpu = report.devices["cpu"]
+        seen = cpu.peak - cpu.start, cpu.peak_line, model[0].bias.requires_grad
+        """)
         assert client[:].pull("seen", block=True) == [(4096, 2, False)] * 2

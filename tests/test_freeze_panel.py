@@ -42,7 +42,7 @@ def test_clicks_change_the_model_and_undo_takes_them_back(nb, driver):
     driver.click("model.b[1]")
     assert (frozen(model), driver.states()["model.b"]) == (["b.1.weight", "b.1.bias"], "mixed")
     driver.click("model")
-    assert "nothing left to train" in driver.panel._footer.value
+    assert "nothing left to train" in driver.panel._notes.value
     driver.panel._undo.click()
     assert (frozen(model), model.a[1].training, model.b[1].training) == (["b.1.weight", "b.1.bias"], True, False)
     driver.click("model.b[1]")
@@ -56,7 +56,7 @@ def test_every_panel_follows_clicks_magics_schedules_and_plain_code(nb, driver):
     assert list(driver.states().values()) == list(second.states().values()) == ["mixed", *["frozen"] * 3, "trainable"]
     nb.run("train(2)\nmodel.e = nn.Linear(1, 1)\n%recompute -q model.d")
     assert (driver.states()["model.a"], driver.states()["model.e"]) == ("trainable", "trainable")
-    assert "recomputed" in driver.panel.as_text()
+    assert "recomputed" in repr(driver.panel._view)
 
 
 @pytest.mark.parametrize(
@@ -70,7 +70,7 @@ def test_every_panel_follows_clicks_magics_schedules_and_plain_code(nb, driver):
 )
 def test_the_line_reproduces_the_state(nb, driver, paths, line):
     nb.run(f"%freeze -q {paths}")
-    assert driver.panel.as_text().endswith(line)
+    assert repr(driver.panel._view).endswith(line)
     state = frozen(nb.ns["model"])
     nb.run(f"model = Net(32)\n{line}")
     assert frozen(nb.ns["model"]) == state

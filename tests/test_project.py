@@ -49,7 +49,7 @@ def test_imports_go_one_way(folder):
         assert folder == "magics" or path.name == "widgets.py" or "IPython" not in libraries, path
         assert (
             folder != "display"
-            or "panel" in path.name
+            or path.name.startswith("freeze_")
             or not any(name.startswith("gpumagic.control") for name in names)
         ), path
 

@@ -35,14 +35,14 @@ def test_the_panel_follows_the_cards_makes_no_context_pauses_and_frees(nb):
     panel = nb.ns["panel"]
     pause, free, _ = panel.children[2].children
     nb.run("torch.empty(2**26, device='cuda')")
-    eventually(lambda: "tensors <b>256 MiB" in panel.as_html())
-    assert "3999001" in panel.as_html()
+    eventually(lambda: "tensors <b>256 MiB" in panel.children[1].value)
+    assert "3999001" in panel.children[1].value
     assert not torch._C._cuda_hasPrimaryContext(1)
     pause.click()
     free.click()
-    assert "Freed 256 MiB on cuda:0" in panel.children[3].value
+    assert "Freed 256\xa0MiB on cuda:0" in panel.children[3].value
     pause.click()
-    eventually(lambda: "tensors <b>256 MiB" not in panel.as_html())
+    eventually(lambda: "tensors <b>256 MiB" not in panel.children[1].value)
 
 
 @pytest.mark.cards

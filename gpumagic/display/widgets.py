@@ -1,10 +1,11 @@
 """What the panels share, across ipywidgets 7 and 8."""
 
 import weakref
-from abc import abstractmethod
 from typing import Any, ClassVar
 
 import ipywidgets
+
+from gpumagic.display.shown import Shown
 
 _VIEW = "application/vnd.jupyter.widget-view+json"
 
@@ -14,16 +15,11 @@ class Panel(ipywidgets.VBox):  # type: ignore[misc]
 
     open_panels: ClassVar[weakref.WeakSet["Panel"]] = weakref.WeakSet()
 
-    def __init__(self) -> None:
+    def __init__(self, static: Shown) -> None:
         super().__init__()
+        self._static = static
         self.add_class("gpumagic-panel")
         self.open_panels.add(self)
-
-    @abstractmethod
-    def as_text(self) -> str: ...
-
-    @abstractmethod
-    def as_html(self) -> str: ...
 
     def after_cell(self) -> None:
         """Follow whatever the cell did."""
@@ -36,7 +32,7 @@ class Panel(ipywidgets.VBox):  # type: ignore[misc]
         from IPython.display import display
 
         view = {"version_major": 2, "version_minor": 0, "model_id": self.model_id}
-        display({"text/plain": self.as_text(), "text/html": self.as_html(), _VIEW: view}, raw=True)
+        display({"text/plain": repr(self._static), "text/html": self._static._repr_html_(), _VIEW: view}, raw=True)
 
 
 def button(description: str, on_click: Any, *classes: str, **traits: Any) -> Any:

@@ -87,7 +87,7 @@ class Simulated(torch.Tensor):
     def new_tensor(self, data: Any, dtype: Any = None, device: Any = None, **rest: Any) -> Any:  # type: ignore[override]
         return torch.tensor(data, dtype=dtype or self.dtype, device=self.device if device is None else device, **rest)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self) -> str:  # type: ignore[override]
         return f"tensor(<simulated>, size={tuple(self.shape)}, device='{self.device}')"
 
     def __format__(self, spec: str) -> str:

@@ -16,7 +16,8 @@ def outside_the_reducer(wrapper: Any) -> set[int]:
 
 
 def is_wrapper(value: object) -> bool:
-    return issubclass(type(value), DistributedDataParallel) and "logger" in vars(value)
+    """`issubclass` with an abstract base would hash the class, which may run the user's metaclass."""
+    return type.__subclasscheck__(DistributedDataParallel, type(value)) and "logger" in vars(value)
 
 
 def buckets(wrapper: Any) -> tuple[str, list[int], bool]:

@@ -8,7 +8,8 @@ from IPython.display import display
 
 from gpumagic.magics import statements
 from gpumagic.magics.cells import Ending, RunningCell
-from gpumagic.magics.options import Parser, as_usage_error, deliver, positive
+from gpumagic.magics.options import Parser, as_usage_error, deliver, is_engine, positive
+from gpumagic.record.units import listing
 
 if TYPE_CHECKING:
     from gpumagic.control.selection import Selection
@@ -138,20 +139,23 @@ def unfreeze(shell: Any, line: str) -> None:
 
 
 def _show_every_model(shell: Any, around: "Surroundings", options: argparse.Namespace) -> None:
-    from gpumagic.display.message import Message
+    from gpumagic.api.targets import Change
 
     models = [each for each in around.models if next(each.value.parameters(), None) is not None]
     _show_panels(shell, options, models[:_MOST_PANELS], set())
-    if not models or models[_MOST_PANELS:]:
-        rest = ", ".join(f"`{each.path}`" for each in models[_MOST_PANELS:])
-        deliver(shell, options, Message(f"Not shown: {rest}." if models else "No variable holds a model yet."))
+    if rest := listing([f"`{each.path}`" for each in models[_MOST_PANELS:]], 20):
+        deliver(shell, options, Change(f"Not shown: {rest}."))
+    elif not models or options.variable:
+        deliver(shell, options, Change("Nothing was changed." if models else "No variable holds a model yet."))
 
 
 def _show_panels(shell: Any, options: argparse.Namespace, models: list[Any], reveal: set[int]) -> None:
     for model in models if not options.quiet else ():
         from gpumagic.display.freeze_panel import FreezePanel
+        from gpumagic.display.freeze_tree import FreezeTree
 
-        display(FreezePanel(model.value, model.path, lambda: surroundings(shell), reveal))
+        tree = FreezeTree(model.value, model.path, surroundings(shell).optimizers.values(), reveal)
+        display(tree if is_engine(shell) else FreezePanel(tree, lambda: surroundings(shell)))
 
 
 def complete(shell: Any, event: Any) -> list[str]:

@@ -84,3 +84,8 @@ def deliver(shell: Any, options: argparse.Namespace, result: object) -> None:
     else:
         for warning in getattr(result, "warnings", ()):
             print(f"Warning: {warning}", file=sys.stderr)
+
+
+def is_engine(shell: Any) -> bool:
+    """Under `%%px` panels are static: a click would change one rank alone, and widgets hang a terminal's client."""
+    return type(getattr(shell, "kernel", None)).__module__.startswith("ipyparallel")

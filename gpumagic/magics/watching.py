@@ -6,7 +6,7 @@ from typing import Any
 
 from IPython.display import display
 
-from gpumagic.magics.options import Parser, deliver
+from gpumagic.magics.options import Parser, deliver, is_engine
 
 WATCH = Parser(
     "%gpuwatch",
@@ -40,11 +40,13 @@ class GpuWatch:
 
     def __call__(self, line: str) -> None:
         options = WATCH.read(line)
-        from gpumagic.api.watching import live_panel
-        from gpumagic.display.watch_panel import CellList
+        from gpumagic.api.watching import dials_now, live_panel
+        from gpumagic.display.cell_movements import CellList
         from gpumagic.magics.notebook import Notebook
 
-        if options.cells is None:
+        if options.cells is None and is_engine(self._shell):
+            deliver(self._shell, options, dials_now())
+        elif options.cells is None:
             if self._panel is not None:  # One thread is enough, however often the cell is run.
                 self._panel.close()
             self._panel = live_panel(lambda: Notebook(self._shell))
@@ -72,7 +74,7 @@ class GpuWatch:
             self._running.append(CellCounters())
 
     def _after(self, result: Any) -> None:
-        from gpumagic.display.watch_panel import CellLine
+        from gpumagic.display.cell_movements import CellLine
         from gpumagic.record.live import CellMovement
 
         with suppress(Exception):

@@ -8,9 +8,8 @@ from collections import Counter
 from typing import Any
 
 import torch
-from torch.nn.parallel import DistributedDataParallel
 
-from gpumagic.internals import cpython, distributed, tensors
+from gpumagic.internals import cpython, distributed, modules, tensors
 from gpumagic.record.census import Link, Storage
 from gpumagic.record.report import HOST, Category
 from gpumagic.retention import shapes
@@ -50,9 +49,9 @@ def host_buckets(wrapper: Any) -> list[Storage]:
 def survey() -> list[Storage]:
     """Each storage that Python can reach, once: those of tensors, of their gradients, and of their graphs."""
     with cpython.collector_paused(), tensors.undisturbed():
-        found = among(gc.get_objects(), DistributedDataParallel)
+        found = among(gc.get_objects(), torch.nn.Module)
         wrappers = list(filter(distributed.is_wrapper, found))
-        found = [value for value in found if not issubclass(type(value), DistributedDataParallel)]
+        found = [value for value in found if not modules.is_module(value)]
         held = list(filter(tensors.is_tensor, found))
         attached = list(filter(tensors.has_graph, held))
         storages = [

@@ -64,7 +64,11 @@ def _may_pile(evidence: Evidence, holding: Holding) -> bool:
             holding.tensors >= max(8, (evidence.steps.count or 0) // 2) * holding.items and holding.type_name != "LBFGS"
         )
     fewest = 2 if holding.kind == "cache" else thresholds.FEWEST_ENTRIES
-    return holding.kind in ("container", "hooks", "cache") and holding.items >= fewest and not holding.bounded
+    return (
+        holding.kind in ("container", "hooks", "cache")
+        and holding.items >= fewest
+        and not (holding.bounded or holding.weights_of)
+    )
 
 
 def _piled_up(evidence: Evidence, holding: Holding, storages: set[int]) -> bool:
@@ -80,10 +84,20 @@ def _piled_up(evidence: Evidence, holding: Holding, storages: set[int]) -> bool:
     if len(steps) >= (thresholds.FEWEST_ENTRIES if was_all_seen else 2) or holding.kind == "cache":
         return True
     keeper = keeping.find_keeper(evidence.program, holding)
-    is_looped = keeper is not None and (bool(keeper.statement.loops) or not keeper.statement.in_cell)
-    return is_looped and (
-        steps == {None} or (not was_all_seen and len(blocks) < len(new) // 2) or evidence.shortage is not None
-    )
+    if keeper is None or (keeper.statement.in_cell and not keeper.statement.loops):
+        return False
+    if _was_as_large_before(evidence, keeper, new):
+        return False
+    return steps == {None} or (not was_all_seen and len(blocks) < len(new) // 2) or evidence.shortage is not None
+
+
+def _was_as_large_before(evidence: Evidence, keeper: keeping.Keeper, storages: set[int]) -> bool:
+    """Entries that are replaced again and again, like a moving average's, had their full size in the window."""
+    device, count = evidence.main_device(storages)
+    if evidence.trace.detail_ended is None or device not in evidence.histories:
+        return False
+    alive = evidence.histories[device].survivors.values()
+    return 1.5 * sum(block.size for block in alive if block.site and block.site[1:3] == keeper.site[1:3]) >= count
 
 
 def _fix(evidence: Evidence, holding: Holding, device: str) -> str:

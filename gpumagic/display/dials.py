@@ -1,0 +1,53 @@
+"""The cards and the host, with a short history: what the live panel shows, as text and static HTML."""
+
+from collections import defaultdict, deque
+
+from gpumagic.display import html, text
+from gpumagic.display.outline import card_parts
+from gpumagic.display.shown import Shown
+from gpumagic.record.live import Dial
+from gpumagic.record.report import HOST
+from gpumagic.record.units import size
+
+_HISTORY = 120
+
+
+class Dials(Shown):
+    def __init__(self, first: list[Dial]) -> None:
+        self._history: defaultdict[str, deque[int]] = defaultdict(lambda: deque(maxlen=_HISTORY))
+        self.update(first)
+
+    def update(self, dials: list[Dial]) -> None:
+        self._rows = [(dial, _parts(dial), self._extend_history(dial)) for dial in dials]
+
+    def body(self) -> str:
+        """The HTML without its styles, which the live panel sends only once."""
+        return html.render("watch.html", rows=self._rows, width=_HISTORY)
+
+    def _extend_history(self, dial: Dial) -> str:
+        """Returns the points of its polygon."""
+        card, history = dial.card, self._history[dial.card.uuid]
+        history.append(card.used if card.used is not None else (card.tensors or 0) + (card.cache or 0))
+        top, left = max(*history, 1) * 1.15, _HISTORY - len(history)
+        points = " ".join(f"{left + x + 1},{100 - 100 * used / top:.0f}" for x, used in enumerate(history))
+        return f"{left},100 {points} {_HISTORY},100"
+
+    def _text(self) -> str:
+        rows = [
+            (dial.name, ", ".join(f"{name} {size(count)}" for _, name, count in parts)) for dial, parts, _ in self._rows
+        ]
+        return text.joined([text.table(rows)])
+
+    def _repr_html_(self) -> str:
+        return html.render("panel_style.html") + self.body()
+
+
+def _parts(dial: Dial) -> list[tuple[str, str, int | None]]:
+    card = dial.card
+    if dial.name != HOST:
+        return card_parts(card)
+    return [
+        ("tensors", "this process", card.this_process),
+        ("others", "other processes", card.other_processes),
+        ("free", "free", card.free),
+    ]
