@@ -85,7 +85,7 @@ def test_a_prediction_matches_the_real_allocator_and_changes_nothing(nb):
 @pytest.mark.parametrize("case", [case.param() for case in cases("scenarios") if "foreign" not in case.header])
 def test_a_scenario_has_the_same_verdict_step_and_line(nb, case):
     def verdict(report):
-        return [(each["code"], each["device"], each["step"], each["line"]) for each in report["findings"][:1]]
+        return [(each["code"], each["device"], each["step"], each["line"]) for each in report["findings"]]
 
     (setup, cell), flags = case.of("faulty"), f"--on {case.header['cards']} --context 300MiB"
     nb.run(f"%%gpumem -q -v setup {flags}\n{setup}")
@@ -143,6 +143,51 @@ def test_real_files_are_safe_and_guesses_are_listed(nb, tmp_path):
 
 
 @slow
+def test_the_cell_can_read_back_what_it_wrote_and_use_temporary_folders(nb, tmp_path):
+    (tmp_path / "log").write_text("real")
+    code = """
+    import os, tempfile
+    with tempfile.TemporaryDirectory() as folder:
+        open(f"{folder}/blob", "w").close()
+        os.symlink("blob", f"{folder}/link")
+        assert os.path.exists(f"{folder}/link")
+    with open("log", "a") as file: file.write(" and more")
+    assert open("log").read() == "real and more"
+    torch.save({"weights": torch.ones(2**20, device="cuda")}, "best.pt")
+    best, on_host = torch.load("best.pt"), torch.load("best.pt", map_location="cpu")
+    """
+    report = nb.measure(code, "--on T4")
+    assert [(each["path"], each["bytes"]) for each in report["holders"]] == [("best", 4 * MiB)]
+    assert {path.name: path.read_text() for path in tmp_path.glob("[!.]*")} == {"log": "real"}
+
+
+@slow
+@pytest.mark.cards("11GiB")
+@pytest.mark.parametrize(
+    "code",
+    [
+        "nn.Sequential(nn.LazyLinear(4096), nn.LazyBatchNorm1d()).cuda()(torch.empty(4096, "
+        "1024).cuda()).sum().backward()",
+        "layer = nn.TransformerEncoderLayer(512, 8, batch_first=True).cuda().eval()\n"
+        "with torch.no_grad(): y = layer(torch.empty(64, 512, 512, device='cuda'))",
+        "y = torch.empty(2048, 8192, device='cuda').sort()",
+        "x = torch.empty(100, 64, 1024, device='cuda')\n"
+        "y = nn.utils.rnn.pad_packed_sequence(nn.utils.rnn.pack_padded_sequence(x, torch.arange(100, 36, -1)))",
+    ],
+    ids=["lazy", "fast path", "sort", "packed"],
+)
+def test_operators_with_hidden_parts(nb, code):
+    predicted, real = (nb.measure(code, flags)["devices"]["cuda:0"]["peak"] for flags in ("--on 11GiB", ""))
+    assert predicted == pytest.approx(real, rel=0.02)
+
+
+@slow
+def test_a_cell_that_uses_no_card_says_so(nb):
+    nb.measure("x = torch.ones(4, device=DEVICE)", "--on T4")
+    assert repr(nb.ns["measured"]).startswith("Predicted: no card is used")
+
+
+@slow
 def test_a_cut_loop_only_fits_so_far_and_what_follows_it_is_seen(nb):
     code = """
     w = torch.ones(8, device="cuda", requires_grad=True)
@@ -157,10 +202,17 @@ def test_a_cut_loop_only_fits_so_far_and_what_follows_it_is_seen(nb):
 
 
 @slow
-def test_what_cannot_be_simulated_gives_no_number(nb):
-    report = nb.measure("x = torch.rand(2**20, device='cuda')\ntorch.bincount(x.long())", "--on T4", gaps=True)
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ("torch.bincount(x.long())", "bincount"),
+        ("nn.Embedding(9, 9, sparse=True).cuda()(x.long()).sum().backward()", "sparse"),
+    ],
+)
+def test_what_cannot_be_simulated_gives_no_number(nb, line, cause):
+    report = nb.measure(f"x = torch.rand(2**20, device='cuda')\n{line}", "--on T4", gaps=True)
     assert not report["devices"]
-    assert "at line 3" in report["gaps"][0] and "bincount" in report["gaps"][0]
+    assert "at line 3" in report["gaps"][0] and cause in report["gaps"][0]
     assert repr(nb.ns["measured"]).startswith("No prediction")
 
 

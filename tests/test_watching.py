@@ -1,5 +1,6 @@
 """`%gpuwatch` and `--vs`."""
 
+import re
 import threading
 import time
 
@@ -69,7 +70,7 @@ def test_vs_shows_what_a_change_bought(nb, device, earlier):
     nb.run("del kept\n%freeze -q model[:4]")
     nb.run(f"%%gpumem --vs {earlier}\nkept = model(get_batch(2048)[0])")
     shown = " ".join(nb.shown[0]["text/plain"].split())
-    assert f"Against `{earlier}`: the peak on {device} went from" in shown
+    assert re.match(rf"Against `{earlier}`, the peak went from .* to .* on {device}: -", shown)
     assert all(words in shown for words in ("activations", " model[", "Gone: graph-retained (kept)"))
     assert "Gone" in nb.shown[0]["text/html"]
 

@@ -100,7 +100,7 @@ def free_in(workspace: Workspace, names: Sequence[str]) -> Freed:
     details += [f"{size(count)} of cache on {device} went back to the driver." for device, count in returned.items()]
     headline = f"Freed {listing(amounts, 17)}." if amounts else "No tensors were freed."
     hint = [] if amounts or names else ["`%gpuwho` lists who holds the memory, and `%gpufree NAME` deletes a variable."]
-    return Freed(headline, (*details, *hint), tuple(_still_held(workspace, held)), freed, returned)
+    return Freed(headline, (*details, *hint), tuple(_still_held(workspace, held, sum(freed.values()))), freed, returned)
 
 
 def _check_names(workspace: Workspace, names: Sequence[str]) -> None:
@@ -139,13 +139,14 @@ def _reserved() -> Counter[str]:
     return Counter({f"cuda:{card}": cuda.counters(card).reserved for card in range(cuda.card_count())})
 
 
-def _still_held(workspace: Workspace, held: dict[str, dict[tuple[str, int], int]]) -> list[str]:
+def _still_held(workspace: Workspace, held: dict[str, dict[tuple[str, int], int]], freed: int) -> list[str]:
+    """A variable may share a little with others, as an optimizer does its weights. That is no news."""
     census = take_census(workspace.roots(), cuda.live_blocks()) if any(held.values()) else Census()
     warnings = []
     for name, places in held.items():
         alive = {number for number, storage in enumerate(census.storages) if storage[:2] in places}
         count = sum(census.storages[number].size for number in alive)
-        if count and count >= 0.1 * sum(places.values()):
+        if count > min(freed, 0.9 * sum(places.values())):
             others = [each for each in census.holdings if not alive.isdisjoint(each.reach)]
             paths = list(dict.fromkeys(path for each in others for path in (each.path, *sorted(each.aliases))))
             roots = list(dict.fromkeys(path.partition(".")[0].partition("[")[0] for path in paths))

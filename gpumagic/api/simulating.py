@@ -29,6 +29,10 @@ from gpumagic.record.units import listing, size
 from gpumagic.retention.census import take_census
 
 DEFAULT_SECONDS = 60
+_NO_CARD_USED = (
+    "The cell put nothing on a card. If an earlier cell chose the device with `torch.cuda.is_available()`, it chose "
+    "for this machine: repeat that line in this cell."
+)
 
 
 def simulate(
@@ -79,7 +83,8 @@ def make_setting(
     cards, reserve = parse_cards(on) if on is not None else _own_cards(), _context(context)
     if too_small := [card for card in cards if card.capacity <= reserve]:
         raise ValueError(
-            f"The CUDA context ({size(reserve)}) would fill the {too_small[0].name}. Lower it with `--context`."
+            f"The CUDA context ({size(reserve)}) would fill a card of {size(too_small[0].capacity)}. Lower it with "
+            "`--context`."
         )
     variables = {root.path: root.value for root in workspace.variables()} | dict(extra or {})
     # Names inside magics' lines count too, and those are strings by now.
@@ -166,7 +171,7 @@ def predict(setting: Setting, trial: Trial, quiet: bool) -> Report:
 
 
 def record_of(setting: Setting, result: Result) -> Record:
-    basis = f"A prediction for {cards_in_words(setting)}, allowing {size(setting.context)} a card for the CUDA context."
+    basis = f"Simulated on {cards_in_words(setting)}, allowing {size(setting.context)} a card for the CUDA context."
     notices = (
         basis,
         *result.notices,
@@ -189,6 +194,7 @@ def record_of(setting: Setting, result: Result) -> Record:
     gaps = Gaps()
     gaps.add(*result.gaps)
     record = diagnose(result.trace, result.census, gaps)
+    notices += () if record.devices else (_NO_CARD_USED,)
     holders = tuple(holder for holder in record.holders if holder.bytes)
     findings = tuple(each for each in record.findings if each.device != "cpu" or each.code == "graph-retained")
     return dataclasses.replace(

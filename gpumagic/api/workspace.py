@@ -38,7 +38,9 @@ class Workspace:
         return roots.running_from(self.frame, self.variables(), self.namespace) if self.frame else self.variables()
 
     def roots(self) -> list[Root]:
-        return [*self.visible(), *self.hidden_roots(), Root("sys.last_traceback", self.last_errors(), "traceback")]
+        errors = Root("sys.last_traceback", self.last_errors(), "traceback")
+        imported = [root for root in roots.users_modules() if vars(root.value) is not self.namespace]
+        return [*self.visible(), *imported, *self.hidden_roots(), errors]
 
     def hidden_roots(self) -> list[Root]:
         return []

@@ -3,6 +3,8 @@
 from collections.abc import Iterable
 from types import CodeType, FrameType
 
+from torch import nn
+
 from gpumagic.capture.code import MeasuredCode
 from gpumagic.capture.models import Models
 from gpumagic.internals import autograd, cpython, modules
@@ -14,6 +16,7 @@ class Sites:
     def __init__(self, code: MeasuredCode, models: Models) -> None:
         self.code, self.models = code, models
         self.module_call = autograd.module_call_code()
+        self.listing = nn.Module.named_parameters.__code__
         self.backward = autograd.backward_code()
         self.optimizer_step = autograd.optimizer_step_code()
 

@@ -55,6 +55,7 @@ class Tracer:
         self.interest: dict[int, int] = {}
         self.backwards: list[Backward] = []
         self.calls: list[Call] = []
+        self.listings: set[tuple[Site, int]] = set()
         self.epochs = array("q")
         self.fault: Exception | None = None
         self.muted = False
@@ -93,7 +94,9 @@ class Tracer:
 
     def classify(self, code: CodeType) -> int:
         sites = self._sites
-        is_landmark = code is sites.module_call or code is sites.backward or code is sites.optimizer_step
+        is_landmark = any(
+            code is each for each in (sites.module_call, sites.backward, sites.optimizer_step, sites.listing)
+        )
         wanted = tracing.CALLS if is_landmark else tracing.LINES if sites.is_users(code) else tracing.IGNORE
         self._kept.append(code)  # So that no other code takes its id.
         self.interest[id(code)] = wanted
@@ -108,8 +111,10 @@ class Tracer:
         elif code is sites.optimizer_step:
             self._push(code, self._thread.levels[-1].site._replace(phase="optimizer")).finish = self._new_epoch
             self._new_epoch()
-        else:
+        elif code is not sites.listing:
             self._enter_function(code)
+        elif (site := self._thread.levels[-1].site).in_replica:
+            self.listings.add((site, self._models.index(cpython.read_locals(frame)["self"])))
 
     def line(self, code: CodeType, number: int) -> bool:
         thread = self._thread
@@ -189,7 +194,7 @@ class Tracer:
 
             def finish() -> None:
                 nodes = range(first_node, autograd.next_node_number())
-                self.calls.append(Call(start, self._stopped_at or time_ns(), *facts, nodes))
+                self.calls.append(Call(start, self._stopped_at or time_ns(), *facts, nodes, around))
 
             level.finish = finish
 

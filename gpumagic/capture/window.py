@@ -83,6 +83,7 @@ class Window:
             epochs=sorted(tracer.epochs),
             modules=modules,
             sites=tracer.sites(),
+            listings=frozenset(tracer.listings),
             end=self.end,
             traced=self._following is not None and not tracer.fault,
         )

@@ -8,11 +8,13 @@ from gpumagic.diagnose.evidence import Evidence
 from gpumagic.diagnose.findings import (
     cards,
     dominance,
+    freezing,
     gradients,
     graphs,
     growth,
     leftovers,
     nameless,
+    passing,
     piles,
     temporaries,
     training,
@@ -25,15 +27,17 @@ from gpumagic.record.report import FORMAT, HOST, Failure, Finding, Holder, Recor
 from gpumagic.record.trace import Trace
 
 FINDERS = (
-    training.freeze_in_forward,
+    freezing.freeze_in_forward,
     training.nothing_trained,
     cards.other_process,
     graphs.graph_retained,
+    passing.graphs_that_came_and_went,
     leftovers.kept_by_ipython,
     leftovers.orphaned_optimizers,
     leftovers.spare_weights,
     piles.pinned_views,
     piles.piles,
+    piles.growing_tensors,
     nameless.garbage_cycles,
     nameless.unreachable,
     gradients.unused_gradients,
@@ -65,13 +69,19 @@ def diagnose(trace: Trace, census: Census, gaps: Gaps) -> Record:
         for finder in FINDERS:
             with gaps.guard(f"the check for {finder.__name__.replace('_', ' ')}"):
                 findings += finder(evidence)
-        findings = _ranked(findings)
+        findings = _ranked(each for each in findings if not _is_beside_the_point(evidence, each))
         if trace.shortage:
             failure = devices.failure(evidence, trace.shortage)
             findings.insert(0, out_of_memory(evidence, trace.shortage, failure, findings))
     gaps.add(*census.gaps)
     facts = (kind, trace.seconds, trace.error, trace.cell, trace.detail_ended, tuple(gaps), failure)
     return Record(FORMAT, False, steps, entries, holders, tuple(findings), *facts)
+
+
+def _is_beside_the_point(evidence: Evidence, finding: Finding) -> bool:
+    """Once one device has run out, advice on shaving another's peak only gets in the way."""
+    is_elsewhere = evidence.shortage is not None and finding.device != evidence.shortage.device
+    return is_elsewhere and finding.code in ("dominant-module", "oversized-temporary", "second-step-growth")
 
 
 def _ranked(findings: Iterable[Finding]) -> list[Finding]:

@@ -6,6 +6,7 @@ from dataclasses import replace
 from gpumagic.diagnose import shares
 from gpumagic.diagnose.evidence import Evidence
 from gpumagic.diagnose.history import Instant, parts_of
+from gpumagic.record.census import FAILED_FRAMES
 from gpumagic.record.gaps import Gaps
 from gpumagic.record.report import Category, Device, Failure, Moment, Sample, Timeline
 from gpumagic.record.trace import BEFORE, NO_MODULE, DeviceTrace, Shortage
@@ -74,7 +75,8 @@ def failure(evidence: Evidence, shortage: Shortage) -> Failure:
 
 def _afterwards(evidence: Evidence, device: str) -> Iterator[tuple[int, Category]]:
     """After the window, the failed frames still hold nearly all of it. What unwinding freed was temporary."""
-    for number, (_, through_graph) in evidence.owners.items():
+    for number, (holding, through_graph) in evidence.owners.items():
         if (storage := evidence.census.storages[number]).device == device:
-            yield storage.size, storage.role or ("activations" if through_graph else "other")
+            is_activation = through_graph or (holding.path == FAILED_FRAMES and holding.attached)
+            yield storage.size, storage.role or ("activations" if is_activation else "other")
     yield max(0, evidence.in_use - evidence.census.total(device)), "temporaries"

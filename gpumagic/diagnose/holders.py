@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable
 
 from gpumagic.diagnose import thresholds
-from gpumagic.record.census import Census, Holding
+from gpumagic.record.census import FAILED_FRAMES, UNREACHABLE, Census, Holding
 from gpumagic.record.report import Holder
 from gpumagic.record.units import plural
 
@@ -72,7 +72,11 @@ def _sharers(census: Census, owner_of: dict[int, tuple[Holding, bool]]) -> defau
                 owned[id(owner)] += size
                 for path in census.also_held.get(storage, ()):
                     shared[id(owner)][path] += size
-            elif owner.root != holding.root and (storage in holding.storages or census.storages[storage].role is None):
+            elif (
+                holding.path not in (FAILED_FRAMES, UNREACHABLE)
+                and owner.root != holding.root
+                and (storage in holding.storages or census.storages[storage].role is None)
+            ):
                 shared[id(owner)][holding.path] += size
     found: defaultdict[int, tuple[str, ...]] = defaultdict(tuple)
     for holding in census.holdings:

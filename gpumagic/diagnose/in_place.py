@@ -7,27 +7,9 @@ from gpumagic.diagnose.program import Statement
 
 _OPERATORS = {ast.Add: "add_", ast.Sub: "sub_", ast.Mult: "mul_", ast.Div: "div_", ast.Pow: "pow_"}
 _COMMUTING = (ast.Add, ast.Mult)
-_ELEMENTWISE = frozenset(
-    [
-        "abs",
-        "clamp",
-        "cos",
-        "exp",
-        "log",
-        "log1p",
-        "neg",
-        "pow",
-        "relu",
-        "rsqrt",
-        "sigmoid",
-        "sin",
-        "sqrt",
-        "square",
-        "tanh",
-        "tril",
-        "triu",
-    ]
-)
+ELEMENTWISE = {"abs", "clamp", "cos", "exp", "log", "log1p", "neg", "pow", "relu", "rsqrt", "sigmoid", "sin", "sqrt"}
+ELEMENTWISE |= {"square", "tanh", "tril", "triu"}
+_REDUCTION = re.compile(r"([\w.]+)\.(?:mean|std|var|sum|norm|amax|amin|max|min)\((?:[^()]*keepdim=True)?\)")
 _FACTORIES = frozenset(["ones", "zeros", "empty", "rand", "randn", "eye", "cdist"])
 
 
@@ -59,7 +41,7 @@ class _Rewriter(ast.NodeTransformer):
         for target, other in orders if method else ():
             if method and target in self._fresh and self._fits(other, self._fresh[target]):
                 return self._call(target, method, [other], [])
-        sizes = [self._size(operand) for operand in (node.left, node.right) if not _is_number(operand)]
+        sizes = [self._size(operand) for operand in (node.left, node.right) if not self._is_small(operand)]
         if method and sizes and None not in sizes:
             self._fresh[node] = max(size or 0 for size in sizes)
         return node
@@ -75,7 +57,7 @@ class _Rewriter(ast.NodeTransformer):
         if is_function and name in _FACTORIES and not re.search(r"dtype|requires_grad|out=", ast.unparse(node)):
             self._fresh[node] = None
         elif (
-            name in _ELEMENTWISE
+            name in ELEMENTWISE
             and target is not None
             and all(map(_is_number, (*rest, *(k.value for k in node.keywords))))
         ):
@@ -89,7 +71,18 @@ class _Rewriter(ast.NodeTransformer):
         return self._fresh.get(node) or self._floats.get(ast.unparse(node))
 
     def _fits(self, other: ast.expr, size: int | None) -> bool:
-        return _is_number(other) or (size is not None and self._size(other) == size)
+        is_small = _is_number(other) or (size is not None and self._reduced(other) == size)
+        return is_small or (size is not None and self._size(other) == size)
+
+    def _reduced(self, node: ast.AST) -> int | None:
+        """The size of the tensor that this is a statistic of, which it therefore broadcasts to."""
+        found = _REDUCTION.fullmatch(ast.unparse(node))
+        return (
+            self._floats.get(found[1]) if found and not re.search(r"(max|min)\(.", found[0].replace("()", "")) else None
+        )
+
+    def _is_small(self, node: ast.AST) -> bool:
+        return _is_number(node) or self._reduced(node) is not None
 
     def _call(self, target: ast.expr, method: str, args: list[ast.expr], keywords: list[ast.keyword]) -> ast.Call:
         self.changed = True

@@ -110,10 +110,10 @@ def with_method(keeper: Keeper, holding: Holding, method: str, suspects: Collect
 def _tensors_in(node: ast.expr, steps: list[str], suspects: Collection[str], alone: bool) -> Iterator[ast.expr]:
     members = _members(node)
     if members is None:
-        is_plain = isinstance(node, ast.Constant | ast.Starred) or any(
+        is_no_tensor = isinstance(node, ast.Constant | ast.Starred) or any(
             node is c for c in calls_in(node, *_ALREADY_PLAIN)
         )
-        if not is_plain and not steps and (alone or (names_in(node) & set(suspects) and not _is_a_count(node))):
+        if not is_no_tensor and not steps and (alone or (names_in(node) & set(suspects) and not _is_a_count(node))):
             yield node
         return
     for step, member in members:
@@ -141,6 +141,11 @@ def _members(node: ast.expr) -> list[tuple[str, ast.expr]] | None:
     return None
 
 
+def is_plain(node: ast.expr) -> bool:
+    """Whether an expression surely has no graph."""
+    return isinstance(node, ast.Constant) or _is_a_count(node) or bool(calls_in(node, *_ALREADY_PLAIN))
+
+
 def _is_a_count(node: ast.expr) -> bool:
     return bool(re.search(r"^len\(|\.(size|numel|dim)\([^()]*\)$|\.shape(\[.*\])?$", ast.unparse(node)))
 
@@ -158,6 +163,24 @@ def is_reset_each_step(program: Program, holding: Holding) -> bool:
     return any(
         each.loops and id(each.loops[-1]) in training and not _grows(each, holding) for each in cleared + replaced
     )
+
+
+def is_capped(program: Program, holding: Holding) -> bool:
+    """Whether a loop also takes entries out, or writes round a ring."""
+    name = re.escape(re.split(r"[.\]]", holding.path.partition(" (in ")[0])[-1] or holding.root)
+    cap = re.compile(rf"\b{name}\.pop(left)?\(|del \S*\b{name}\[|\b{name} = .*\b{name}\b.*\[-|^\S*\b{name}\[[^]]*%")
+    return any(cap.search(ast.unparse(each.node)) for each in program.simple if each.loops or not each.in_cell)
+
+
+def concatenation(program: Program, holding: Holding) -> tuple[Statement, list[ast.expr]] | None:
+    """The statement in a loop that joins the holder to more, and what it joins."""
+    name = holding.path.partition(" (in ")[0]
+    for statement in (each for each in program.simple if each.loops and name in assigned_names(each.node)):
+        for call in calls_in(statement.node, "cat", "concat", "concatenate", "vstack", "hstack"):
+            pieces: list[ast.expr] = getattr(call.args[0], "elts", []) if call.args else []
+            if call is getattr(statement.node, "value", None) and name in map(ast.unparse, pieces):
+                return statement, pieces
+    return None
 
 
 def _grows(statement: Statement, holding: Holding) -> bool:

@@ -20,8 +20,11 @@ class Difference(NamedTuple):
     def change(self) -> str:
         if self.before is None or self.after is None:
             return "unknown"
-        share = f" ({self.after / self.before - 1:+.0%})" if self.after < 10 * self.before else ""
-        return signed(self.after - self.before) + share if self.after != self.before else "no change"
+        if self.after == self.before:
+            return "no change"
+        # Neither a small change nor a nearly complete one should round to a misleading whole.
+        percent = max(round(100 * self.after / self.before) - 100, -99 if self.after else -100) if self.before else 0
+        return signed(self.after - self.before) + (f" ({percent:+}%)" if 0 < abs(percent) < 1000 else "")
 
 
 class Pair(NamedTuple):
@@ -49,14 +52,14 @@ class Pair(NamedTuple):
             return []
         before, after = ({module.path: module.bytes for module in focus.modules} for focus in self)
         rows = [Difference(path, before.get(path, 0), after.get(path, 0)) for path in before | after]
-        changed = sorted(
-            (row for row in rows if row.before != row.after), key=lambda row: -abs((row.after or 0) - (row.before or 0))
-        )
+        moves = {row: abs((row.after or 0) - (row.before or 0)) for row in rows}
+        changed = sorted((row for row in rows if 100 * moves[row] > max(moves.values())), key=moves.__getitem__)[::-1]
         return sorted(changed[:_MOST_MODULES])
 
 
 class Comparison(Shown):
     def __init__(self, before: Record, after: Record, name: str) -> None:
+        self._name = name
         self.labels = [label + " (predicted)" * record.simulated for label, record in ((name, before), ("now", after))]
         earlier, later = Outline(before), Outline(after)
         known = {focus.name: focus for focus in earlier.devices}
@@ -69,12 +72,11 @@ class Comparison(Shown):
     @property
     def verdict(self) -> str:
         if not self.pairs:
-            return f"Nothing to compare with `{self.labels[0]}`"
-        peak = self.pairs[0].peak
-        return (
-            f"Against `{self.labels[0]}`: the peak on {peak.name} went from {size(peak.before)} to "
-            f"{size(peak.after)}, {peak.change}"
-        )
+            return f"Nothing to compare with `{self._name}`"
+        (before, after), peak = self.pairs[0], self.pairs[0].peak
+        origin = "" if before.name == after.name else f" on {before.name}"
+        figures = f"from {size(peak.before)}{origin} to {size(peak.after)} on {after.name}"
+        return f"Against `{self._name}`, the peak went {figures}: {peak.change}"
 
     def _text(self) -> str:
         rows = [("", *self.labels, "change")]

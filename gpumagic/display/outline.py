@@ -89,6 +89,8 @@ class Outline:
             headline = self.out_of_memory.message.partition(". It asked")[0]
             return f"Predicted: {headline[0].lower()}{headline[1:]}" if self.record.simulated else headline
         if self.main is None or self.main.device.peak is None:
+            if self.record.simulated and self.record.is_complete:
+                return "Predicted: no card is used"
             return "No prediction" if self.record.simulated else "Nothing could be measured"
         name, device = self.main.name, self.main.device
         capacity = f" of {size(device.capacity)}" if device.capacity and name != HOST else ""

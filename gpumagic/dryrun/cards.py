@@ -71,7 +71,7 @@ def parse_cards(text: str) -> tuple[CardModel, ...]:
 
 def _card(name: str) -> CardModel:
     if size := parse_size(name):
-        return CardModel(f"{name} card", size)
+        return CardModel(name, size)
     key = re.sub(r"[-_ ]|^(nvidia|tesla|geforce)+", "", name.lower())
     for known, (gibibytes, capability) in _KNOWN.items():
         if known.lower().replace("-", "") == _ALIASES.get(key, key):

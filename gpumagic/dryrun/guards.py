@@ -13,35 +13,35 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from gpumagic.dryrun.world import world
 from gpumagic.internals.patches import replace
 
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC | os.O_APPEND
-_CHANGES = "remove unlink rename replace rmdir mkdir truncate link symlink chmod chown utime"
-_AUDITED = {"os.remove": 1, "os.rename": 2, "os.rmdir": 1, "os.truncate": 1, "shutil.rmtree": 1}
-"""With how many of the arguments are paths."""
+_CHANGES = {"rename": (0, 1), "replace": (0, 1), "link": (0, 1), "symlink": (1,), "move": (0, 1), "copytree": (1,)}
+"""With the positions of the paths that each one changes. For the rest it is the first."""
+_CHANGES_IN_OS = "remove unlink rename replace rmdir mkdir truncate link symlink chmod chown utime"
+_FOLLOW_LINKS = ("truncate", "link", "chmod", "chown", "utime", "copytree")
+_AUDITED = {"os.remove": (1,), "os.rmdir": (1,), "os.rename": (2, 3), "shutil.rmtree": (1,)}
+"""With the position of each path's folder descriptor."""
+_LARGEST_COPY = 64 << 20
 
 
 def install(scratch: Path) -> None:
     home = Path(os.environ.get("XDG_CACHE_HOME", "~/.cache")).expanduser()
     caches = [os.environ.get(name) for name in ("HF_HOME", "HF_HUB_CACHE", "TORCH_HOME")]
     guard = _Guard(scratch, [*filter(None, caches), home / "huggingface", home / "torch"])
-    opener = guard.redirected(builtins.open, lambda mode="r", *_, **__: not set(mode).isdisjoint("wax+"))
+    opener = guard.redirected(builtins.open, lambda mode="r", *_, **__: _flags_of(mode))
     replace(builtins, open=opener)
     replace(io, open=opener)
-    replace(os, open=guard.redirected(os.open, lambda flags, *_, **__: bool(flags & _WRITING)))
-    replace(os, **{name: guard.skipped(getattr(os, name)) for name in _CHANGES.split() if hasattr(os, name)})
+    replace(os, open=guard.redirected(os.open, lambda flags, *_, **__: flags))
+    replace(os, **{name: guard.skipped(getattr(os, name)) for name in _CHANGES_IN_OS.split() if hasattr(os, name)})
     replace(shutil, **{name: guard.skipped(getattr(shutil, name)) for name in ("rmtree", "move", "copytree")})
     replace(os, system=_skip_command)
-    for owner in (torch, torch.serialization):
-        replace(owner, save=lambda value, f, *_, **__: world.note(f"Skipped `torch.save` to {_name(f)}"))
     sys.meta_path.insert(0, _SafetensorsGuard())
     sys.addaudithook(guard.audit)
 
 
-def _name(file: Any) -> str:
+def name_of(file: Any) -> str:
     return f"`{os.fsdecode(file)}`" if isinstance(file, str | bytes | os.PathLike) else "an open file"
 
 
@@ -53,49 +53,69 @@ class _Guard:
         self._free = (*(os.path.realpath(each) + os.sep for each in (scratch, *caches)), os.devnull)
         self._copies: dict[str, str] = {}
 
-    def _is_precious(self, file: Any) -> bool:
-        return isinstance(file, str | bytes | os.PathLike) and not os.path.realpath(os.fsdecode(file)).startswith(
-            self._free
+    def _is_precious(self, file: Any, folder: int | None = None, follows: bool = True) -> bool:
+        """`folder` is a descriptor that a relative path starts from. Deleting a link does not follow it."""
+        if not isinstance(file, str | bytes | os.PathLike):
+            return False
+        path = os.path.join(f"/proc/self/fd/{folder}" if folder and folder > 0 else "", os.fsdecode(file))
+        above, name = os.path.split(path.rstrip(os.sep))
+        real = (
+            os.path.realpath(path)
+            if follows or name in ("", ".", "..")
+            else os.path.join(os.path.realpath(above), name)
         )
+        return not real.startswith(self._free)
 
-    def redirected(self, function: Callable[..., Any], writes: Callable[..., bool]) -> Callable[..., Any]:
+    def redirected(self, function: Callable[..., Any], flags_of: Callable[..., int]) -> Callable[..., Any]:
         @functools.wraps(function)
         def guarded(file: Any, *args: Any, **kwargs: Any) -> Any:
-            if (self._copies or writes(*args, **kwargs)) and self._is_precious(file):
+            flags = flags_of(*args, **kwargs)
+            if (self._copies or flags & _WRITING) and self._is_precious(file, kwargs.get("dir_fd")):
                 real = os.path.realpath(os.fsdecode(file))
-                if writes(*args, **kwargs):
-                    world.note(f"Skipped writing {_name(file)}")
-                    self._copies[real] = str(self._scratch / hashlib.sha256(os.fsencode(real)).hexdigest())
+                if flags & _WRITING:
+                    world.note(f"Skipped writing {name_of(file)}")
+                    self._make_copy(real, keeps_contents=not flags & os.O_TRUNC)
                 file = self._copies.get(real, file)
             return function(file, *args, **kwargs)
 
         return guarded
 
+    def _make_copy(self, real: str, keeps_contents: bool) -> None:
+        if real not in self._copies:
+            copy = self._scratch / hashlib.sha256(os.fsencode(real)).hexdigest()
+            if keeps_contents and os.path.isfile(real) and os.path.getsize(real) <= _LARGEST_COPY:
+                shutil.copyfile(real, copy)
+            self._copies[real] = str(copy)
+
     def skipped(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        name = function.__name__
+
         @functools.wraps(function)
         def guarded(*args: Any, **kwargs: Any) -> Any:
-            precious = list(filter(self._is_precious, (*args[:2], *kwargs.values())))
+            paths = [args[position] for position in _CHANGES.get(name, (0,)) if position < len(args)]
+            folder, follows = kwargs.get("dir_fd"), name in _FOLLOW_LINKS
+            precious = [each for each in (*paths, *kwargs.values()) if self._is_precious(each, folder, follows)]
             if not precious:
                 return function(*args, **kwargs)
-            return (
-                None
-                if function.__name__ == "mkdir"
-                else world.note(f"Skipped `{function.__name__}` of {_name(precious[0])}")
-            )
+            return None if name == "mkdir" else world.note(f"Skipped `{name}` of {name_of(precious[0])}")
 
         return guarded
 
     def audit(self, event: str, args: tuple[Any, ...]) -> None:
         """For code that got hold of the real functions."""
-        paths = (
-            args[: bool(args[2] & _WRITING)]
-            if event == "open"
-            else args[: _AUDITED[event]]
-            if event in _AUDITED
-            else ()
-        )
-        if any(map(self._is_precious, paths)):
-            raise PermissionError(f"a simulation may not change {_name(paths[-1])}")
+        if event in _AUDITED:
+            folders = (args[position] if position < len(args) else None for position in _AUDITED[event])
+            is_refused = any(self._is_precious(*pair, follows=False) for pair in zip(args, folders, strict=False))
+        else:
+            is_refused = (event == "os.truncate" or (event == "open" and args[2] & _WRITING)) and self._is_precious(
+                args[0]
+            )
+        if is_refused:
+            raise PermissionError(f"a simulation may not change {name_of(args[0])}")
+
+
+def _flags_of(mode: str) -> int:
+    return os.O_WRONLY | os.O_TRUNC if "w" in mode else 0 if set(mode).isdisjoint("ax+") else os.O_RDWR
 
 
 class _SafetensorsGuard(importlib.abc.MetaPathFinder):
@@ -123,4 +143,4 @@ def _skip_command(command: str) -> int:
 
 
 def _skip(value: Any = None, filename: Any = None, *_: Any, **__: Any) -> None:
-    world.note(f"Skipped writing safetensors to {_name(filename)}")
+    world.note(f"Skipped writing safetensors to {name_of(filename)}")

@@ -25,6 +25,10 @@ def guess(operator: Any, args: Any) -> Any:
         return _scalar(first.dtype)
     if packet in (aten.equal, aten.allclose):
         return _scalar(torch.bool)
+    if packet is aten._ctc_loss:
+        longest = args[1].size(-1) if isinstance(args[3], torch.Tensor) else max(args[3])
+        alphas = _empty(first.size(1), first.size(0), 2 * longest + 1, dtype=first.dtype)
+        return _empty(first.size(1), dtype=first.dtype), alphas
     world.note(f"Guessed the largest possible result for `{packet.__name__}`")
     if packet is aten.nonzero:
         return _empty(first.numel(), first.dim())

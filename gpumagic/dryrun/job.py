@@ -68,4 +68,3 @@ class Result:
     is_complete: bool = True
     obstacle: str | None = None
     """Why the cell could not be simulated. There are no figures then."""
-    resident: int = 0

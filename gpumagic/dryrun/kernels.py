@@ -29,6 +29,8 @@ def install() -> None:
         warnings.simplefilter("ignore")
         for operator, kernel in operators.overrides.items():
             library.impl(operator, kernel, "AutogradMeta")
+        for overload in (aten._ctc_loss_backward.default, aten._ctc_loss_backward.Tensor):
+            library.impl(overload, lambda gradient, log_probs, *_: torch.empty_like(log_probs), "Meta")
         # PyTorch's own autocast kernels cast only tensors that C++ takes for CUDA tensors.
         for policy in ("LOWER_PRECISION_FP", "FP32", "FP32_SET_OPT_DTYPE", "PROMOTE"):
             for operator in dispatch.autocast_operators(policy):

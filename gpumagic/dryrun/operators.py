@@ -99,6 +99,8 @@ class _Call:
 
     def run(self) -> Any:
         world.check_time()
+        if self.simulated and "sparse_c" in self.packet.__name__:
+            raise NotImplementedError("sparse tensors cannot be simulated")
         if self.packet in _NO_OVERFLOW:
             return self.args[0] if dispatch.has_results(self.operator) else None
         card, traits = self._card(), self.traits

@@ -7,9 +7,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from gpumagic.control.running import map_tensors
-from gpumagic.dryrun.tensor import Simulated, for_real, native_device
-from gpumagic.dryrun.world import HOST, world
+from gpumagic.dryrun.tensor import Simulated, native_device
+from gpumagic.dryrun.world import world
 from gpumagic.internals import dispatch, modules
 from gpumagic.internals.patches import replace
 
@@ -24,18 +23,20 @@ _LEGACY = {
     "Long": torch.long,
 }
 _LEGACY |= {"Int": torch.int, "Short": torch.short, "Char": torch.int8, "Byte": torch.uint8, "Bool": torch.bool}
-_to, _type, _load, _Generator = torch.Tensor.to, torch.Tensor.type, torch.load, torch.Generator
+_DESTINED = "_gpumagic_destined"
+_to, _type, _Generator = torch.Tensor.to, torch.Tensor.type, torch.Generator
 
 
 def install() -> None:
     dispatch.treat_as_plain(Simulated)
     replace(torch.Tensor, to=_move, cuda=_cuda, type=_legacy_type, pin_memory=lambda self, *_: self)
     replace(nn.Module, _apply=_apply)
+    replace(vars(nn.parameter)["UninitializedTensorMixin"], materialize=_materialize)
     names = _FACTORIES.split()
     names += [f"{name}_like" for name in names if hasattr(torch, f"{name}_like")]
     replace(torch, **{name: _with_numbered_cards(getattr(torch, name)) for name in names})
     replace(torch, **{name: _from_data(getattr(torch, name)) for name in ("tensor", "as_tensor", "asarray")})
-    replace(torch, load=_load_lazily, Generator=_CpuGenerator, set_default_tensor_type=_set_default_type)
+    replace(torch, Generator=_CpuGenerator, set_default_tensor_type=_set_default_type)
     replace(
         torch.cuda,
         **{f"{name}Tensor": _LegacyType(f"{name}Tensor", (), {"dtype": dtype}) for name, dtype in _LEGACY.items()},
@@ -142,39 +143,29 @@ def _apply(module: nn.Module, convert: Callable[[Any], Any], recurse: bool = Tru
         child._apply(convert)
     for _, weight in modules.table(module, "_parameters"):
         if nn.parameter.is_lazy(weight):
-            raise NotImplementedError("a lazy module cannot be moved before its first call. Call it once on the CPU")
+            _move_lazily(weight, convert)
+            continue
         with torch.no_grad():
             moved, gradient = convert(weight), None if weight.grad is None else convert(weight.grad)
         if moved is not weight:
             _become(weight, moved)
             weight.grad = gradient
-    modules.buffers(module).update({name: convert(buffer) for name, buffer in modules.table(module, "_buffers")})
+    for name, buffer in modules.table(module, "_buffers"):
+        modules.buffers(module)[name] = (
+            _move_lazily(buffer, convert) if nn.parameter.is_lazy(buffer) else convert(buffer)
+        )
     return module
 
 
-def _load_lazily(file: Any, map_location: Any = None, *args: Any, **kwargs: Any) -> Any:
-    """Map the file instead of reading it where that works, and then move what belongs on a card."""
-    saved_on: dict[int, str] = {}
+def _move_lazily(tensor: Any, convert: Callable[[Any], Any]) -> Any:
+    """It has no shape yet, so only note where it will be."""
+    vars(tensor)[_DESTINED] = convert(vars(tensor).get(_DESTINED, torch.empty(0, dtype=tensor.dtype)))
+    return tensor
 
-    def stay(storage: Any, location: str) -> Any:
-        saved_on[storage.data_ptr()] = location
-        return storage
 
-    with for_real():
-        try:
-            loaded = _load(file, stay, *args, **kwargs | {"mmap": True})
-        except (ValueError, RuntimeError):
-            loaded = _load(file, stay, *args, **kwargs)
-
-    def place(tensor: torch.Tensor) -> Any:
-        saved = saved_on.get(tensor.untyped_storage().data_ptr(), "cpu")
-        wanted = (
-            map_location.get(saved, saved)
-            if isinstance(map_location, dict)
-            else "cpu"
-            if callable(map_location)
-            else map_location or saved
-        )
-        return tensor if world.index_of(wanted) == HOST else tensor.to(wanted)
-
-    return map_tensors(place, loaded)
+def _materialize(tensor: Any, shape: Any, device: Any = None, dtype: Any = None) -> None:
+    like, is_weight = vars(tensor).pop(_DESTINED, tensor), isinstance(tensor, nn.Parameter)
+    made = torch.empty(shape, device=device or like.device, dtype=dtype or like.dtype)
+    tensor.__class__ = nn.Parameter
+    _become(tensor, made)
+    vars(tensor)["_is_param"] = is_weight

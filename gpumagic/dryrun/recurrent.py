@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from gpumagic.dryrun.kernels import cast
+from gpumagic.dryrun.tensor import Simulated, for_real, readable
 from gpumagic.dryrun.world import world
 from gpumagic.internals import dispatch
 from gpumagic.internals.patches import replace
@@ -19,8 +20,31 @@ def install() -> None:
     functions: Any = vars(torch)["_VF"]
     for name, gates in _GATES.items():
         setattr(functions, name, functools.partial(_sequence, getattr(functions, name), gates))
+    functions._pack_padded_sequence = functools.partial(_pack, functions._pack_padded_sequence)
     functions.lstm_cell = functools.partial(_lstm_cell, functions.lstm_cell)
     replace(nn.RNNBase, flatten_parameters=lambda self: None)
+
+
+def _pack(plain: Callable[..., Any], x: Any, lengths: torch.Tensor, batch_first: bool) -> Any:
+    """The batch sizes stay on the CPU, and need real values."""
+    if not isinstance(x, Simulated):
+        return plain(x, lengths, batch_first)
+    known = readable(lengths).clone()
+    with for_real():
+        known = known.where(known > 0, x.size(int(batch_first)))  # Unknown lengths count as full.
+        sizes = (known[None] > torch.arange(int(known.max()))[:, None]).sum(1)
+    return _Packed.apply(x, int(known.sum())), sizes
+
+
+class _Packed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Any, rows: int) -> Any:
+        ctx.shape = x.shape
+        return x.new_empty(rows, *x.shape[2:])
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Any) -> Any:
+        return gradient.new_zeros(ctx.shape), None
 
 
 def _lstm_cell(plain: Callable[..., Any], x: Any, state: Any, *weights: Any) -> Any:

@@ -19,6 +19,7 @@ _NEEDS_CONTIGUOUS = {
     aten.convolution_backward,
 }
 _NEEDS_CONTIGUOUS |= {aten._softmax, aten._log_softmax, aten._softmax_backward_data, aten._log_softmax_backward_data}
+_SORTED_IN_PLACE = 4096
 _BLOCKS_AT_ONCE = 82 * 12
 """An RTX 3090's. Other cards are within a factor of two."""
 
@@ -33,6 +34,10 @@ def use(packet: Any, args: Any, inputs: list[Any], card: int) -> None:
         sizes = [each.nbytes for each in inputs[:2] if not each.is_contiguous() and not is_channels_last(each)]
     elif packet in (aten.sum, aten.mean) and len(args) > 1 and args[1] and args[0].is_contiguous():
         sizes = [_partial_sums(args[0].shape, args[1])]
+    elif packet is aten.sort and args[0].dim() > 1 and args[0].size(-1) > _SORTED_IN_PLACE:
+        sizes = [args[0].numel() * width for width in (8, 8, args[0].element_size())]  # Two sets of indices, and keys.
+    elif packet is aten._ctc_loss_backward:
+        sizes = [inputs[-1].nbytes]  # The betas, beside the alphas.
     held = [Memory(card, size) for size in sizes]
     # cuBLAS keeps a workspace for each thread and card, and backward has its own thread.
     if packet in _USES_BLAS and (key := (card, autograd.is_in_backward())) not in world.workspaces:

@@ -8,14 +8,25 @@ import time
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
-import psutil
 import torch
 
 from gpumagic.capture import failure
 from gpumagic.capture.budget import Budget
 from gpumagic.capture.code import MeasuredCode, read_file
 from gpumagic.capture.recording import Recording
-from gpumagic.dryrun import cuda_api, guards, kernels, loops, parallel, placement, recurrent, remedies, transfer
+from gpumagic.dryrun import (
+    checkpoints,
+    cuda_api,
+    guards,
+    inference,
+    kernels,
+    loops,
+    parallel,
+    placement,
+    recurrent,
+    remedies,
+    transfer,
+)
 from gpumagic.dryrun.allocator import Allocator
 from gpumagic.dryrun.job import Cell, Result, Setting, Trial
 from gpumagic.dryrun.meter import SimulatedMeter, live_blocks
@@ -49,6 +60,7 @@ def run(setting: Setting, trial: Trial, scratch: Path) -> Result:
     failed = None if isinstance(stopped, OutOfTime) else stopped
     world.deadline = float("inf")
     with cpython.collector_paused():
+        _unwind_operators(failed)
         recording.stop(failed)
         refusal = failure.refusal_in(failed)
         if failed and not (refusal and refusal.device != "cpu") and not failure.is_refused_flag(failed):
@@ -59,9 +71,7 @@ def run(setting: Setting, trial: Trial, scratch: Path) -> Result:
             census = take_census(found, live_blocks(), 0, recording.steps.optimized) if trial.explain else census
         trace = recording.trace(census.modules, census.storages)
     is_complete = world.is_complete and (failed is None or refusal is not None)
-    return Result(
-        trace, _cards_only(census), _notices(), tuple(gaps), is_complete, None, psutil.Process().memory_info().rss
-    )
+    return Result(trace, _cards_only(census), _notices(), tuple(gaps), is_complete)
 
 
 def _build_world(setting: Setting, trial: Trial, scratch: Path, meter: SimulatedMeter) -> None:
@@ -96,7 +106,7 @@ def _build_world(setting: Setting, trial: Trial, scratch: Path, meter: Simulated
 
     Simulated.run_in_mode = staticmethod(run_in_mode)
     cuda_api.install(meter.before_reset)
-    for part in (placement, kernels, recurrent, parallel, loops):
+    for part in (placement, checkpoints, kernels, inference, recurrent, parallel, loops):
         part.install()
     replace(torch, compile=ignore_compile)
     torch.distributions.Distribution.set_default_validate_args(False)
@@ -128,6 +138,16 @@ def _execute(cell: Cell, namespace: dict[str, Any], trial: Trial) -> BaseExcepti
     except BaseException as error:
         return error
     return None
+
+
+def _unwind_operators(error: BaseException | None) -> None:
+    """On a card an operator is C++, and lets go of its arguments when it fails. Here it has frames that keep them."""
+    frames = [frame for each in cpython.causes(error) for frame, _ in cpython.frames_of(each)]
+    for frame in frames:
+        file = frame.f_code.co_filename
+        if (cpython.is_own_file(file, "dryrun") or file.endswith(("_ops.py", "library.py"))) and file != __file__:
+            frame.clear()
+            cpython.read_locals(frame)
 
 
 def _obstacle(error: BaseException, when: str) -> Result:

@@ -8,6 +8,7 @@ from gpumagic.record.report import Category
 
 UNREACHABLE = "(unreachable)"
 GARBAGE = "(garbage cycles)"
+FAILED_FRAMES = "(frames of the failed call)"
 
 Kind = Literal[
     "tensor",
@@ -70,7 +71,8 @@ class Holding:
     """How many of the container's own entries hold tensors."""
     shown_bytes: int = 0
     """The bytes of the tensors' elements, which is less than their storages for views."""
-    bounded: bool = False
+    most_items: int | None = None
+    """A deque's `maxlen`."""
     type_name: str = ""
     weights_of: str | None = None
     """The model whose parameter names are this mapping's keys."""
@@ -84,6 +86,10 @@ class Holding:
     aliases: frozenset[str] = frozenset()
     """Other variables' paths to the holder, or to something that contains it."""
     through: Link | None = None
+
+    @property
+    def is_full(self) -> bool:
+        return self.most_items is not None and self.items >= self.most_items
 
     @property
     def reach(self) -> frozenset[int]:

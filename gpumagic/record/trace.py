@@ -60,6 +60,7 @@ class Call(NamedTuple):
     weight: int
     with_grad: bool
     nodes: range
+    site: Site
 
 
 class ModuleName(NamedTuple):
@@ -149,6 +150,8 @@ class Activity:
     """When a statement of the cell, a backward pass or an optimizer step began or ended."""
     modules: Sequence[ModuleName] = ()
     sites: frozenset[Site] = frozenset()
+    listings: frozenset[tuple[Site, int]] = frozenset()
+    """Where a DataParallel replica was asked for its parameters, and which module that was."""
     end: int = NEVER
     traced: bool = True
     """False when lines, module calls and backward passes could not be followed."""

@@ -33,6 +33,6 @@ def plural(count: int, noun: str, nouns: str = "") -> str:
 
 def listing(words: list[str], most: int = 3) -> str:
     """Join as 'a, b and c', or as 'a, b, c and 2 more'."""
-    if len(words) > most:
+    if len(words) > most + 1:
         words = [*words[:most], f"{len(words) - most:,} more"]
     return " and ".join(filter(None, [", ".join(words[:-1]), *words[-1:]]))

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from gpumagic.internals import modules, tensors
-from gpumagic.record.census import Graphs, Holding, Kind, Storage
+from gpumagic.record.census import FAILED_FRAMES, Graphs, Holding, Kind, Storage
 from gpumagic.record.report import Category
 from gpumagic.retention import heap, shapes
 from gpumagic.retention.graphs import Place, walk_graphs
@@ -115,7 +115,7 @@ def drafts_of(walk: Walk, table: StorageTable) -> list[Draft]:
             kind=kind,
             storages=frozenset(),
             items=max(len({leaf.entry for leaf in walk.leaves[anchor]} - {None}) for anchor in anchors),
-            bounded=issubclass(type(first.value), deque) and deque.maxlen.__get__(first.value) is not None,
+            most_items=deque.maxlen.__get__(first.value) if issubclass(type(first.value), deque) else None,
             type_name=shapes.name_of(type(first.parent.value if kind == "optimizer" and first.parent else first.value)),
             weights_of=_weights_of(first.value, weight_names),
             example=(example or leaves[0]).path,
@@ -123,7 +123,12 @@ def drafts_of(walk: Walk, table: StorageTable) -> list[Draft]:
             aliases=frozenset(aliases),
         )
         drafts.append(draft(holding, (leaf.value for leaf in leaves), table, walk.roles))
-    return sorted(drafts, key=lambda each: (_PRECEDENCE.get(each.holding.kind, 3), -each.holding.shown_bytes))
+    return sorted(drafts, key=_precedence)
+
+
+def _precedence(each: Draft) -> tuple[int, bool, int]:
+    """A failed call's frames reach all that their variables do, and a variable is the better name."""
+    return _PRECEDENCE.get(each.holding.kind, 3), each.holding.path == FAILED_FRAMES, -each.holding.shown_bytes
 
 
 def also_held(walk: Walk, table: StorageTable) -> dict[int, frozenset[str]]:

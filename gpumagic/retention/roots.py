@@ -1,14 +1,14 @@
 """Where a search for tensors begins."""
 
 import inspect
+import sys
 from collections.abc import Iterator, Mapping
 from types import FrameType
 from typing import NamedTuple
 
 from gpumagic.internals import cpython
-from gpumagic.record.census import Kind
-
-FAILED_FRAMES = "(frames of the failed call)"
+from gpumagic.record.census import FAILED_FRAMES, Kind
+from gpumagic.retention import shapes
 
 
 class Root(NamedTuple):
@@ -23,6 +23,15 @@ class Root(NamedTuple):
 
 def variables(namespace: Mapping[str, object]) -> list[Root]:
     return [Root(name, value) for name, value in list(namespace.items()) if type(name) is str and name[:2] != "__"]
+
+
+def users_modules() -> list[Root]:
+    """Their globals hold things too, even where only a function was imported from them."""
+    return [Root(name, module) for name, module in list(sys.modules.items()) if _is_imported(name, module)]
+
+
+def _is_imported(name: object, module: object) -> bool:
+    return type(name) is str and not name.startswith(("__", "gpumagic")) and shapes.is_users_module(module)
 
 
 def running_from(frame: FrameType, known: list[Root], namespace: Mapping[str, object]) -> list[Root]:

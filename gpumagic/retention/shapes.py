@@ -31,7 +31,6 @@ _PLUMBING = frozenset(
         "tornado",
         "comm",
         "asyncio",
-        "logging",
         "importlib",
         "_frozen_importlib",
         "typing",
@@ -148,10 +147,10 @@ def _module_of(kind: type) -> str:
 
 def is_users_class(kind: type) -> bool:
     module = sys.modules.get(name := _module_of(kind))
-    return bool(_flags(kind) & _HEAP) and (name == "__main__" or module is None or _is_users(module))
+    return bool(_flags(kind) & _HEAP) and (name == "__main__" or module is None or is_users_module(module))
 
 
-def _is_users(module: object) -> bool:
+def is_users_module(module: object) -> bool:
     file = _module_dict(module).get("__file__") if issubclass(type(module), types.ModuleType) else None
     return type(file) is str and cpython.is_user_file(file)
 
@@ -174,7 +173,7 @@ def namespace_entries(value: Any) -> list[tuple[Any, object]]:
         bases = filter(is_users_class, _bases(value))
         entries = [entry for base in bases for entry in _class_dict(base).items()]
     else:
-        entries = list(_module_dict(value).items()) if _is_users(value) else []
+        entries = list(_module_dict(value).items()) if is_users_module(value) else []
     return [
         (name, member) for name, member in entries if type(name) is str and name not in ("__builtins__", "__dict__")
     ]
@@ -185,7 +184,10 @@ def parts(value: Any) -> list[object]:
     if type(value) is types.FunctionType:
         return [*(value.__closure__ or ()), *(value.__defaults__ or ()), value.__kwdefaults__, value.__dict__]
     if type(value) is types.FrameType:
-        if cpython.is_own_file(value.f_code.co_filename) or not value.f_code.co_flags & inspect.CO_OPTIMIZED:
+        file = value.f_code.co_filename
+        # Of gpumagic's own frames, only those that run the user's tensors through hold what is theirs.
+        is_ours = cpython.is_own_file(file) and not cpython.is_own_file(file, "control", "chunked", "dryrun")
+        if is_ours or not value.f_code.co_flags & inspect.CO_OPTIMIZED:
             return []
         return [*cpython.read_locals(value).values(), value.f_back]
     return [part for part in gc.get_referents(value) if not issubclass(type(part), type)]

@@ -43,12 +43,12 @@ def device_imbalance(evidence: Evidence) -> Iterator[Finding]:
     elif fullest == "cuda:0":
         reason = ' A bare `.cuda()` or `device="cuda"` means cuda:0.'
     theirs = f"peaks at {size(peaks[roomy])}" if roomy in peaks else "is unused"
-    message = (
-        f"{fullest} {'needs' if failed else 'peaks at'} {size(load)} while {roomy} {theirs} and has "
-        f"{size(rooms[roomy])} to spare.{reason}"
-    )
+    ours = f"{'needs' if failed else 'peaks at'} {size(load)}" if load else "is full"
+    message = f"{fullest} {ours} while {roomy} {theirs} and has {size(rooms[roomy])} to spare.{reason}"
     fix = f'Put some of it on {roomy}: `.to("{roomy}")` for tensors, or `%offload PATH --to {roomy}` for a submodule.'
-    if parallel:
+    if not load:
+        fix = f'Use {roomy}: `.to("{roomy}")`, or `torch.cuda.set_device({roomy[5:]})` before anything else.'
+    elif parallel:
         fix = (
             "Compute the loss inside `forward`, so that only a number is gathered. "
             f"Or pass `output_device={roomy[5:]}` to `DataParallel`, and put the targets on {roomy}."

@@ -166,7 +166,7 @@ def _finding(
     if load.weights >= load.work + echo:
         cause = "mostly its weights, their gradients and optimizer state"
     elif load.largest * 6 >= count:
-        cause = f"each tensor the size of its output takes {size(load.largest)}"
+        cause = f"{'each tensor the size of its output' if echo else 'its largest tensor'} takes {size(load.largest)}"
     else:
         cause = "mostly activations kept for backward" if 2 * load.saved >= load.work else "mostly temporaries"
     whole = (
@@ -209,11 +209,9 @@ def _fix(
         saved = f"Run `%offload {path} --saved` first." if device != HOST else ""
         return saved or f"Run `%recompute {path}` first."
     if not _is_head(names, _owned(evidence), module):
-        return (
-            f"Run `%offload {path} --saved` first, or use a smaller batch."
-            if can_move and load.saved
-            else "Use a smaller batch."
-        )
+        if can_move and load.saved >= 3 * load.largest:
+            return f"Run `%offload {path} --saved` first, or use a smaller batch."
+        return "Use a smaller batch." + f" Or run it on the CPU, with `%offload {path}`." * can_move
     chunked = "use `F.linear_cross_entropy` with `options=` (PyTorch 2.13), which never builds all the logits at once."
     if not can_move:
         return f"Use a smaller batch. If this is a softmax over many classes, {chunked}"

@@ -82,7 +82,7 @@ def _is_leak(evidence: Evidence, holding: Holding, age: Age) -> bool:
     if age.passes < (2 if ran_out and holding.attached > 1 else thresholds.FEWEST_PASSES):
         return False
     if age.steps >= thresholds.FEWEST_PASSES:
-        return not holding.bounded or _holds_much(evidence, holding, age)
+        return holding.most_items is None or _holds_much(evidence, holding, age)
     if age.is_dated and not ran_out:
         return False
     if graphs.ran_backward:
@@ -154,7 +154,7 @@ def _finding(evidence: Evidence, holding: Holding, graphs: Graphs, others: list[
         growth = (
             evidence.growth(device, evidence.bytes_by_device(new)[device], rounds, unit) if age.passes_here else None
         )
-        severity = "problem" if age.passes_here >= 2 and not holding.bounded else evidence.severity(device, count)
+        severity = "problem" if age.passes_here >= 2 and not holding.is_full else evidence.severity(device, count)
     else:
         device, count = (
             HOST,
@@ -171,7 +171,7 @@ def _finding(evidence: Evidence, holding: Holding, graphs: Graphs, others: list[
         site = keeper.site
         message += f" The graphs come in through `{keeper.statement.source.text}` on {keeper.statement.place()}."
     fix = _fix(evidence, holding, graphs, keeper, site, mostly_own=is_heavy and 2 * saved < count)
-    growth = None if holding.bounded else growth
+    growth = growth if holding.most_items is None else None
     return evidence.finding(
         "graph-retained",
         severity,

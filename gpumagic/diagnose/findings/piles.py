@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from gpumagic.diagnose import keeping, thresholds
 from gpumagic.diagnose.evidence import Evidence
+from gpumagic.diagnose.program import as_receiver
 from gpumagic.record.census import Holding
 from gpumagic.record.report import HOST, Finding
 from gpumagic.record.trace import BEFORE
@@ -48,6 +49,8 @@ def piles(evidence: Evidence) -> Iterator[Finding]:
         device, count = evidence.main_device(freed)
         if count < thresholds.LEFTOVER_BYTES or not _piled_up(evidence, holding, freed):
             continue
+        if keeping.is_capped(evidence.program, holding) and evidence.severity(device, count) == "note":
+            continue
         site = evidence.origin(freed)
         contents = (
             plural(holding.tensors, "tensor")
@@ -58,17 +61,31 @@ def piles(evidence: Evidence) -> Iterator[Finding]:
         yield _finding(evidence, holding, freed, message, _fix(evidence, holding, device), count)
 
 
+def growing_tensors(evidence: Evidence) -> Iterator[Finding]:
+    """`results = torch.cat([results, more])` in a loop."""
+    for holding in (each for each in evidence.census.holdings if each.kind in ("tensor", "fresh")):
+        count = evidence.main_device(freed := evidence.freed_by([holding]))[1]
+        if count < thresholds.NOTEWORTHY_BYTES or holding.tensors > 1 or not evidence.made_here(freed):
+            continue
+        if found := keeping.concatenation(evidence.program, holding):
+            statement, pieces = found
+            message = f"`{holding.path}` has grown to {size(count)}, and {statement.place()} needs room for it twice."
+            fix = "Append the pieces to a list, and call `torch.cat` once after the loop."
+            if evidence.main_device(freed)[0] != HOST:
+                code = statement.rewritten({each: f"{as_receiver(statement, each)}.cpu()" for each in pieces})
+                fix = f"Replace {statement.place()} with `{code}`, which gathers it on the host."
+            yield _finding(evidence, holding, freed, message, fix, count)
+
+
 def _may_pile(evidence: Evidence, holding: Holding) -> bool:
     if holding.kind == "optimizer":  # No optimizer keeps this many tensors per parameter on purpose, except LBFGS.
         return (
             holding.tensors >= max(8, (evidence.steps.count or 0) // 2) * holding.items and holding.type_name != "LBFGS"
         )
+    if holding.most_items is not None or (holding.weights_of and holding.tensors <= holding.items):
+        return False
     fewest = 2 if holding.kind == "cache" else thresholds.FEWEST_ENTRIES
-    return (
-        holding.kind in ("container", "hooks", "cache")
-        and holding.items >= fewest
-        and not (holding.bounded or holding.weights_of)
-    )
+    return holding.kind in ("container", "hooks", "cache") and holding.items >= fewest
 
 
 def _piled_up(evidence: Evidence, holding: Holding, storages: set[int]) -> bool:

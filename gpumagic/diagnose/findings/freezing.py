@@ -1,0 +1,95 @@
+"""freeze-in-forward: `requires_grad` is set inside a DataParallel replica."""
+
+import ast
+import re
+from collections.abc import Iterator
+
+from gpumagic.diagnose.evidence import Evidence
+from gpumagic.diagnose.program import Statement, names_in
+from gpumagic.record.report import Finding
+from gpumagic.record.trace import Site
+from gpumagic.record.units import listing
+
+
+def freeze_in_forward(evidence: Evidence) -> Iterator[Finding]:
+    activity = evidence.trace.activity
+    told = set()
+    for site in sorted((site for site in activity.sites if site.in_replica and site.file), key=lambda each: each[1:4]):
+        for statement in evidence.program.statements:
+            is_here = (statement.source.file, statement.node.lineno) == site[1:3]
+            if is_here and site[1:3] not in told and (change := _first_change(statement)):
+                listed = sorted({module for where, module in activity.listings if where[1:3] == site[1:3]})
+                if listed or (evidence.trace.refused_flag and statement.is_simple):
+                    told.add(site[1:3])
+                    paths = _listed_paths(evidence, statement, listed) or _named_paths(
+                        evidence, statement, site, change
+                    )
+                    yield _misplaced(evidence, statement, site, paths, change[1], is_silent=bool(listed))
+
+
+def sets_flag(node: ast.AST) -> tuple[ast.expr, ast.expr] | None:
+    """Whose `requires_grad` a statement or call sets, and to what."""
+    node = node.value if isinstance(node, ast.Expr) else node
+    target = node.targets[0] if isinstance(node, ast.Assign) else node.func if isinstance(node, ast.Call) else None
+    if isinstance(node, ast.Assign) and isinstance(target, ast.Attribute) and target.attr == "requires_grad":
+        return target.value, node.value
+    if isinstance(node, ast.Call) and isinstance(target, ast.Attribute) and target.attr == "requires_grad_":
+        return target.value, next(iter([*node.args, *(each.value for each in node.keywords)]), ast.Constant(True))
+    return None
+
+
+def _first_change(statement: Statement) -> tuple[ast.expr, ast.expr] | None:
+    """A loop counts only for what it does to its own variable."""
+    node = statement.node
+    if not (statement.is_simple or isinstance(node, ast.For)):
+        return None
+    changes = filter(None, map(sets_flag, ast.walk(node)))
+    return next(
+        (each for each in changes if not isinstance(node, ast.For) or names_in(each[0]) & names_in(node.target)), None
+    )
+
+
+def _listed_paths(evidence: Evidence, statement: Statement, listed: list[int]) -> list[str]:
+    """Empty where a condition picks among the parameters, unless it names submodules."""
+    names = evidence.trace.activity.modules
+    outermost = [module for module in listed if names[module].parent not in listed]
+    nodes = list(ast.walk(statement.node))
+    tests = [node.test for node in nodes if isinstance(node, ast.If | ast.IfExp)]
+    tests += [test for node in nodes if isinstance(node, ast.comprehension) for test in node.ifs]
+    if not tests:
+        return [names[module].path for module in outermost]
+    text = " ".join(map(ast.unparse, tests))
+    words = [] if re.search(r"\bnot\b|!=", text) else re.findall(r"'(\w+)\.?'", text)
+    return [name.path for name in names if name.parent in outermost and name.path.rpartition(".")[2] in words]
+
+
+def _named_paths(evidence: Evidence, statement: Statement, site: Site, change: tuple[ast.expr, ast.expr]) -> list[str]:
+    """For `self.a.weight.requires_grad = False` in a method of the module that is running."""
+    module = evidence.trace.activity.modules[site.module]
+    methods = [each for each in statement.parents if isinstance(each, ast.FunctionDef) and each.args.args]
+    own = methods[-1].args.args[0].arg if methods and isinstance(statement.parents[0], ast.ClassDef) else None
+    found = re.fullmatch(rf"{own}((?:\.\w+|\[-?\d+\])+)", ast.unparse(change[0]))
+    return [module.path + found[1]] if found else []
+
+
+def _misplaced(
+    evidence: Evidence, statement: Statement, site: Site, paths: list[str], value: ast.expr, is_silent: bool
+) -> Finding:
+    thaws = isinstance(value, ast.Constant) and value.value is True
+    magic, model = "%unfreeze" if thaws else "%freeze", evidence.trace.activity.modules[site.module].path
+    effect = "A replica's weights are copies, not leaves, so PyTorch refuses."
+    if is_silent:
+        parts = listing([f"`{path}`" for path in paths]) or "every part"
+        outcome = "" if len(paths) > 1 else "s"
+        effect = (
+            f"A replica lists no parameters, so this does nothing, and {parts} "
+            f"{f'stay{outcome} as before' if thaws else f'keep{outcome} training'}."
+        )
+    place = statement.place(statement.node.lineno)
+    message = f"{place[0].upper()}{place[1:]} sets `requires_grad` inside a `DataParallel` replica. {effect}"
+    run = f"run `{magic} {' '.join(paths)}` first" if paths else f"run `{magic}` on those parts of `{model}` first"
+    switch = "" if isinstance(value, ast.Constant) else " `--alternate N` switches it every N steps."
+    fix = f"Remove {statement.place()}, and {run}.{switch}"
+    return evidence.finding(
+        "freeze-in-forward", "problem", message, fix, site=site, holder=paths[0] if paths else model
+    )

@@ -1,0 +1,90 @@
+"""Cells that differ in small ways, and must get different answers."""
+
+import pytest
+
+from tests.notebook import MLP, findings
+
+STEPS = "kept = {}\nfor step in range(40):\n    train_step()\n    {}"
+BATCH = "get_batch(2048)[0]"
+VALIDATE = """
+def validate():
+    total, count = 0, 0
+    for _ in range(12):
+        total += F.cross_entropy(model(get_batch(1024)[0]), get_batch(1024)[1]){}
+        count += 1
+    return float(total / count)
+"""
+
+
+@pytest.mark.parametrize(
+    ("start", "line", "piles"),
+    [
+        ("[]", f"kept.append({BATCH})", True),
+        ("[]", f"kept.append({BATCH}); kept = kept[-8:]", False),
+        ("[]", f"kept.append({BATCH}); len(kept) > 8 and kept.pop(0)", False),
+        ("[None] * 8", f"kept[step % 8] = {BATCH}", False),
+        ("{}", f"kept[step] = {BATCH}", True),
+        ("{}", "for n, p in enumerate(model.parameters()): kept[n] = 0.9 * kept.get(n, 0) + p.detach()", False),
+        ("{}", "for n, p in model.named_parameters(): kept.setdefault(n, []).append(p.grad)", True),
+        (BATCH, f"kept = torch.cat([kept, {BATCH}])", True),
+        (BATCH, f"kept = torch.cat([kept, {BATCH}])[-65536:].clone()", False),
+    ],
+)
+def test_a_pile_grows_and_a_buffer_does_not(nb, device, start, line, piles):
+    nb.run(MLP)
+    assert [each["holder"] for each in nb.measure(STEPS.format(start, line))["findings"]] == ["kept"] * piles
+
+
+@pytest.mark.parametrize(("length", "severity"), [(8, "note"), (10_000, "problem")])
+def test_graphs_in_a_deque_are_a_problem_until_it_is_full(nb, length, severity):
+    nb.run(MLP + "import collections")
+    report = nb.measure(STEPS.format(f"collections.deque(maxlen={length})", "kept.append(model(get_batch()[0]))"))
+    assert [(each["holder"], each["severity"]) for each in report["findings"]] == [("kept", severity)]
+
+
+@pytest.mark.parametrize(("ending", "holders"), [("", ["total (in validate)"]), (".item()", [])])
+def test_graphs_that_a_function_kept_until_it_returned(nb, device, ending, holders):
+    nb.run(MLP + VALIDATE.format(ending))
+    assert [each["holder"] for each in findings(nb.measure("score = validate()"), "graph-retained")] == holders
+
+
+def test_the_globals_of_the_users_own_module_and_log_records_are_named(nb, tmp_path, monkeypatch):
+    (tmp_path / "helpers.py").write_text("SEEN = []\ndef remember(x):\n    SEEN.append(x)")
+    monkeypatch.syspath_prepend(tmp_path)
+    nb.run(
+        MLP + "from helpers import remember\nimport logging.handlers\nhandler = logging.handlers.BufferingHandler(99)"
+    )
+    nb.run("logging.getLogger('train').addHandler(handler)\nlogging.getLogger('train').propagate = False")
+    for keep, holder in (("remember(", "helpers.SEEN"), ("logging.getLogger('train').error('%s', ", "handler.buffer")):
+        report = nb.measure(f"for _ in range(5):\n    {keep}model(get_batch()[0]).sum())")
+        assert (report["findings"][0]["holder"], report["findings"][0]["severity"]) == (holder, "problem")
+
+
+@pytest.mark.cards
+def test_building_a_model_on_the_host_is_no_oversized_temporary(nb):
+    nb.run("def build():\n    return nn.Sequential(*[nn.Linear(2 * 1024, 2048) for _ in range(4)])")
+    assert not nb.measure("model = build().cuda()")["findings"]
+
+
+@pytest.mark.cards("1GiB")
+@pytest.mark.parametrize(
+    ("setup", "cell", "words"),
+    [
+        ("a = torch.empty(3000, 64).cuda()", "(a[:, None] - a[None]).square().sum(-1)", "`torch.cdist(a, a)`"),
+        ("x = torch.empty(75_000_000).cuda()", "y = (x - x.mean()) / x.std()", "`y = (x - x.mean()).div_(x.std())`"),
+        ("q = torch.empty(10_000, 8).cuda()", "torch.softmax(q @ q.T / 8, -1) @ q", "scaled_dot_product_attention"),
+    ],
+)
+def test_an_oversized_line_gets_the_form_that_avoids_it(nb, setup, cell, words):
+    nb.run(setup)
+    assert words in nb.measure(cell, raises="OutOfMemoryError")["findings"][0]["fix"]
+
+
+@pytest.mark.cards("1GiB")
+@pytest.mark.parametrize(("layers", "helps"), [(10, True), (14, False)])
+def test_foreach_is_suggested_only_where_it_helps(nb, layers, helps):
+    nb.run(f"model = nn.Sequential(*[nn.Linear(2048, 2048, False, 'cuda') for _ in range({layers})])")
+    cell = "model(torch.ones(2048).cuda()).sum().backward()\ntorch.optim.Adam(model.parameters(){}).step()"
+    assert ("foreach=False" in nb.measure(cell.format(""), raises="OutOfMemoryError")["findings"][0]["fix"]) == helps
+    nb.run("model.zero_grad()\n%gpufree -q")
+    assert (nb.attempt(cell.format(", foreach=False")).error_in_exec is None) == helps
