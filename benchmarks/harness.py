@@ -40,4 +40,4 @@ class Shell:
 
 
 def row(name, value, target=""):
-    print(f"{name:<62}{value:>14}   {target}", flush=True)
+    print(f"{name:<62}{value:>16}   {target}", flush=True)

@@ -8,6 +8,10 @@ import json
 import os
 import subprocess
 import sys
+import threading
+from contextlib import contextmanager, suppress
+
+import psutil
 
 from benchmarks.harness import Shell, row
 from benchmarks.workloads import CLASSIFY, LLAMA_7B, PUBLISHED_MIB, WORKLOADS, training, vision
@@ -19,18 +23,37 @@ def peaks(report):
     return {name: device.peak for name, device in report.devices.items() if name != "cpu"}
 
 
-def predict(cell, flags=ON):
+@contextmanager
+def largest_child():
+    """Yields a list whose maximum is the largest resident size that any child process reached."""
+    sizes, done = [0], threading.Event()
+
+    def watch():
+        while not done.wait(0.1):
+            with suppress(psutil.Error):
+                sizes.extend(child.memory_info().rss for child in psutil.Process().children(recursive=True))
+
+    threading.Thread(target=watch).start()
+    try:
+        yield sizes
+    finally:
+        done.set()
+
+
+def predict(cell, flags=ON, magic="%%gpumem"):
     """In an interpreter of its own, if it is to be another one."""
     if other := os.environ.get("SIMULATE_WITH"):
         plain = {name: value for name, value in os.environ.items() if name not in ("SIMULATE_WITH", "LD_PRELOAD")}
-        command = [other, "-m", "benchmarks.prediction", "--one", cell, flags]
+        command = [other, "-m", "benchmarks.prediction", "--one", cell, flags, magic]
         found = json.loads(subprocess.check_output(command, env=plain))
-        if found[0]:
+        if found[0]:  # Otherwise that build lacks a library.
             return found
     shell = Shell()
-    seconds = shell.run(f"%%gpumem -q -v predicted {flags}\n{cell.strip()}")
+    with largest_child() as sizes:
+        seconds = shell.run(f"{magic} -q -v predicted {flags}\n{cell.strip()}")
     report = shell.ns["predicted"]
-    return peaks(report), seconds, report.to_dict()["gaps"]
+    cost = f"{seconds:.1f} s, {max(sizes) / 1e6:.0f} MB"
+    return (peaks(report), cost, report.to_dict()["gaps"]) if magic == "%%gpumem" else (report.largest, cost, [])
 
 
 def really(cell):
@@ -48,10 +71,10 @@ def really(cell):
 def accuracy(word):
     for name, cell in WORKLOADS.items():
         if word in name:
-            (predicted, seconds, gaps), real = predict(cell), really(cell)
+            (predicted, cost, gaps), real = predict(cell), really(cell)
             errors = [predicted[card] / real[card] - 1 for card in real] if predicted else []
             row(
-                f"{name} ({seconds:.1f} s)",
+                f"{name} ({cost})",
                 f"{max(errors, key=abs):+.2%}" if errors else "none",
                 " ".join(gaps) or "within 2%",
             )
@@ -61,19 +84,18 @@ def extremes():
     for name, (cell, published) in PUBLISHED_MIB.items():
         found = predict(cell, "--on A100")[0]["cuda:0"] / 2**20
         row(f"ResNet-50, batch 256, {name}, against a real GPU", f"{found / published - 1:+.2%}", "within 1%")
-    found, seconds, gaps = predict(LLAMA_7B, "--on H100")
+    found, cost, gaps = predict(LLAMA_7B, "--on H100")
     row(
         f"Llama 7B, three steps (peak {found.get('cuda:0', 0) / 2**30:.1f} GiB)",
-        f"{seconds:.1f} s",
-        " ".join(gaps) or "under 20 s",
+        cost,
+        " ".join(gaps) or "under 20 s and 500 MB",
     )
 
 
 def fitting():
-    shell, cell = Shell(), training(vision("resnet50", 32), CLASSIFY)
-    seconds = shell.run(f"%%gpufit batch_size -q -v fit --on 11GiB --context 300MiB\n{cell}")
-    largest = shell.ns["fit"].largest
-    row(f"%%gpufit on ResNet-50 (largest {largest})", f"{seconds:.1f} s", "under 60 s")
+    cell = training(vision("resnet50", 32), CLASSIFY)
+    largest, cost, _ = predict(cell, "--on 11GiB --context 300MiB", "%%gpufit batch_size")
+    row(f"%%gpufit on ResNet-50 (largest {largest})", cost, "under 60 s and 500 MB")
     for batch, expected in ((largest, "runs"), (-(-largest * 11 // 10), "runs out")):
         ran = really(training(vision("resnet50", batch), CLASSIFY))
         row(f"  a batch of {batch} on a stand-in card", "runs" if ran else "runs out", expected)

@@ -1,9 +1,13 @@
+import sys
+import time
+
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
 import gpumagic
+from gpumagic.internals import profiler, raw_events
 from tests.notebook import MLP, MiB, rise
 
 
@@ -83,7 +87,9 @@ def test_threads_that_the_cell_starts_are_counted(nb, code):
 
 def test_a_long_cell_without_an_optimizer_stays_exact_after_its_budget(nb):
     report = nb.measure(
-        "for i in range(70_000):\n    torch.empty(8)\nimport time; time.sleep(0.5)\nx = torch.empty(2**20)", gaps=True
+        "for i in range(70_000):\n    torch.empty(8)\nimport time\nfor _ in range(50): time.sleep(0.02)\nx = "
+        "torch.empty(2**20)",
+        gaps=True,
     )
     assert rise(report) == 4 * MiB
     assert "100,000 allocations and frees" in report["detail_ended"]
@@ -114,3 +120,28 @@ def test_what_the_collector_frees_from_another_thread_is_counted(nb):
         "torch.ones(2**20)"
     )
     assert rise(nb.measure(code)) == 4 * MiB
+
+
+def test_events_read_in_place_equal_those_from_the_binding():
+    def sizes_and_times(expects_many):
+        profiler.start_sizes_only()
+        before = time.time_ns()
+        kept = [torch.empty(count, dtype=torch.uint8) for count in (1000, 77)]
+        kept.clear()
+        after, events = time.time_ns(), profiler.stop_sizes_only(expects_many).timed()
+        assert all(before - 1000 <= at <= after + 1000 for at, _, _ in events)
+        return [size for _, size, _ in events]
+
+    assert profiler.prepare_for_many_events() == (sys.platform == "linux")
+    assert sizes_and_times(True) == sizes_and_times(False) == [1000, 77, -77, -1000]
+    assert raw_events.stop() is None  # No profiler is running.
+
+
+def test_a_brief_peak_late_in_a_busy_loop_is_exact(nb):
+    nb.run("w = torch.ones(8, requires_grad=True)\noptimizer = torch.optim.Adam([w])")
+    loop = (
+        "for step in range(1, 4000):\n    w.sum().backward()\n    optimizer.step()\n    torch.empty(2**20 * (step == "
+        "3500))"
+    )
+    cpu = nb.measure(loop)["devices"]["cpu"]
+    assert (cpu["peak"] - cpu["end"], cpu["peak_step"]) == (4 * MiB, 3501)

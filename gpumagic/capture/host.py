@@ -25,6 +25,7 @@ from gpumagic.record.trace import DeviceTrace
 _EVERY_STEP_UNTIL = 32
 """Short loops get a timeline point per step. Longer ones are read a few times a second, which costs less."""
 _TICKS_BETWEEN_SLOW_READS = 5
+_MANY_EVENTS = 500
 
 
 class HostMeter(Meter):
@@ -53,7 +54,7 @@ class HostMeter(Meter):
         self._ticks_unread = 0
         self._series = Series()
         self._outer: HostMeter | None = None
-        self._yielded = False
+        self._yielded = self._is_busy = False
 
     def start(self) -> None:
         _stop_in_forked_children()
@@ -146,7 +147,8 @@ class HostMeter(Meter):
             return
         if not profiler.is_running():
             raise RuntimeError("something in the cell stopped PyTorch's profiler")
-        sizes = profiler.stop_sizes_only() if mode == "sizes" else None
+        sizes = profiler.stop_sizes_only(self._is_busy) if mode == "sizes" else None
+        self._is_busy = sizes is not None and len(sizes.sizes) > _MANY_EVENTS and profiler.prepare_for_many_events()
         others = self._threads.take()
         if sizes is not None and self._ledger is None and not others:
             self._count(sizes.sizes, sizes.time)

@@ -12,10 +12,12 @@ from typing import Any
 
 import torch
 
+from gpumagic.internals import raw_events
 from gpumagic.internals.patches import surround
 
 _C: Any = torch._C
 _ERRORS_ONLY = 2
+_references_without_sessions: list[int] = []
 _REPORTER, _REPORT_NEW = (
     (
         "?profiledCPUMemoryReporter@c10@@YAAEAVProfiledCPUMemoryReporter@1@XZ",
@@ -67,33 +69,36 @@ def start_sizes_only() -> None:
 class SizeEvents:
     """The legacy profiler's host events, in order. Times are read on demand: reading each costs as much as its size."""
 
-    def __init__(self, threads: list[list[Any]]) -> None:
-        kind = _C._autograd.ProfilerEvent
-        self.sizes: list[int] = []
-        self._events: list[Any] = []
-        busy = 0
-        for events in threads:
-            sizes = list(map(kind.cpu_memory_usage, events))
-            if any(sizes):
-                busy += 1
-                self.sizes += sizes
-                self._events += events
-        if busy > 1:
-            pairs = [pair for pair in zip(self._events, self.sizes, strict=True) if pair[1]]
-            pairs.sort(key=lambda pair: pair[0].start_us())
-            self._events, self.sizes = [event for event, _ in pairs], [count for _, count in pairs]
-
-    def time(self, index: int) -> int:
-        return int(self._events[index].start_us() * 1000)
+    def __init__(self, threads: list[tuple[list[int], Callable[[int], int]]]) -> None:
+        busy = [thread for thread in threads if any(thread[0])]
+        self.sizes, self.time = busy[0] if busy else ([], int)
+        if busy[1:]:
+            merged = [(time(index), count) for sizes, time in busy for index, count in enumerate(sizes) if count]
+            merged.sort(key=lambda event: event[0])
+            self.sizes, self.time = [count for _, count in merged], lambda index: merged[index][0]
 
     def timed(self) -> list[tuple[int, int, int]]:
         """The same shape as `stop_with_addresses`, with 0 for every address."""
         return [(self.time(index), count, 0) for index, count in enumerate(self.sizes) if count]
 
 
-def stop_sizes_only() -> SizeEvents:
+def stop_sizes_only(expects_many: bool = False) -> SizeEvents:
     _C._autograd._enable_record_function(True)
-    return SizeEvents(_C._autograd._disable_profiler_legacy())
+    threads = raw_events.stop() if expects_many else None
+    return SizeEvents(list(map(_columns, _C._autograd._disable_profiler_legacy())) if threads is None else threads)
+
+
+def _columns(events: list[Any]) -> tuple[list[int], Callable[[int], int]]:
+    sizes = list(map(_C._autograd.ProfilerEvent.cpu_memory_usage, events))
+    return sizes, lambda index: int(events[index].start_us() * 1000)
+
+
+def prepare_for_many_events() -> bool:
+    """Call it while no profiler runs. True if `expects_many` will make a difference."""
+    try:
+        return raw_events.is_available(start_sizes_only)
+    finally:
+        _C._autograd._enable_record_function(True)
 
 
 def is_running() -> bool:
@@ -103,7 +108,11 @@ def is_running() -> bool:
 def is_in_use() -> bool:
     """Whether the user's profiler is running or warming up. Starting Kineto during a warm-up crashes the process."""
     kind = torch.autograd.profiler.profile
-    sessions = (vars(found) for found in gc.get_referrers(kind) if type(found) is kind)
+    # Each instance refers to its class, so the slow search is needed only when that count has changed.
+    if (references := sys.getrefcount(kind)) in _references_without_sessions:
+        return is_running()
+    sessions = [vars(found) for found in gc.get_referrers(kind) if type(found) is kind]
+    _references_without_sessions[:] = [] if sessions else [references]
     return is_running() or any(state.get("entered") and state.get("kineto_results") is None for state in sessions)
 
 

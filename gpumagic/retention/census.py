@@ -12,7 +12,7 @@ from gpumagic.record.report import HOST
 from gpumagic.record.units import KiB, MiB
 from gpumagic.retention import heap
 from gpumagic.retention.graphs import MOST_NODES
-from gpumagic.retention.holdings import Draft, StorageTable, also_held, draft, drafts_of, with_graphs
+from gpumagic.retention.holdings import StorageTable, also_held, draft, drafts_of, with_graphs
 from gpumagic.retention.roots import Root
 from gpumagic.retention.walk import MOST_OBJECTS, Walk
 
@@ -66,10 +66,17 @@ def _buckets(walk: Walk, table: StorageTable, blocks: dict[str, dict[int, int]])
     return holdings
 
 
+def _unexplained_blocks(table: StorageTable, blocks: dict[str, dict[int, int]]) -> list[Storage]:
+    """Those that look like cuBLAS's workspaces have the role "other"."""
+    unknown = [(name, *block) for name in blocks for block in blocks[name].items() if (name, block[0]) not in table]
+    alike, usual = Counter((device, size) for device, _, size in unknown), cuda.workspace_sizes()
+    workspaces = {key for key, count in alike.items() if key[1] in usual and count <= _MOST_WORKSPACES}
+    return [Storage(*block, "other" if block[::2] in workspaces else None) for block in unknown]
+
+
 def _is_much_unexplained(table: StorageTable, blocks: dict[str, dict[int, int]], host_total: int) -> bool:
-    on_cards = sum(
-        size for device in blocks for address, size in blocks[device].items() if (device, address) not in table
-    )
+    # A workspace of a round size may as well be a tensor, and only the search can tell.
+    on_cards = sum(each.size for each in _unexplained_blocks(table, blocks) if not each.role or each.size % MiB == 0)
     on_host = host_total - sum(storage.size for storage in table.storages if storage.device == HOST and storage.tracked)
     return on_cards + max(0, on_host) >= _WORTH_A_SEARCH
 
@@ -80,18 +87,17 @@ def _strays(objects: list[Any], table: StorageTable) -> list[Any]:
 
 
 def _nameless(table: StorageTable, search_garbage: bool) -> list[Holding]:
-    drafts: list[Draft] = []
-    kept: list[Any] = []
-    if search_garbage and _is_worth_a_search(_strays(gc.get_objects(), table)):
+    holdings: list[Holding] = []
+    strays = _strays(gc.get_objects(), table)
+    if search_garbage and _is_worth_a_search(strays):
+        del strays  # Or the search would take them for alive.
         kept = heap.garbage()
         holding = Holding(GARBAGE, GARBAGE, "garbage", frozenset(), through=heap.culprit(kept))
         kept += (found := _strays(kept, table))
-        drafts.append(draft(holding, found, table, {}))
-    holdings = with_graphs(drafts, table)
-    strays = _strays(gc.get_objects(), table)
+        holdings = with_graphs([draft(holding, found, table, {})], table)
+        strays = _strays(gc.get_objects(), table)
     holding = Holding(UNREACHABLE, UNREACHABLE, "unreachable", frozenset())
-    holdings += with_graphs([draft(holding, strays, table, {})], table)
-    return holdings
+    return holdings + with_graphs([draft(holding, strays, table, {})], table)
 
 
 def _is_worth_a_search(strays: list[Any]) -> bool:
@@ -103,15 +109,7 @@ def _with_remainder(
     holdings: list[Holding], table: StorageTable, blocks: dict[str, dict[int, int]], host_total: int | None
 ) -> list[Holding]:
     """Memory that the allocators count and that no Python object accounts for."""
-    unknown = [
-        (device, *block) for device in blocks for block in blocks[device].items() if (device, block[0]) not in table
-    ]
-    alike = Counter((device, size) for device, _, size in unknown)
-    workspaces = {key for key, count in alike.items() if key[1] in cuda.workspace_sizes() and count <= _MOST_WORKSPACES}
-    rest = [
-        Storage(device, address, size, "other" if (device, size) in workspaces else None)
-        for device, address, size in unknown
-    ]
+    rest = _unexplained_blocks(table, blocks)
     if (on_host := (host_total or 0) - sum(storage.size for storage in table.storages if storage.device == HOST)) > 0:
         rest.append(Storage(HOST, 0, on_host))
     last = holdings.pop() if holdings and holdings[-1].kind == "unreachable" else None

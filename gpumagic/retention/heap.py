@@ -18,8 +18,10 @@ from gpumagic.retention.graphs import walk_graphs
 
 def among(objects: list[Any], *also: type) -> list[Any]:
     """The tensors and storages, picked out in C."""
-    kinds = itertools.repeat((torch._C.TensorBase, torch.UntypedStorage, *also))
-    return list(itertools.compress(objects, map(issubclass, map(type, objects), kinds)))
+    kinds: list[type] = [torch._C.TensorBase, torch.UntypedStorage, *also]
+    for kind in kinds:  # Looking up ids is several times quicker than `issubclass`, and asks no metaclass.
+        kinds += type.__subclasses__(kind)
+    return list(itertools.compress(objects, map(set(map(id, kinds)).__contains__, map(id, map(type, objects)))))
 
 
 def with_gradients(found: list[Any]) -> list[Any]:
@@ -49,7 +51,7 @@ def host_buckets(wrapper: Any) -> list[Storage]:
 def survey() -> list[Storage]:
     """Each storage that Python can reach, once: those of tensors, of their gradients, and of their graphs."""
     with cpython.collector_paused(), tensors.undisturbed():
-        found = among(gc.get_objects(), torch.nn.Module)
+        found = among(gc.get_objects(), torch.nn.parallel.DistributedDataParallel)
         wrappers = list(filter(distributed.is_wrapper, found))
         found = [value for value in found if not modules.is_module(value)]
         held = list(filter(tensors.is_tensor, found))
