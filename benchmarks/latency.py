@@ -33,6 +33,21 @@ def toggle(index):
     return max(min(seconds[::2]), min(seconds[1::2]))
 
 
+def chunked(shell):
+    shell.run("a, b, points = torch.ones(2**26), torch.ones(2**26), torch.randn(6000, 64)")
+    for name, plain, pieces in (
+        ("add_", "a.add_(b);", "gpumagic.chunked.add_(a, b);"),
+        ("cdist", "torch.cdist(points, points);", "gpumagic.chunked.cdist(points);"),
+        ("nearest", "torch.cdist(points, points).topk(5, largest=False);", "gpumagic.chunked.nearest(points, k=5);"),
+    ):
+        row(
+            f"chunked.{name} over the plain operation",
+            f"{shell.ratios(f'r = {plain} del r', [f'r = {pieces} del r'], 4)[0]:.2f}",
+            "at most 1.2",
+        )
+    shell.run("del a, b, points")
+
+
 def main():
     shell = Shell("import torchvision")
     timed(
@@ -42,6 +57,7 @@ def main():
         "%%gpumem\npass",
         "under 0.15 s",
     )
+    chunked(shell)
     plain = shell.best("pass", 20)
     shell.run("%gpuwatch --cells on")
     row("%gpuwatch --cells on, per cell", f"{(shell.best('pass', 20) - plain) * 1000:.2f} ms", "under 5 ms")
@@ -70,18 +86,6 @@ def main():
     for count, target in ((10**7, "under 1.5 s"), (10**8, "linear")):
         timed(shell, f"%gpuwho with a list of {count:,} numbers", f"x = [0.5] * {count}", "%gpuwho", target, 1)
     timed(shell, "%gpuwho with GPT-2 and AdamW", f"del x\n{GPT2}", "%gpuwho", "under 0.2 s")
-
-    shell.run("del model, optimizer\na, b, points = torch.ones(2**26), torch.ones(2**26), torch.randn(6000, 64)")
-    for name, plain, pieces in (
-        ("add_", "a.add_(b);", "gpumagic.chunked.add_(a, b);"),
-        ("cdist", "torch.cdist(points, points);", "gpumagic.chunked.cdist(points);"),
-        ("nearest", "torch.cdist(points, points).topk(5, largest=False);", "gpumagic.chunked.nearest(points, k=5);"),
-    ):
-        row(
-            f"chunked.{name} over the plain operation",
-            f"{shell.ratios(f'r = {plain} del r', [f'r = {pieces} del r'], 4)[0]:.2f}",
-            "at most 1.2",
-        )
 
 
 if __name__ == "__main__":

@@ -38,13 +38,15 @@ def cdist(
                 f"out should be a floating-point tensor of shape {(len(x), len(y))}, and given without `device`."
             )
         check_writable("out", out, [x, y])
-    for rows, columns, block in _blocks(x, y, p, max_bytes, "cdist"):
+    is_direct = (out.device, out.dtype) == (x.device, x.dtype) and out.stride(1) == 1
+    for rows, columns, block in _blocks(x, y, p, max_bytes, "cdist", out if is_direct else None, bool(upper or lower)):
         offset = diagonal + rows.start - columns.start
         if upper and offset < block.shape[1]:
             block += upper if offset <= 1 - len(block) else torch.full_like(block, upper).triu_(offset)
         if lower and offset > -len(block):
             block += lower if offset >= block.shape[1] - 1 else torch.full_like(block, lower).tril_(offset)
-        out[rows, columns] = block
+        if block.data_ptr() != out[rows, columns].data_ptr():
+            out[rows, columns] = block
         del block
     return out
 
@@ -97,14 +99,43 @@ def _checked(x: torch.Tensor, y: torch.Tensor | None, p: float) -> torch.Tensor:
 
 
 def _blocks(
-    x: torch.Tensor, y: torch.Tensor, p: float, max_bytes: int | None, name: str
+    x: torch.Tensor,
+    y: torch.Tensor,
+    p: float,
+    max_bytes: int | None,
+    name: str,
+    out: torch.Tensor | None = None,
+    is_masked: bool = False,
 ) -> Iterator[tuple[slice, slice, torch.Tensor]]:
+    """A block may be a view of `out`, already filled."""
     # Half is for the block, its mask and a copy in transit. The rest is for the points, which PyTorch pads and scales.
     elements = allowance(x.device, max_bytes) // x.element_size() // 2
     most_points = max(1, elements // (8 * (x.shape[1] + 2)))
-    width = max(1, min(len(y), most_points, 4 * math.isqrt(elements // 2)))
-    height = max(1, min(most_points, elements // 2 // width))
-    mode = "use_mm_for_euclid_dist" if max(len(x), len(y)) >= _FEWEST_FOR_PRODUCTS else "donot_use_mm_for_euclid_dist"
-    for top, left in with_progress(list(itertools.product(range(0, len(x), height), range(0, len(y), width))), name):
+    uses_products = p == 2 and max(len(x), len(y)) >= _FEWEST_FOR_PRODUCTS
+    width = height = most_points
+    if out is None or is_masked or not uses_products:  # Otherwise a block takes no memory of its own.
+        width = max(1, min(len(y), most_points, 4 * math.isqrt(elements // 2)))
+        height = max(1, min(most_points, elements // 2 // width))
+    for left, top in with_progress(list(itertools.product(range(0, len(y), width), range(0, len(x), height))), name):
         rows, columns = slice(top, top + height), slice(left, left + width)
-        yield rows, columns, torch.cdist(x[rows], y[columns].to(x.device), p, mode)
+        if top == 0:
+            others = y[columns].to(x.device)
+            others = _extended(others, is_left=False) if uses_products else others
+        if uses_products:
+            into = None if out is None else out[rows, columns]
+            yield rows, columns, _roots(_extended(x[rows], is_left=True), others, into)
+        else:
+            yield rows, columns, torch.cdist(x[rows], others, p, "donot_use_mm_for_euclid_dist")
+
+
+def _roots(left: torch.Tensor, right: torch.Tensor, out: torch.Tensor | None) -> torch.Tensor:
+    """Autocast leaves an operation with `out` alone, as it does `torch.cdist`."""
+    out = left.new_empty(len(left), len(right)) if out is None else out
+    return torch.mm(left, right.T, out=out).clamp_min_(0).sqrt_()
+
+
+def _extended(points: torch.Tensor, is_left: bool) -> torch.Tensor:
+    """As in PyTorch: the product of a left and a right is the squared distances."""
+    squares = points.square().sum(1, keepdim=True)
+    ones = torch.ones_like(squares)
+    return torch.cat([points * -2, squares, ones] if is_left else [points, ones, squares], 1)

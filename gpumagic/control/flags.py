@@ -50,10 +50,10 @@ def to_thaw(weights: Iterable[Any], everything: bool) -> list[Any]:
 def unfreeze(weights: Iterable[Any], thawed: Iterable[Any], members: Iterable[nn.Module]) -> None:
     for weight in thawed:
         weight.requires_grad = True
-        if note_of(weight) != "was trainable":
+        if weight.__dict__.get(_NOTE) != "was trainable":
             weight.__dict__[_NOTE] = "thawed"
     for weight in weights:
-        if note_of(weight) in ("was trainable", "was frozen"):
+        if weight.__dict__.get(_NOTE) in ("was trainable", "was frozen"):
             weight.__dict__[_NOTE] = "restored"
     for module in filter(stillness.is_held, members):
         stillness.release(module)

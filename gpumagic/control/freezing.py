@@ -12,7 +12,7 @@ from gpumagic.control import flags, schedules, stillness, traps
 from gpumagic.control.paths import Target
 from gpumagic.control.schedules import Rhythm, Schedule
 from gpumagic.control.selection import Selection
-from gpumagic.control.tree import ControlError, count, descendants, paths_in, size_of
+from gpumagic.control.tree import ControlError, count, paths_in, size_of
 from gpumagic.internals import modules
 from gpumagic.record.units import listing, plural, size
 
@@ -35,7 +35,7 @@ class Context:
 
 
 def freeze(selection: Selection, context: Context, live_stats: bool = False, rhythm: Rhythm | None = None) -> Outcome:
-    models = {model: descendants([model.value]) for model in selection.models}
+    models = {model: selection.everything_in(model) for model in selection.models}
     changed = {key: weight for key, weight in selection.weights.items() if weight.requires_grad}
     freed = sum(size_of(weight.grad) for weight in selection.weights.values() if weight.grad is not None)
     ended = schedules.cancel([*selection.weights, *map(id, selection.members)])
@@ -86,7 +86,7 @@ def unfreeze(
     ended = schedules.cancel([*selection.weights, *map(id, selection.members)])
     held = sum(map(stillness.is_held, selection.members))
     flags.unfreeze(selection.weights.values(), thawed, selection.members)
-    flags.settle(descendants(model.value for model in selection.models))
+    flags.settle(module for model in selection.models for module in selection.everything_in(model))
     total, names = sum(map(count, thawed)), _named(selection)
     headline = f"Unfroze {names}: {plural(total, 'parameter')}." if thawed else f"{names}: nothing to unfreeze."
     details = [f"The running statistics of {plural(held, 'layer')} follow `train()` again."] if held else []
@@ -123,6 +123,8 @@ def _named(selection: Selection) -> str:
 
 def _by_target(selection: Selection) -> list[list[Any]]:
     """Each path is unfrozen by its own history."""
+    if len(selection.targets) == 1:
+        return [list(selection.weights.values())]
     outermost = set(selection.paths)
     covers = (Selection.of([each]).weights for each in selection.targets if each.path in outermost)
     return [[weight for key, weight in cover.items() if key in selection.weights] for cover in covers]

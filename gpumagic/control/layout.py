@@ -10,6 +10,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from gpumagic.control import remedies, schedules, stillness
+from gpumagic.control.flags import note_of
 from gpumagic.control.paths import Target
 from gpumagic.control.tree import count, size_of
 from gpumagic.internals import modules
@@ -99,6 +100,7 @@ class Layout:
         if members is not None or not self._sizes:
             self._optimizers = self._optimizers if optimizers is None else list(map(weakref.ref, optimizers))
             self._measure(weights)
+        self.has_thawed = "thawed" in map(note_of, weights)
         self.flags = [weight.requires_grad for weight in weights]
         self._trainable_tensors = [0, *accumulate(self.flags)]
 

@@ -3,29 +3,21 @@
 from collections import Counter
 from itertools import groupby
 
-from gpumagic.control import flags, stillness
+from gpumagic.control import stillness
 from gpumagic.control.layout import Layout, State
 from gpumagic.internals import modules
 
 
 def recipe(layout: Layout) -> str:
     """Empty when nothing is frozen. It may be two lines, the first for parameters that started out frozen."""
-    members = [module for part in layout.parts if (module := part.reference()) is not None]
-    notes = (
-        flags.note_of(weight)
-        for module in members
-        for weight in modules.parameters(module).values()
-        if weight is not None
-    )
-    thaw = [f"%unfreeze {layout.path} --all"] if "thawed" in notes else []
+    thaw = [f"%unfreeze {layout.path} --all"] if layout.has_thawed else []
     if layout.state(0) in ("trainable", "empty"):
         return "".join(thaw)
     frozen, trainable = (" ".join(_cover(layout, state)) for state in ("frozen", "trainable"))
     paths = min(frozen, f"{layout.path} --except {trainable}", key=len)
-    candidates = (
-        index for index, module in enumerate(members) if stillness.can_hold(module) and layout.state(index) == "frozen"
-    )
-    held = [stillness.is_held(members[index]) for index in candidates]
+    members = ((index, part.reference()) for index, part in enumerate(layout.parts))
+    holdable = ((index, module) for index, module in members if module is not None and stillness.can_hold(module))
+    held = [stillness.is_held(module) for index, module in holdable if layout.state(index) == "frozen"]
     return "\n".join([*thaw, f"%freeze {paths}{' --live-stats' if held and not any(held) else ''}"])
 
 

@@ -17,20 +17,28 @@ class Selection:
     weights: dict[int, Any]
     members: Sequence[nn.Module]
     """The modules that are covered whole."""
+    has_exceptions: bool = False
 
     @classmethod
     def of(cls, targets: Sequence[Target], excepted: Sequence[Target] = ()) -> "Selection":
         members, weights = _cover(targets)
         spared_members, spared = _cover(excepted)
         left_out = set(map(id, spared_members))
+        if not excepted:
+            return cls(targets, weights, members)
         members = [module for module in members if id(module) not in left_out]
-        return cls(targets, {key: weight for key, weight in weights.items() if key not in spared}, members)
+        return cls(targets, {key: weight for key, weight in weights.items() if key not in spared}, members, True)
 
     @property
     def models(self) -> list[Target]:
         return list(
             {id(each.model.value): each.model for each in self.targets if modules.is_module(each.model.value)}.values()
         )
+
+    def everything_in(self, model: Target) -> Sequence[nn.Module]:
+        """All of one model's modules. A selection that is exactly that model has walked them already."""
+        is_whole = len(self.targets) == 1 and self.targets[0].value is model.value and not self.has_exceptions
+        return self.members if is_whole else descendants([model.value])
 
     @property
     def paths(self) -> list[str]:

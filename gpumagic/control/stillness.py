@@ -64,6 +64,8 @@ def is_held(module: nn.Module) -> bool:
 
 def can_hold(module: nn.Module) -> bool:
     """cuDNN refuses backward through an RNN in eval mode."""
+    if not module.__dict__["_buffers"]:
+        return False
     return has_observer(module) or (has_statistics(module) and not isinstance(module, nn.RNNBase))
 
 

@@ -167,8 +167,7 @@ class FreezePanel(Panel):
         if any(weight.requires_grad for weight in selection.weights.values()):
             outcome = freezing.freeze(selection, context)
         else:  # A click on a frozen row must do something, whoever froze it.
-            outcome = freezing.unfreeze(
-                selection, context, everything=not flags.to_thaw(selection.weights.values(), False)
-            )
+            was_ours = any(flags.note_of(weight) == "was trainable" for weight in selection.weights.values())
+            outcome = freezing.unfreeze(selection, context, everything=not was_ours)
         self._undos = [*self._undos[1 - _MOST_UNDOS :], before]
         return outcome.warnings

@@ -58,16 +58,15 @@ def storages(tensor: Any) -> list[torch.UntypedStorage]:
 def locate(storage: torch.UntypedStorage) -> tuple[str, int, int] | None:
     """Device, address and size. None for one without memory: empty, meta, fake, or a wrapper around other tensors."""
     device = storage.device
-    if device not in _device_names:
-        _device_names[device] = "cpu" if device.type == "cpu" else str(device)
-    if _device_names[device] == "meta":
+    name = _device_names.get(device) or _device_names.setdefault(device, "cpu" if device.type == "cpu" else str(device))
+    if name == "meta":
         place: tuple[str, int, int] | None = getattr(getattr(storage, SIMULATED, None), "place", None)
         return place
     try:
         address, count = storage.data_ptr(), storage.nbytes()
     except RuntimeError:
         return None
-    return (_device_names[device], address, count) if address and count else None
+    return (name, address, count) if address and count else None
 
 
 def places(tensor: Any) -> list[tuple[str, int, int]]:

@@ -82,7 +82,7 @@ def _is_much_unexplained(table: StorageTable, blocks: dict[str, dict[int, int]],
 
 
 def _strays(objects: list[Any], table: StorageTable) -> list[Any]:
-    unseen = heap.with_gradients([value for value in heap.among(objects) if not table.knows(value)])
+    unseen = heap.with_gradients(table.unknown_among(heap.among(objects)))
     return [value for value in unseen if any(storage[:2] not in table for storage in heap.storages_of(value))]
 
 

@@ -10,7 +10,7 @@ from typing import Any
 from gpumagic.internals import modules, tensors
 from gpumagic.record.census import FAILED_FRAMES, Graphs, Holding, Kind, Storage
 from gpumagic.record.report import Category
-from gpumagic.retention import heap, shapes
+from gpumagic.retention import shapes
 from gpumagic.retention.graphs import Place, walk_graphs
 from gpumagic.retention.walk import Node, Walk
 
@@ -27,17 +27,18 @@ class StorageTable:
         self._blocks = blocks
         self._numbers: dict[tuple[str, int], int] = {}
         self._by_value: dict[int, list[int]] = {}
+        self._storage_objects: dict[int, object] = {}
 
     def __contains__(self, place: tuple[str, int]) -> bool:
         return place in self._numbers
 
-    def knows(self, value: object) -> bool:
-        return id(value) in self._by_value
+    def unknown_among(self, values: Iterable[Any]) -> list[Any]:
+        return [each for each in values if id(each) not in self._by_value and id(each) not in self._storage_objects]
 
     def add(self, storage: Storage) -> int:
         number = self._numbers.setdefault(storage[:2], len(self.storages))
         if number == len(self.storages):
-            block = self._blocks.get(storage.device, {}).get(storage.address)
+            block = storage.device in self._blocks and self._blocks[storage.device].get(storage.address)
             self.storages.append(storage._replace(size=block, tracked=True) if block else storage)
         elif storage.size > self.storages[number].size:
             self.storages[number] = self.storages[number]._replace(size=storage.size)
@@ -47,7 +48,11 @@ class StorageTable:
         """The caller keeps `value` alive."""
         numbers = self._by_value.get(id(value))
         if numbers is None:
-            numbers = self._by_value[id(value)] = list(map(self.add, heap.storages_of(value)))
+            numbers = self._by_value[id(value)] = []
+            for storage in tensors.storages(value) if tensors.is_tensor(value) else (value,):
+                self._storage_objects[id(storage)] = storage
+                if place := tensors.locate(storage):
+                    numbers.append(self.add(Storage(*place, None, tensors.is_from_allocator(storage))))
         for number in numbers if role else ():
             self.storages[number] = self.storages[number]._replace(role=self.storages[number].role or role)
         return numbers
@@ -96,9 +101,6 @@ def drafts_of(walk: Walk, table: StorageTable) -> list[Draft]:
     drafts = []
     for (path, where), anchors in _merge_siblings(walk.leaves).items():
         first, leaves = anchors[0], [leaf for anchor in anchors for leaf in walk.leaves[anchor]]
-        example = next(
-            (leaf for leaf in leaves if tensors.is_tensor(leaf.value) and tensors.has_graph(leaf.value)), None
-        )
         is_single = len(anchors) == 1 and leaves[0] is first
         aliases = {
             alias.path
@@ -118,11 +120,12 @@ def drafts_of(walk: Walk, table: StorageTable) -> list[Draft]:
             most_items=deque.maxlen.__get__(first.value) if issubclass(type(first.value), deque) else None,
             type_name=shapes.name_of(type(first.parent.value if kind == "optimizer" and first.parent else first.value)),
             weights_of=_weights_of(first.value, weight_names),
-            example=(example or leaves[0]).path,
             is_plain_float=is_single and tensors.is_tensor(first.value) and tensors.is_plain_float(first.value),
             aliases=frozenset(aliases),
         )
-        drafts.append(draft(holding, (leaf.value for leaf in leaves), table, walk.roles))
+        drafts.append(made := draft(holding, [leaf.value for leaf in leaves], table, walk.roles))
+        example = next(leaf for leaf in leaves if not made.attached or leaf.value is made.attached[0])
+        made.holding = dataclasses.replace(made.holding, example=example.path)
     return sorted(drafts, key=_precedence)
 
 
