@@ -54,8 +54,9 @@ PEERS = {
     ),
     "ipyexperiments": (
         "ipyexperiments",
-        "import ipyexperiments as e\nwith (e.IPyExperimentsCPU if DEVICE == 'cpu' else e.IPyExperimentsPytorch)():\n"
-        "    get_ipython().run_cell('train(N)')",
+        "import types, ipyexperiments as e\nget_ipython().kernel = types.SimpleNamespace(shell=get_ipython())\n"
+        "with (e.IPyExperimentsCPU if DEVICE == 'cpu' else e.IPyExperimentsPytorch)():\n"
+        "    get_ipython().run_cell('train(N)')\ndel get_ipython().kernel",
     ),
 }
 

@@ -14,10 +14,36 @@ def training(setup, loss, optimizer="Adam(model.parameters())"):
     return setup.strip("\n") + LOOP.format(loss=loss, optimizer=optimizer)
 
 
+# As in torchvision, which does not install beside the CPU build.
+RESNET_50 = """
+def convolution(inputs, outputs, size, stride=1):
+    return nn.Sequential(nn.Conv2d(inputs, outputs, size, stride, size // 2, bias=False), nn.BatchNorm2d(outputs))
+
+class Bottleneck(nn.Module):
+    def __init__(self, inputs, width, stride):
+        super().__init__()
+        self.a, self.b = convolution(inputs, width, 1), convolution(width, width, 3, stride)
+        self.c = convolution(width, 4 * width, 1)
+        self.skip = convolution(inputs, 4 * width, 1, stride) if inputs != 4 * width else nn.Identity()
+
+    def forward(self, x):
+        return self.c(self.b(self.a(x).relu_()).relu_()).add_(self.skip(x)).relu_()
+
+def stage(inputs, width, blocks, stride):
+    return nn.Sequential(Bottleneck(inputs, width, stride), *[Bottleneck(4 * width, width, 1) for _ in range(blocks - 1)])
+
+def resnet50():
+    stem = convolution(3, 64, 7, 2), nn.ReLU(inplace=True), nn.MaxPool2d(3, 2, 1)
+    stages = stage(64, 64, 3, 1), stage(256, 128, 4, 2), stage(512, 256, 6, 2), stage(1024, 512, 3, 2)
+    return nn.Sequential(*stem, *stages, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(2048, 1000))
+"""
+
+
 def vision(name, batch, place=".cuda()"):
+    definition = RESNET_50 if name == "resnet50" else f"from torchvision.models import {name}"
     return f"""
-import torchvision
-model = torchvision.models.{name}(){place}
+{definition}
+model = {name}(){place}
 batch_size = {batch}
 x, y = torch.empty(batch_size, 3, 224, 224, device="cuda"), torch.zeros(batch_size, dtype=torch.long, device="cuda")"""
 

@@ -17,6 +17,7 @@ import psutil
 from gpumagic.dryrun.job import Result, Setting, Trial
 from gpumagic.record.census import Census
 
+_START = "import gc; gc.disable(); from gpumagic.dryrun.child import main; main()"
 _GRACE_SECONDS = 30
 """For starting PyTorch, and for the look at the variables afterwards."""
 
@@ -66,7 +67,7 @@ class Simulator:
             "HF_DEACTIVATE_ASYNC_LOAD": "1",
         }
         environment |= {"USE_HUB_KERNELS": "NO", "OMP_NUM_THREADS": "1"}
-        command = [sys.executable, "-B", "-m", "gpumagic.dryrun.child", scratch]
+        command = [sys.executable, "-c", _START, scratch]
         self._child = enter(
             subprocess.Popen(
                 command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=self._errors, env=environment

@@ -23,6 +23,7 @@ _CHANGES_IN_OS = "remove unlink rename replace rmdir mkdir truncate link symlink
 _FOLLOW_LINKS = ("truncate", "link", "chmod", "chown", "utime", "copytree")
 _AUDITED = {"os.remove": (1,), "os.rmdir": (1,), "os.rename": (2, 3), "shutil.rmtree": (1,)}
 """With the position of each path's folder descriptor."""
+_WATCHED = frozenset([*_AUDITED, "os.truncate", "open"])
 _LARGEST_COPY = 64 << 20
 
 
@@ -64,7 +65,7 @@ class _Guard:
             if follows or name in ("", ".", "..")
             else os.path.join(os.path.realpath(above), name)
         )
-        return not real.startswith(self._free)
+        return not real.startswith(self._free) and "__pycache__" not in real.split(os.sep)[-2:]
 
     def redirected(self, function: Callable[..., Any], flags_of: Callable[..., int]) -> Callable[..., Any]:
         @functools.wraps(function)
@@ -103,13 +104,13 @@ class _Guard:
 
     def audit(self, event: str, args: tuple[Any, ...]) -> None:
         """For code that got hold of the real functions."""
+        if event not in _WATCHED:
+            return
         if event in _AUDITED:
             folders = (args[position] if position < len(args) else None for position in _AUDITED[event])
             is_refused = any(self._is_precious(*pair, follows=False) for pair in zip(args, folders, strict=False))
         else:
-            is_refused = (event == "os.truncate" or (event == "open" and args[2] & _WRITING)) and self._is_precious(
-                args[0]
-            )
+            is_refused = (event == "os.truncate" or args[2] & _WRITING) and self._is_precious(args[0])
         if is_refused:
             raise PermissionError(f"a simulation may not change {name_of(args[0])}")
 

@@ -3,9 +3,7 @@
 import asyncio
 import dataclasses
 import inspect
-import linecache
 import time
-from pathlib import Path, PureWindowsPath
 from typing import Any
 
 import torch
@@ -15,29 +13,16 @@ from gpumagic.capture.budget import Budget
 from gpumagic.capture.code import MeasuredCode, read_file
 from gpumagic.capture.recording import Recording
 from gpumagic.dryrun import (
-    checkpoints,
-    cuda_api,
-    guards,
-    inference,
-    kernels,
     loops,
-    parallel,
-    placement,
-    recurrent,
     remedies,
     transfer,
 )
-from gpumagic.dryrun.allocator import Allocator
 from gpumagic.dryrun.job import Cell, Result, Setting, Trial
 from gpumagic.dryrun.meter import SimulatedMeter, live_blocks
-from gpumagic.dryrun.operators import Mode
-from gpumagic.dryrun.tensor import Simulated
 from gpumagic.dryrun.world import OutOfTime, world
 from gpumagic.internals import cpython
-from gpumagic.internals.patches import replace
 from gpumagic.record.census import Census
-from gpumagic.record.gaps import Gaps, describe
-from gpumagic.record.trace import SourceFile
+from gpumagic.record.gaps import describe
 from gpumagic.record.units import listing
 from gpumagic.retention import roots
 from gpumagic.retention.census import take_census
@@ -45,10 +30,9 @@ from gpumagic.retention.census import take_census
 _MOST_NOTES = 30
 
 
-def run(setting: Setting, trial: Trial, scratch: Path) -> Result:
-    gaps, cell = Gaps(), setting.cells[-1]
-    meter = SimulatedMeter(gaps)
-    _build_world(setting, trial, scratch, meter)
+def run(setting: Setting, trial: Trial, meter: SimulatedMeter) -> Result:
+    gaps, cell = meter.gaps, setting.cells[-1]
+    _set_limits(setting, trial)
     try:
         namespace = _set_the_scene(setting, trial)
     except (Exception, OutOfTime) as error:
@@ -74,44 +58,12 @@ def run(setting: Setting, trial: Trial, scratch: Path) -> Result:
     return Result(trace, _cards_only(census), _notices(), tuple(gaps), is_complete)
 
 
-def _build_world(setting: Setting, trial: Trial, scratch: Path, meter: SimulatedMeter) -> None:
-    world.models = setting.cards
-    rooms = (int(card.capacity * (1 - trial.spare)) - setting.context for card in setting.cards)
-    world.cards = [Allocator(index, room) for index, room in enumerate(rooms)]
+def _set_limits(setting: Setting, trial: Trial) -> None:
+    for card, model in zip(world.cards, setting.cards, strict=True):
+        card.room = int(model.capacity * (1 - trial.spare)) - setting.context
+    world.notes.clear()
     world.deadline = time.monotonic() + trial.seconds
-    world.cut_loops_at = time.monotonic() + (
-        trial.seconds / 2 if trial.cut_loops_after is None else trial.cut_loops_after
-    )
-    sources = setting.sources | {
-        cell.text.file: SourceFile(cell.number, cell.text.lines) for cell in setting.cells if cell.text.first == 1
-    }
-    for file, source in sources.items():
-        linecache.cache[file] = (0, None, [f"{line}\n" for line in source.lines], file)
-
-    def name_place(file: str, line: int) -> str:
-        number = sources[file].cell if file in sources else None
-        where = f" of {PureWindowsPath(file).name}" if number is None else f" of cell {number}"
-        return f"line {line}{'' if file == setting.cells[-1].text.file else where}"
-
-    world.name_place = name_place
-    mode = Mode()
-
-    def run_in_mode(function: Any, *args: Any, **kwargs: Any) -> Any:
-        with mode:
-            return function(*args, **kwargs)
-
-    def ignore_compile(model: Any = None, **_: Any) -> Any:
-        world.note("Ran without `torch.compile`, which usually saves some memory")
-        return (lambda function: function) if model is None else model
-
-    Simulated.run_in_mode = staticmethod(run_in_mode)
-    cuda_api.install(meter.before_reset)
-    for part in (placement, checkpoints, kernels, inference, recurrent, parallel, loops):
-        part.install()
-    replace(torch, compile=ignore_compile)
-    torch.distributions.Distribution.set_default_validate_args(False)
-    guards.install(scratch)
-    mode.__enter__()
+    world.cut_loops_at = time.monotonic() + (trial.cut_loops_after or trial.seconds / 2)
 
 
 def _set_the_scene(setting: Setting, trial: Trial) -> dict[str, Any]:

@@ -141,3 +141,20 @@ def is_user_file(filename: str) -> bool:
         return filename.startswith("<ipython-input-")
     elsewhere = ("site-packages", "dist-packages", "torchinductor_")
     return not filename.startswith(_library_folders()) and not any(part in filename for part in elsewhere)
+
+
+def speed_up_imports() -> None:
+    """For good, so only in the simulation's child. Tracing and collecting double a large import's time."""
+    machinery: Any = sys.modules["_frozen_importlib"]
+    load = machinery._find_and_load
+
+    def load_quickly(*args: Any) -> Any:
+        tracer = sys.gettrace()
+        sys.settrace(None)
+        try:
+            with collector_paused():
+                return load(*args)
+        finally:
+            sys.settrace(tracer)
+
+    machinery._find_and_load = load_quickly

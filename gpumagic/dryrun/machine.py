@@ -1,0 +1,65 @@
+"""Turn this process into the simulated machine, for good."""
+
+import linecache
+from pathlib import Path, PureWindowsPath
+from typing import Any
+
+import torch
+
+from gpumagic.dryrun import (
+    checkpoints,
+    cuda_api,
+    guards,
+    inference,
+    kernels,
+    loops,
+    parallel,
+    placement,
+    recurrent,
+)
+from gpumagic.dryrun.allocator import Allocator
+from gpumagic.dryrun.job import Setting
+from gpumagic.dryrun.meter import SimulatedMeter
+from gpumagic.dryrun.operators import Mode
+from gpumagic.dryrun.tensor import Simulated
+from gpumagic.dryrun.world import world
+from gpumagic.internals.patches import replace
+from gpumagic.record.gaps import Gaps
+from gpumagic.record.trace import SourceFile
+
+
+def install(setting: Setting, scratch: Path) -> SimulatedMeter:
+    meter = SimulatedMeter(Gaps())
+    world.models = setting.cards
+    world.cards = [Allocator(index, card.capacity - setting.context) for index, card in enumerate(setting.cards)]
+    sources = setting.sources | {
+        cell.text.file: SourceFile(cell.number, cell.text.lines) for cell in setting.cells if cell.text.first == 1
+    }
+    for file, source in sources.items():
+        linecache.cache[file] = (0, None, [f"{line}\n" for line in source.lines], file)
+
+    def name_place(file: str, line: int) -> str:
+        number = sources[file].cell if file in sources else None
+        where = f" of {PureWindowsPath(file).name}" if number is None else f" of cell {number}"
+        return f"line {line}{'' if file == setting.cells[-1].text.file else where}"
+
+    world.name_place = name_place
+    mode = Mode()
+
+    def run_in_mode(function: Any, *args: Any, **kwargs: Any) -> Any:
+        with mode:
+            return function(*args, **kwargs)
+
+    def ignore_compile(model: Any = None, **_: Any) -> Any:
+        world.note("Ran without `torch.compile`, which usually saves some memory")
+        return (lambda function: function) if model is None else model
+
+    Simulated.run_in_mode = staticmethod(run_in_mode)
+    cuda_api.install(meter.before_reset)
+    for part in (placement, checkpoints, kernels, inference, recurrent, parallel, loops):
+        part.install()
+    replace(torch, compile=ignore_compile)
+    torch.distributions.Distribution.set_default_validate_args(False)
+    guards.install(scratch)
+    mode.__enter__()
+    return meter
