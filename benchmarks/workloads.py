@@ -30,7 +30,8 @@ class Bottleneck(nn.Module):
         return self.c(self.b(self.a(x).relu_()).relu_()).add_(self.skip(x)).relu_()
 
 def stage(inputs, width, blocks, stride):
-    return nn.Sequential(Bottleneck(inputs, width, stride), *[Bottleneck(4 * width, width, 1) for _ in range(blocks - 1)])
+    first = Bottleneck(inputs, width, stride)
+    return nn.Sequential(first, *[Bottleneck(4 * width, width, 1) for _ in range(blocks - 1)])
 
 def resnet50():
     stem = convolution(3, 64, 7, 2), nn.ReLU(inplace=True), nn.MaxPool2d(3, 2, 1)
