@@ -3,6 +3,7 @@ import os
 import pytest
 import torch
 
+from gpumagic.internals import cuda
 from tests.notebook import FOUR_PARTS, MLP, MiB, rise
 
 GiB = 2**30
@@ -144,9 +145,7 @@ def test_library_workspaces_belong_to_no_module(nb):
     nb.ns["DEVICE"] = "cuda"
     nb.run(MLP)
     report = nb.measure("train_step()")
-    assert (
-        rise(report, "cuda:0")
-        > 8 * MiB
-        > max(module["parts"]["other"] for module in report["devices"]["cuda:0"]["modules"])
-    )
-    assert [each["what"] for each in report["holders"] if each["path"] == "(unreachable)"] == ["cuBLAS workspaces"]
+    modules = report["devices"]["cuda:0"]["modules"]
+    assert rise(report, "cuda:0") > 8 * MiB > max(sum(module["parts"].values()) for module in modules)
+    unnamed = [each["what"] for each in report["holders"] if each["path"] == "(unreachable)"]
+    assert unnamed == ["cuBLAS workspaces"] * cuda.keeps_workspaces()

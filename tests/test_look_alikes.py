@@ -81,7 +81,7 @@ def test_an_oversized_line_gets_the_form_that_avoids_it(nb, setup, cell, words):
 
 
 @pytest.mark.cards("1GiB")
-@pytest.mark.parametrize(("layers", "helps"), [(10, True), (14, False)])
+@pytest.mark.parametrize(("layers", "helps"), [(9, True), (14, False)])
 def test_foreach_is_suggested_only_where_it_helps(nb, layers, helps):
     nb.run(f"model = nn.Sequential(*[nn.Linear(2048, 2048, False, 'cuda') for _ in range({layers})])")
     cell = "model(torch.ones(2048).cuda()).sum().backward()\ntorch.optim.Adam(model.parameters(){}).step()"

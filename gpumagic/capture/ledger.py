@@ -22,6 +22,7 @@ class Ledger:
         self._by_address: dict[int, int] = {}
         self._by_size: defaultdict[int, list[int]] = defaultdict(list)
         self._labels: list[tuple[int, int, int, Label | None]] = []
+        self._labelled: dict[int, Label] = {}
         self.level = 0
         self.guessed = False
         """Whether a free without an address could have meant any of several blocks."""
@@ -53,6 +54,10 @@ class Ledger:
     def label(self, time: int, address: int, size: int, label: Label | None) -> None:
         """Label, for its whole life, the block that is at `address` at `time`. None only tells it its address."""
         self._labels.append((time, address, size, label))
+
+    def label_newest(self, label: Label) -> None:
+        """For a block too short-lived to be found by its time."""
+        self._labelled[len(self._sizes) - 1] = label
 
     def detail(self, site_at: Callable[[int], Site], peak: int | None, until: int = NEVER) -> Detail:
         labels = self._resolve_labels()
@@ -97,7 +102,7 @@ class Ledger:
         nameless: defaultdict[int, list[int]] = defaultdict(list)
         for index, address in enumerate(self._addresses):
             (at_address[address] if address else nameless[self._sizes[index]]).append(index)
-        labels: dict[int, Label] = {}
+        labels = dict(self._labelled)
         for time, address, size, label in sorted(self._labels, key=lambda entry: entry[1] == UNKNOWN):
             if address == UNKNOWN and label:
                 self._label_by_size(time, size, label, labels)

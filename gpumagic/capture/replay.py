@@ -5,6 +5,8 @@ from collections.abc import Iterable
 from typing import Any
 
 from gpumagic.capture.ledger import Ledger
+from gpumagic.internals import cuda
+from gpumagic.record.trace import WORKSPACE
 from gpumagic.record.units import MiB
 
 _SMALLEST_BLOCK = 512
@@ -30,14 +32,20 @@ class Replay:
         self._expandable = bool(settings.get("expandable_segments"))
         self._largest_split = limit if (limit := settings.get("max_split_size", -1)) > 0 else None
         self._divisions = {int(key): count for key, count in settings.get("roundup_power2_divisions", {}).items()}
+        self._workspaces = set() if cuda.keeps_workspaces() else cuda.workspace_sizes()
 
     def play(self, entries: Iterable[dict[str, Any]]) -> None:
+        newest = None
         for entry in entries:
             action, address, size, time = entry["action"], entry.get("addr", 0), entry["size"], entry["time_us"] * 1000
             if action == "alloc":
                 self.ledger.allocate(time, self._block_size(address, size), address)
                 insort(self._edges, address)
+                newest = address
             elif action == "free_requested":
+                if address == newest and size in self._workspaces:
+                    self.ledger.label_newest(WORKSPACE)
+                newest = None
                 self.ledger.free(time, 0, address)
             elif action == "free_completed":
                 self._drop_edge(address)

@@ -7,7 +7,8 @@ import torch
 
 from gpumagic.dryrun.tensor import Memory
 from gpumagic.dryrun.world import world
-from gpumagic.internals import autograd
+from gpumagic.internals import autograd, cuda
+from gpumagic.record.trace import WORKSPACE
 from gpumagic.record.units import MiB
 
 aten: Any = torch.ops.aten
@@ -39,10 +40,19 @@ def use(packet: Any, args: Any, inputs: list[Any], card: int) -> None:
     elif packet is aten._ctc_loss_backward:
         sizes = [inputs[-1].nbytes]  # The betas, beside the alphas.
     held = [Memory(card, size) for size in sizes]
-    # cuBLAS keeps a workspace for each thread and card, and backward has its own thread.
-    if packet in _USES_BLAS and (key := (card, autograd.is_in_backward())) not in world.workspaces:
-        world.workspaces[key] = Memory(card, 32 * MiB if world.models[card].capability >= (9, 0) else 8_519_680)
+    if packet in _USES_BLAS:
+        _take_workspace(card, adds_bias=packet is aten.addmm and inputs[0].dim() == 1)
     held.clear()
+
+
+def _take_workspace(card: int, adds_bias: bool) -> None:
+    size = 32 * MiB if world.models[card].capability >= (9, 0) else 8_519_680
+    if not cuda.keeps_workspaces():
+        Memory(card, MiB if adds_bias else size)  # A fused bias goes through cuBLASLt, which asks for less.
+        if (ledger := world.cards[card].ledger) is not None:
+            ledger.label_newest(WORKSPACE)
+    elif (key := (card, autograd.is_in_backward())) not in world.workspaces:  # Backward has its own thread.
+        world.workspaces[key] = Memory(card, size)
 
 
 def is_channels_last(tensor: torch.Tensor) -> bool:

@@ -123,8 +123,15 @@ def segments() -> list[dict[str, Any]]:
         return list(snapshot()["segments"])
 
 
+@functools.cache
+def keeps_workspaces() -> bool:
+    """Whether cuBLAS keeps a block for each thread and card. From PyTorch 2.15 each call takes one and returns it."""
+    release = tuple(map(int, re.findall(r"\d+", torch.__version__)[:2]))
+    return release < (2, 15) or os.environ.get("TORCH_CUBLAS_WORKSPACE_CACHE") == "1"
+
+
 def workspace_sizes() -> set[int]:
-    """cuBLAS keeps a block for each thread and card. It counts as allocated, and belongs to no tensor."""
+    """A workspace of cuBLAS counts as allocated, and belongs to no tensor."""
     configured = re.findall(r":(\d+):(\d+)", os.environ.get("CUBLAS_WORKSPACE_CONFIG", ""))
     return {8_519_680, 32 << 20, 1 << 20, sum(int(kibibytes) * 1024 * int(count) for kibibytes, count in configured)}
 

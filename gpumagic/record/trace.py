@@ -29,6 +29,10 @@ class Label(NamedTuple):
     module: int = NO_MODULE
 
 
+WORKSPACE = Label("temporaries")
+"""What cuBLAS takes for one call. It would make any small layer look large."""
+
+
 class Block(NamedTuple):
     address: int | None
     size: int

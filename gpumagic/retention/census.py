@@ -69,7 +69,8 @@ def _buckets(walk: Walk, table: StorageTable, blocks: dict[str, dict[int, int]])
 def _unexplained_blocks(table: StorageTable, blocks: dict[str, dict[int, int]]) -> list[Storage]:
     """Those that look like cuBLAS's workspaces have the role "other"."""
     unknown = [(name, *block) for name in blocks for block in blocks[name].items() if (name, block[0]) not in table]
-    alike, usual = Counter((device, size) for device, _, size in unknown), cuda.workspace_sizes()
+    alike = Counter((device, size) for device, _, size in unknown)
+    usual = cuda.workspace_sizes() if cuda.keeps_workspaces() else set()
     workspaces = {key for key, count in alike.items() if key[1] in usual and count <= _MOST_WORKSPACES}
     return [Storage(*block, "other" if block[::2] in workspaces else None) for block in unknown]
 

@@ -238,7 +238,7 @@ def _offload_head(evidence: Evidence, path: str) -> str:
             if called.rpartition(".")[2] in _LOSSES:
                 code = statement.rewritten({call.args[1]: f"{as_receiver(statement, call.args[1])}.cpu()"})
                 return f"{keep}, and replace {statement.place()} with `{code}`."
-    return f"{keep}, and give the loss its targets on the CPU."
+    return f"{keep}, and move what meets its output, such as the targets, to the CPU."
 
 
 def repeated_blocks(names: Sequence[ModuleName], load: dict[int, Load], within: int = NO_MODULE) -> str | None:

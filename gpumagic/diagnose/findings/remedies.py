@@ -132,8 +132,8 @@ def _smaller(evidence: Evidence, shortage: Shortage, failure: Failure, is_hopele
     weights = parts.parameters + parts.gradients + parts.optimizer
     if shortage.site.phase == "optimizer":
         lighter = "`%freeze` what need not learn, or use an optimizer with less state (Adafactor, or plain SGD)"
-        # One tensor at a time still needs two temporaries.
-        if parts.temporaries >= 2 * (shortage.requested or 0) > 0 and shortage.device != HOST:
+        # One tensor at a time still needs three temporaries: two of its own, and one left from the last.
+        if parts.temporaries >= 3 * (shortage.requested or 0) > 0 and shortage.device != HOST:
             return (
                 "The batch is not the cause. Pass `foreach=False` to the optimizer, so that it updates one tensor at "
                 f"a time. Or {lighter}."
