@@ -111,6 +111,22 @@ def test_no_tensor_or_model_is_kept_alive(nb, device):
     assert nb.value("[ref() for ref in refs]") == [None] * 8
 
 
+@pytest.mark.parametrize(
+    "body",
+    [
+        "x = torch.empty(2**20)\n    x = None; x = torch.empty(2**20)",
+        "for x in batches():\n        del x",
+        "for step in range(6):\n        x = torch.empty(2**20)\n        optimizer.step()\n        del x",
+        "x = nn.Identity()(torch.empty(2**20))\n    del x\n    torch.empty(2**20)",
+    ],
+    ids=["one line", "a library's generator", "past the window", "a module's caller"],
+)
+def test_following_a_function_does_not_prolong_its_variables(nb, body):
+    library = "def batches():\n for _ in range(3):\n  x = torch.empty(2**20)\n  yield x\n  del x"
+    nb.run(f"exec({library!r})\noptimizer = torch.optim.SGD([torch.ones(1)])\ndef work():\n    {body}")
+    assert rise(nb.measure("work()")) == 4 * MiB
+
+
 def test_nothing_is_left_installed_and_stderr_stays_quiet(nb, device, capfd):
     def hooks():
         optimizers = sys.modules["torch.optim.optimizer"]

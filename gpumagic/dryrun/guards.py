@@ -7,10 +7,10 @@ import importlib.abc
 import importlib.util
 import io
 import os
+import pathlib
 import shutil
 import sys
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 from gpumagic.dryrun.world import world
@@ -27,8 +27,8 @@ _WATCHED = frozenset([*_AUDITED, "os.truncate", "open"])
 _LARGEST_COPY = 64 << 20
 
 
-def install(scratch: Path) -> None:
-    home = Path(os.environ.get("XDG_CACHE_HOME", "~/.cache")).expanduser()
+def install(scratch: pathlib.Path) -> None:
+    home = pathlib.Path(os.environ.get("XDG_CACHE_HOME", "~/.cache")).expanduser()
     caches = [os.environ.get(name) for name in ("HF_HOME", "HF_HUB_CACHE", "TORCH_HOME")]
     guard = _Guard(scratch, [*filter(None, caches), home / "huggingface", home / "torch"])
     opener = guard.redirected(builtins.open, lambda mode="r", *_, **__: _flags_of(mode))
@@ -38,8 +38,16 @@ def install(scratch: Path) -> None:
     replace(os, **{name: guard.skipped(getattr(os, name)) for name in _CHANGES_IN_OS.split() if hasattr(os, name)})
     replace(shutil, **{name: guard.skipped(getattr(shutil, name)) for name in ("rmtree", "move", "copytree")})
     replace(os, system=_skip_command)
+    _guard_pathlib()
     sys.meta_path.insert(0, _SafetensorsGuard())
     sys.addaudithook(guard.audit)
+
+
+def _guard_pathlib() -> None:
+    """Python 3.10's took its own references to these functions when it was imported."""
+    if accessor := getattr(pathlib, "_normal_accessor", None):
+        changes = {name: getattr(os, name) for name in _CHANGES_IN_OS.split() if hasattr(accessor, name)}
+        replace(accessor, open=io.open, **changes)
 
 
 def name_of(file: Any) -> str:
@@ -49,7 +57,7 @@ def name_of(file: Any) -> str:
 class _Guard:
     """Downloads may still fill the model caches: they write what they fetched, not what was simulated."""
 
-    def __init__(self, scratch: Path, caches: list[Any]) -> None:
+    def __init__(self, scratch: pathlib.Path, caches: list[Any]) -> None:
         self._scratch = scratch
         self._free = (*(os.path.realpath(each) + os.sep for each in (scratch, *caches)), os.devnull)
         self._copies: dict[str, str] = {}

@@ -1,5 +1,6 @@
 """Follow calls and lines: through `sys.monitoring` from Python 3.12, and through `sys.settrace` before it."""
 
+import inspect
 import itertools
 import sys
 import threading
@@ -7,10 +8,11 @@ from collections.abc import Callable
 from types import CodeType, FrameType
 from typing import Any, Protocol
 
-from gpumagic.internals.cpython import stack
+from gpumagic.internals import cpython
 from gpumagic.internals.dynamo import hide_from_compiler
 
 IGNORE, CALLS, LINES = range(3)
+_RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 
 
 class Listener(Protocol):
@@ -80,6 +82,8 @@ class _Trace:
                 listener.fail(error)
             return on_event
 
+        if cpython.TRACING_TAKES_SNAPSHOTS:
+            on_call, on_event = _dropping_snapshots(on_call), _dropping_snapshots(on_event)
         self._on_call, self._on_event, self._interest = on_call, on_event, interest
         if threading.gettrace() is None:
             threading.settrace(on_call)
@@ -94,7 +98,7 @@ class _Trace:
             threading.settrace(None)
         if sys.gettrace() is self._on_call:
             sys.settrace(None)
-        for frame in stack(sys._getframe()):
+        for frame in cpython.stack(sys._getframe()):
             if frame.f_trace is self._on_event:
                 frame.f_trace, frame.f_trace_lines = None, True
 
@@ -103,6 +107,19 @@ class _Trace:
 
     def calls_seen(self) -> int:
         return next(self._calls)
+
+
+def _dropping_snapshots(callback: Callable[..., Any]) -> Callable[..., Any]:
+    """At a plain call the snapshot has only arguments, which the caller holds anyway."""
+
+    @hide_from_compiler
+    def tidy(frame: FrameType, event: str, argument: Any) -> Any:
+        following = callback(frame, event, argument)
+        if event != "call" or frame.f_code.co_flags & _RESUMABLE:
+            cpython.drop_snapshot(frame)
+        return following
+
+    return tidy
 
 
 class _Monitor:
