@@ -1,7 +1,6 @@
 """The autograd engine's state, and the frames that mark the phases of training."""
 
 import functools
-from collections.abc import Iterator
 from types import CodeType
 from typing import Any
 
@@ -40,27 +39,6 @@ def next_nodes(node: Any) -> list[Any]:
 def leaf_of(node: Any) -> Any:
     """The tensor whose gradient this node accumulates, if it is such a node."""
     return node.variable if type(node).__name__ == "AccumulateGrad" else None
-
-
-@functools.cache
-def _saved_names(kind: type) -> tuple[str, ...]:
-    return tuple(name for name in dir(kind) if name.startswith("_raw_saved_"))
-
-
-def can_save(node: Any) -> bool:
-    return bool(_saved_names(node.__class__))
-
-
-def saved_values(node: Any) -> Iterator[Any]:
-    """What a node keeps for backward. `_saved_*` would run unpack hooks and recompute checkpoints; this does not."""
-    for name in _saved_names(node.__class__):
-        try:
-            saved = getattr(node, name)
-        except RuntimeError:  # Released by backward.
-            continue
-        for entry in saved if isinstance(saved, tuple) else (saved,):
-            if entry is not None:
-                yield from (value for value in (entry.data, entry.unpack_hook) if value is not None)
 
 
 def is_custom(node: Any) -> bool:

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from gpumagic.internals import autograd, tensors
+from gpumagic.internals import autograd, saved, tensors
 from gpumagic.retention import isolation
 from gpumagic.retention.roots import Root
 from gpumagic.retention.walk import Walk
@@ -97,17 +97,17 @@ class _Walker:
         if leaf is None and not self._may_wrap(node):
             return None
         children = autograd.next_nodes(node)
-        saved = list(autograd.saved_values(node))
+        kept = list(saved.values_of(node))
         held = (
             [leaf, tensors.gradient(leaf)]
             if leaf is not None
-            else [value for value in saved if tensors.is_tensor(value)]
+            else [value for value in kept if tensors.is_tensor(value)]
         )
         # A custom function's `ctx`, and what checkpointing and saved-tensor hooks keep, are ordinary Python objects.
-        objects = [value for value in saved if not tensors.is_tensor(value)]
+        objects = [value for value in kept if not tensors.is_tensor(value)]
         held += self._tensors_in([*objects, vars(node)] if autograd.is_custom(node) else objects)
         places = [place for tensor in held if tensor is not None for place in tensors.places(tensor)]
-        facts = _Facts(node, children, places, leaf, bool(saved), autograd.can_save(node) and not saved)
+        facts = _Facts(node, children, places, leaf, bool(kept), saved.can_save(node) and not kept)
         self._facts[id(node)] = facts
         return facts
 
