@@ -46,13 +46,16 @@ def use(packet: Any, args: Any, inputs: list[Any], card: int) -> None:
 
 
 def _take_workspace(card: int, adds_bias: bool) -> None:
-    size = 32 * MiB if world.models[card].capability >= (9, 0) else 8_519_680
+    """A fused bias goes through cuBLASLt, which needs less."""
+    usual = 32 * MiB if world.models[card].capability >= (9, 0) else 8_519_680
     if not cuda.keeps_workspaces():
-        Memory(card, MiB if adds_bias else size)  # A fused bias goes through cuBLASLt, which asks for less.
+        Memory(card, MiB if adds_bias else usual)
         if (ledger := world.cards[card].ledger) is not None:
             ledger.label_newest(WORKSPACE)
-    elif (key := (card, autograd.is_in_backward())) not in world.workspaces:  # Backward has its own thread.
-        world.workspaces[key] = Memory(card, size)
+        return
+    for size in (usual, MiB) if adds_bias and not cuda.shares_workspaces() else (usual,):
+        if (key := (card, size, autograd.is_in_backward())) not in world.workspaces:  # Backward has its own thread.
+            world.workspaces[key] = Memory(card, size)
 
 
 def is_channels_last(tensor: torch.Tensor) -> bool:

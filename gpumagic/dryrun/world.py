@@ -27,7 +27,7 @@ class World:
         self.current = 0
         self.in_kernel = False
         """While a meta kernel runs, simulated tensors say that they are meta tensors."""
-        self.workspaces: dict[tuple[int, bool], object] = {}
+        self.workspaces: dict[tuple[int, int, bool], object] = {}
         self.deadline = self.cut_loops_at = math.inf
         self.is_complete = True
         self.notes: dict[str, Counter[str]] = {}

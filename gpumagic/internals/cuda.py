@@ -15,6 +15,7 @@ from gpumagic.internals.dynamo import hide_from_compiler
 from gpumagic.internals.patches import surround
 
 _C: Any = torch._C
+_RELEASE = tuple(map(int, re.findall(r"\d+", torch.__version__)[:2]))
 
 
 class Counters(NamedTuple):
@@ -123,11 +124,14 @@ def segments() -> list[dict[str, Any]]:
         return list(snapshot()["segments"])
 
 
-@functools.cache
 def keeps_workspaces() -> bool:
     """Whether cuBLAS keeps a block for each thread and card. From PyTorch 2.15 each call takes one and returns it."""
-    release = tuple(map(int, re.findall(r"\d+", torch.__version__)[:2]))
-    return release < (2, 15) or os.environ.get("TORCH_CUBLAS_WORKSPACE_CACHE") == "1"
+    return _RELEASE < (2, 15) or os.environ.get("TORCH_CUBLAS_WORKSPACE_CACHE") == "1"
+
+
+def shares_workspaces() -> bool:
+    """Whether cuBLASLt borrows the block that cuBLAS keeps, instead of taking 1 MiB of its own."""
+    return _RELEASE >= (2, 12) and keeps_workspaces()
 
 
 def workspace_sizes() -> set[int]:
