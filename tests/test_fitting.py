@@ -68,7 +68,7 @@ def test_recomputing_eight_blocks_takes_the_peak_below_40_percent(nb, device):
     cell = "model(torch.ones(8192, 64, device=DEVICE)).sum().backward()"
     nb.run(cell)
     before = rise(nb.measure(cell), device)
-    assert "Recomputing `model[0]`" in nb.text("%recompute model.*")
+    assert "Recomputing `model[0:8]`" in nb.text("%recompute model.*")
     assert rise(nb.measure(cell), device) < 0.4 * before
 
 

@@ -88,3 +88,11 @@ def test_foreach_is_suggested_only_where_it_helps(nb, layers, helps):
     assert ("foreach=False" in nb.measure(cell.format(""), raises="OutOfMemoryError")["findings"][0]["fix"]) == helps
     nb.run("model.zero_grad()\n%gpufree -q")
     assert (nb.attempt(cell.format(", foreach=False")).error_in_exec is None) == helps
+
+
+@pytest.mark.parametrize(("widths", "blamed"), [((4096,) * 4, []), ((256, 256, 4096, 256), ["model[2]"])])
+def test_a_block_is_dominant_only_if_its_siblings_are_smaller(nb, device, widths, blamed):
+    nb.run(f"blocks = [nn.Sequential(nn.Linear(8, n), nn.GELU(), nn.Linear(n, 8)) for n in {widths}]")
+    nb.run("model = nn.Sequential(*blocks).to(DEVICE)\ndel blocks")
+    report = nb.measure("with torch.no_grad():\n    model(torch.ones(4096, 8, device=DEVICE))")
+    assert [each["holder"][:8] for each in findings(report, "dominant-module")] == blamed

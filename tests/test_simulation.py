@@ -258,6 +258,15 @@ def test_the_batch_found_runs_and_a_tenth_more_does_not(nb):
     nb.measure(cell.replace("64", str(fit.largest * 11 // 10)), raises="OutOfMemoryError")
 
 
+@pytest.mark.slow
+@pytest.mark.cards("4GiB", foreign="3GiB")
+def test_gpufit_on_the_machines_own_card_leaves_a_neighbour_its_share(nb):
+    cell = "n = 1\nx = torch.empty(n, 2**20, device='cuda')"
+    assert "less 3.0 GiB that other processes hold" in nb.text(f"%%gpufit n -v fit --context 300MiB\n{cell}")
+    nb.run(cell.replace("n = 1", "n = fit.largest") + "\ndel x")
+    nb.measure(cell.replace("n = 1", "n = fit.largest * 11 // 10"), raises="OutOfMemoryError")
+
+
 def test_gpufit_needs_a_number_and_a_card(nb):
     assert "whole number" in nb.refusal("%%gpufit nothing --on T4\npass")
     assert "no card to go by" in nb.refusal("%%gpufit n\nn = 1")

@@ -14,6 +14,7 @@ from tqdm.auto import tqdm
 
 from gpumagic.api.report import Report
 from gpumagic.api.workspace import Workspace
+from gpumagic.capture import nvml
 from gpumagic.capture.budget import DEFAULT_STEPS, Budget
 from gpumagic.control import schedules
 from gpumagic.diagnose.assemble import diagnose
@@ -84,7 +85,7 @@ def make_setting(
     if too_small := [card for card in cards if card.capacity <= reserve]:
         raise ValueError(
             f"The CUDA context ({size(reserve)}) would fill a card of {size(too_small[0].capacity)}. Lower it with "
-            "`--context`."
+            "`--context`, or name other cards with `--on`."
         )
     variables = {root.path: root.value for root in workspace.variables()} | dict(extra or {})
     # Names inside magics' lines count too, and those are strings by now.
@@ -118,8 +119,14 @@ def _context(given: int | str | None) -> int:
 def _own_cards() -> tuple[CardModel, ...]:
     if not torch.cuda.is_available():
         raise ValueError("This machine has no card to go by. Name one with `--on`, as in `--on T4`.")
-    found = map(torch.cuda.get_device_properties, range(torch.cuda.device_count()))
-    return tuple(CardModel(each.name, each.total_memory, (each.major, each.minor)) for each in found)
+    return tuple(map(_own_card, range(torch.cuda.device_count())))
+
+
+def _own_card(index: int) -> CardModel:
+    found, now = torch.cuda.get_device_properties(index), nvml.describe(index, Gaps())
+    taken = (now and now.other_processes) or 0
+    name = f"{found.name} (less {size(taken)} that other processes hold)" if taken else found.name
+    return CardModel(name, found.total_memory - taken, (found.major, found.minor))
 
 
 def _is_read_first(name: str, cells: Sequence[Cell]) -> bool:

@@ -195,11 +195,10 @@ def _remedies(setting: Setting, result: Result) -> list[tuple[Remedy, Option]]:
     dominant = next(
         (each.holder for each in record_of(setting, result).findings if each.code == "dominant-module"), None
     )
-    parts = [
-        m
-        for m in load
-        if load[m].weights and root in lineage(names, m) and 4 * load[m].weights < 3 * load[root].weights
-    ]
+    # Offloading the trunk would be training on the CPU.
+    trunk = {a for m in load if f"{names[m].path}.*" in (pattern or "").split() for a in lineage(names, m)}
+    inside = (m for m in load if m not in trunk and root in lineage(names, m))
+    parts = [m for m in inside if 0 < 4 * load[m].weights < 3 * load[root].weights]
     part = dominant or (names[max(parts, key=lambda m: load[m].total)].path if parts else None)
     if part and part.startswith(model):
         found.append(

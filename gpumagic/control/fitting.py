@@ -14,6 +14,7 @@ from gpumagic.control.freezing import Outcome, state_bytes
 from gpumagic.control.paths import Target
 from gpumagic.control.running import Offload
 from gpumagic.control.selection import Selection
+from gpumagic.control.spelling import in_words
 from gpumagic.control.tree import ControlError, descendants, is_a, paths_in, size_of, weights_of
 from gpumagic.internals import modules
 from gpumagic.record.units import listing, size
@@ -96,8 +97,7 @@ def undo(targets: Sequence[Target], kind: str) -> Outcome:
     for module, home in moving:
         _move(module, home, optimizers)
     flags.notify()
-    names = listing([f"`{path}`" for path in found])
-    return Outcome(f"Undid `%{kind}` on {names}." if found else f"There is no `%{kind}` to undo there.")
+    return Outcome(f"Undid `%{kind}` on {in_words(found)}." if found else f"There is no `%{kind}` to undo there.")
 
 
 def in_force_under(targets: Sequence[Target], kind: str) -> Iterator[tuple[str, nn.Module]]:
@@ -109,7 +109,7 @@ def in_force_under(targets: Sequence[Target], kind: str) -> Iterator[tuple[str, 
 
 
 def _named(targets: Sequence[Target]) -> str:
-    return listing([f"`{each.path}`" for each in targets])
+    return in_words(each.path for each in targets)
 
 
 def _callable_parts(targets: Sequence[Target], verb: str) -> list[Target]:

@@ -12,9 +12,10 @@ from gpumagic.control import flags, schedules, stillness, traps
 from gpumagic.control.paths import Target
 from gpumagic.control.schedules import Rhythm, Schedule
 from gpumagic.control.selection import Selection
+from gpumagic.control.spelling import in_words
 from gpumagic.control.tree import ControlError, count, paths_in, size_of
 from gpumagic.internals import modules
-from gpumagic.record.units import listing, plural, size
+from gpumagic.record.units import plural, size
 
 
 @dataclass(frozen=True)
@@ -53,7 +54,7 @@ def freeze(selection: Selection, context: Context, live_stats: bool = False, rhy
         if left := state_bytes(optimizer, changed):
             details.append(f"`{name}` keeps {size(left)} of state for them, ready for when they train again.")
     if tied := _tied(selection, models, changed):
-        details.append(f"Frozen along with them, because they are tied: {listing([f'`{path}`' for path in tied])}.")
+        details.append(f"Frozen along with them, because they are tied: {in_words(tied)}.")
     warnings = list(traps.after_freezing(models, context.wrappers, changed, context.optimizers)) if changed else []
     warnings += [warning for model in models for warning in traps.cannot_be_held(model, selection.members)]
     if rhythm:
@@ -118,7 +119,7 @@ def state_bytes(optimizer: Optimizer, weights: Mapping[int, Any]) -> int:
 
 
 def _named(selection: Selection) -> str:
-    return listing([f"`{path}`" for path in selection.paths])
+    return in_words(selection.paths)
 
 
 def _by_target(selection: Selection) -> list[list[Any]]:

@@ -1,10 +1,10 @@
 """The shortest `%freeze` line that reproduces a model's state."""
 
 from collections import Counter
-from itertools import groupby
 
 from gpumagic.control import stillness
 from gpumagic.control.layout import Layout, State
+from gpumagic.control.spelling import sliced
 from gpumagic.internals import modules
 
 
@@ -37,13 +37,8 @@ def _cover(layout: Layout, state: State) -> list[str]:
         found += [(index, layout.parts[child].step) for child, its in states if its == state]
         pending += [child for child, its in states[::-1] if its == "mixed"]
     patterns = _patterns(layout, found)
-    rest = [entry for entry in found if entry[1] not in patterns]
-    paths = [
-        layout.path_of(parent) + step
-        for parent, run in groupby(rest, lambda entry: entry[0])
-        for step in _sliced([step for _, step in run])
-    ]
-    return [f"{layout.path}.**{step}" for step in patterns] + paths
+    rest = (layout.path_of(parent) + step for parent, step in found if step not in patterns)
+    return [f"{layout.path}.**{step}" for step in patterns] + sliced(rest)
 
 
 def _patterns(layout: Layout, found: list[tuple[int, str]]) -> list[str]:
@@ -56,10 +51,3 @@ def _patterns(layout: Layout, found: list[tuple[int, str]]) -> list[str]:
         if part.own_weights and (module := part.reference()) is not None:
             everywhere.update(f".{name}" for name, _ in modules.table(module, "_parameters"))
     return [step for step, times in wanted.items() if times >= 3 and times == everywhere[step]]
-
-
-def _sliced(steps: list[str]) -> list[str]:
-    numbers = [int(step[1:-1]) for step in steps if step[1:-1].isdecimal() and step[0] == "["]
-    runs = [[number for _, number in run] for _, run in groupby(enumerate(numbers), lambda pair: pair[1] - pair[0])]
-    named = [step for step in steps if not (step[1:-1].isdecimal() and step[0] == "[")]
-    return named + [f"[{run[0]}]" if len(run) == 1 else f"[{run[0]}:{run[-1] + 1}]" for run in runs]

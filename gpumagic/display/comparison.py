@@ -1,5 +1,6 @@
 """One report beside an earlier one."""
 
+import re
 from typing import NamedTuple
 
 from gpumagic.display import html, text
@@ -53,8 +54,15 @@ class Pair(NamedTuple):
         before, after = ({module.path: module.bytes for module in focus.modules} for focus in self)
         rows = [Difference(path, before.get(path, 0), after.get(path, 0)) for path in before | after]
         moves = {row: abs((row.after or 0) - (row.before or 0)) for row in rows}
-        changed = sorted((row for row in rows if 100 * moves[row] > max(moves.values())), key=moves.__getitem__)[::-1]
-        return sorted(changed[:_MOST_MODULES])
+        changed = [row for row in rows if 100 * moves[row] > max(moves.values())]
+        # A parent that only repeats one child's change adds nothing.
+        told = [
+            row
+            for row in changed
+            if not any(_is_inside(inner.name, row.name) and moves[inner] >= 0.9 * moves[row] for inner in changed)
+        ]
+        chief = sorted(told, key=lambda row: -moves[row])[:_MOST_MODULES]
+        return sorted(chief, key=lambda row: re.sub(r"\d+", lambda number: number[0].zfill(6), row.name))
 
 
 class Comparison(Shown):
@@ -95,6 +103,10 @@ class Comparison(Shown):
 
     def _repr_html_(self) -> str:
         return html.render("comparison.html", comparison=self)
+
+
+def _is_inside(path: str, outer: str) -> bool:
+    return path.startswith((f"{outer}.", f"{outer}["))
 
 
 def _only_in(one: Record, other: Record) -> list[Finding]:

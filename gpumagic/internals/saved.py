@@ -51,15 +51,16 @@ def _read_in_place(entry: Any) -> tuple[Any, ...]:
 def _python_hooks_type() -> int:
     """The virtual table of Python's hooks, from a small graph that also proves the layout."""
     packed = object()
+    unpack: Any = id
     with (
         torch.inference_mode(False),
         torch.enable_grad(),
-        torch.autograd.graph.saved_tensors_hooks(lambda _: packed, id),
+        torch.autograd.graph.saved_tensors_hooks(lambda _: packed, unpack),
     ):
         node: Any = torch.empty(0, device="cpu", requires_grad=True).sin().grad_fn
     entry = node._raw_saved_self
     hooks = _word(_word(id(entry), _WRAPPED), _HOOKS)
-    if not hooks or (_word(hooks, _PACKED), _word(hooks, _UNPACK_HOOK)) != (id(packed), id(id)):
+    if not hooks or (_word(hooks, _PACKED), _word(hooks, _UNPACK_HOOK)) != (id(packed), id(unpack)):
         raise RuntimeError("this PyTorch does not show what a graph has saved")
     return _word(hooks, 0)
 

@@ -1,6 +1,7 @@
 """dominant-module: one submodule makes most of the peak."""
 
 import ast
+import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -106,7 +107,8 @@ def dominant_module(evidence: Evidence) -> Iterator[Finding]:
             is_unproven = (
                 stopped_early and not _is_head(names, owned, module) and load[module].saved > 2 * load[module].largest
             )
-            if (evidence.ran_out(device) or not is_idle) and not is_unproven:
+            is_one_of_many = _has_twin(evidence, device, owned, module, load[module])
+            if (evidence.ran_out(device) or not is_idle) and not is_unproven and not is_one_of_many:
                 yield _finding(evidence, device, module, load[module], echoes[module], total, blocks)
 
 
@@ -115,6 +117,21 @@ def _is_one_part(names: Sequence[ModuleName], load: dict[int, Load], module: int
     *_, root = lineage(names, module)
     inside, whole = (sum(above in lineage(names, other) for other in range(len(names))) for above in (module, root))
     return load[module].weights < load[root].weights and (inside <= 12 or inside * 4 < whole * 3)
+
+
+def _has_twin(evidence: Evidence, device: str, owned: dict[int, Load], module: int, load: Load) -> bool:
+    """Repeated blocks take turns at being the largest, so moving the one that holds the peak would not lower it."""
+    names, largest = evidence.trace.activity.modules, Counter[int]()
+    if load.weights >= load.work or load.saved * 2 >= load.work:
+        return False
+    for block in evidence.histories[device].blocks:
+        for above in lineage(names, block.site.module if block.site and not block.label else NO_MODULE):
+            largest[above] = max(largest[above], block.size)
+
+    def shape(m: int) -> tuple[str, str, int]:
+        return re.sub(r"\[\d+\]", "[]", names[m].path), names[m].kind, owned[m].weights
+
+    return any(m != module and shape(m) == shape(module) and largest[m] >= 0.9 * load.largest for m in largest)
 
 
 def _echoes(

@@ -122,7 +122,7 @@ def _finding(
     opening = (
         "Step 1 fitted. Step 2 also carries"
         if rise is None
-        else f"Step 2 peaks {size(rise)} higher than step 1. It also carries"
+        else f"Step 2 peaks {size(rise)} higher than step 1, and carries"
     )
     cache = "" if device == HOST else " `empty_cache()` cannot help: this memory is in use."
     removable = sum(carried.variables[name] for name in assignments)
