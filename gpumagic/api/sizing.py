@@ -204,7 +204,7 @@ def _remedies(setting: Setting, result: Result) -> list[tuple[Remedy, Option]]:
         found.append(
             (
                 Remedy("offload", kind, (part.removeprefix(model),)),
-                Option(f"offload {part}", f"%offload {part}", None, None),
+                Option("offload the largest part", f"%offload {part}", None, None),
             )
         )
     return found
