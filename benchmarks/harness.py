@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import io
+import statistics
 import time
 
 from IPython.core.interactiveshell import InteractiveShell
@@ -33,10 +34,14 @@ class Shell:
         return min(self.run(code) for _ in range(repeats))
 
     def ratios(self, plain, others, repeats):
-        """Best over best, in interleaved rounds, so that a slow spell of the machine hits all alike."""
-        rounds = [[self.run(code) for code in (plain, *others)] for _ in range(repeats)]
-        baseline, *rest = map(min, zip(*rounds, strict=True))
-        return [seconds / baseline for seconds in rest]
+        """The median ratio to the plain runs on either side, so that a slow spell of the machine hits both alike."""
+        before, found = self.run(plain), [[] for _ in others]
+        for _ in range(repeats):
+            for code, ratios in zip(others, found, strict=True):
+                seconds, after = self.run(code), self.run(plain)
+                ratios.append(2 * seconds / (before + after))
+                before = after
+        return list(map(statistics.median, found))
 
 
 def row(name, value, target=""):

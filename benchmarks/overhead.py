@@ -64,18 +64,18 @@ PEERS = {
 def compare(shell, name, model, steps, target, with_peers):
     shell.run(textwrap.dedent(model) + PLACE + STEP + f"N = {steps}\ntrain(20)")
     shell.run("%%gpumem\ntrain(5)")
-    cells = ["%%gpumem\ntrain(N)", "%gpuwatch -v panel\ntrain(N)\npanel.close()"]
-    measured, watched = shell.ratios("train(N)", cells, repeats=5)
+    cells = ["%%gpumem\ntrain(N)", "%gpuwatch -v panel\ntrain(N)\npanel.close()", "train(N)"]
+    measured, watched, again = shell.ratios("train(N)", cells, repeats=11)
     row(f"{name}, {steps:,} steps: %%gpumem", f"{measured:.2f}", f"at most {target}")
     row("  with %gpuwatch open", f"{watched:.2f}", "at most 1.03")
-    shell.run(f"N = {steps // 10}")  # The others' cost per step is flat, and they are slow.
+    row("  the plain cell again, which shows the noise", f"{again:.2f}")
     for peer, (library, code) in PEERS.items() if with_peers else ():
         if importlib.util.find_spec(library) is None:
             row(f"  {peer}", "not installed")
         elif peer == "pytorch_memlab" and shell.ns["DEVICE"] == "cpu":
             row(f"  {peer}", "needs CUDA")
         else:
-            row(f"  {peer}", f"{shell.ratios('train(N)', [code], repeats=2)[0]:.2f}")
+            row(f"  {peer}", f"{shell.ratios('train(N)', [code], repeats=1)[0]:.2f}")
 
 
 def long_run(shell):

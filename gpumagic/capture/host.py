@@ -8,6 +8,7 @@ from bisect import bisect_right
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from itertools import accumulate
+from operator import indexOf
 from typing import ClassVar, Literal
 
 import torch
@@ -24,6 +25,7 @@ from gpumagic.record.trace import DeviceTrace
 
 _EVERY_STEP_UNTIL = 32
 """Short loops get a timeline point per step. Longer ones are read a few times a second, which costs less."""
+_NANOSECONDS_UNREAD = 50_000_000
 _TICKS_BETWEEN_SLOW_READS = 5
 _MANY_EVENTS = 500
 
@@ -74,9 +76,9 @@ class HostMeter(Meter):
             self._resume()
 
     def step(self) -> None:
-        self._step_times.append(time.time_ns())
+        self._step_times.append(now := time.time_ns())
         self._steps += 1
-        if self._ledger is None and (self._ticks_unread or self._steps <= _EVERY_STEP_UNTIL):
+        if self._ledger is None and (now - self._read_at > _NANOSECONDS_UNREAD or self._steps <= _EVERY_STEP_UNTIL):
             self._drain()
 
     def tick(self) -> None:
@@ -175,10 +177,9 @@ class HostMeter(Meter):
         self._level = ledger.level
 
     def _count(self, sizes: list[int], time_of: Callable[[int], int]) -> None:
-        levels = list(accumulate(sizes, initial=self._level))
-        if (high := max(levels)) > self._peak:
-            self._raise_peak(high, time_of(levels.index(high) - 1))
-        self._level = max(0, levels[-1])
+        if (high := max(accumulate(sizes, initial=self._level))) > self._peak:
+            self._raise_peak(high, time_of(indexOf(accumulate(sizes, initial=self._level), high) - 1))
+        self._level = max(0, self._level + sum(sizes))
         self._series.add(self._steps_by(time.time_ns()) or None, self._level, high)
 
     def _raise_peak(self, level: int, at: int) -> None:

@@ -50,6 +50,7 @@ class Recording:
         self._first_node = autograd.next_node_number()
         self._process, self._thread = os.getpid(), threading.get_ident()
         self._undo = ExitStack()
+        self._ticker: Ticker | None = None
         self._shortages: dict[str, Shortage] = {}
         self._shortage: Shortage | None = None
         self._error: str | None = None
@@ -79,7 +80,8 @@ class Recording:
             with self._gaps.guard("readings between optimizer steps"):
                 is_main = threading.current_thread() is threading.main_thread()
                 if self._in_background:
-                    self._undo.callback(Ticker(self._in_background, self._on_tick if is_main else None).stop)
+                    self._ticker = Ticker(self._in_background, self._on_tick if is_main else None)
+                    self._undo.callback(self._ticker.stop)
             for meter in self._meters:
                 meter.on_shortage = self._on_shortage
             self._tell("start")
@@ -171,6 +173,8 @@ class Recording:
             self._window.step_times.append(time.time_ns())
             self._models.label_optimizer(optimizer)
             self._review_window()
+        elif self._ticker:
+            self._ticker.may_ease = True  # The steps do the reading.
 
     @hide_from_compiler
     def _on_tick(self) -> None:

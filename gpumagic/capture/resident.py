@@ -1,5 +1,6 @@
 """The host's view: this process's resident set, and how much more it may take."""
 
+import re
 from contextlib import suppress
 from pathlib import Path
 
@@ -9,6 +10,7 @@ from gpumagic.record.report import Resident
 
 _CGROUPS = Path("/sys/fs/cgroup")
 _MEMBERSHIP = Path("/proc/self/cgroup")
+_STATUS = Path("/proc/self/status")
 # Limit, usage, and the statistic for the page cache that the kernel would drop before it kills anything.
 _FILES = {
     "": ("memory.max", "memory.current", "inactive_file"),
@@ -43,7 +45,7 @@ class ResidentWatch:
     def __init__(self) -> None:
         self._process = psutil.Process()
         self._peak = 0
-        self._start = self.sample()
+        self._start, self._record_before = self.sample(), _record()
 
     def sample(self) -> int:
         now = self._process.memory_info().rss
@@ -53,4 +55,14 @@ class ResidentWatch:
     def finish(self) -> tuple[Resident, int]:
         """With the host's limit."""
         end, (limit, left) = self.sample(), host_room()
+        if (record := _record()) > self._record_before:
+            self._peak = max(self._peak, record)
         return Resident(self._start, self._peak, end, left), limit
+
+
+def _record() -> int:
+    """The most that this process ever had resident, which catches a peak between samples. 0 where it is not known."""
+    with suppress(OSError):
+        if found := re.search(r"^VmHWM:\s*(\d+) kB", _STATUS.read_text(errors="replace"), re.M):
+            return int(found[1]) * 1024
+    return 0

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from gpumagic.internals.cpython import main_thread_calls
 
-_SECONDS = 0.05
+_SECONDS, _SECONDS_AT_EASE = 0.05, 0.25
 
 
 class Ticker:
@@ -15,6 +15,8 @@ class Ticker:
         self._in_background, self._in_main_thread = in_background, in_main_thread
         if in_main_thread:
             main_thread_calls.functions.append(in_main_thread)
+        self.may_ease = False
+        """Set it to make the next pause longer. Each beat takes the interpreter's lock from the cell."""
         self._stopped = threading.Event()
         self._thread = threading.Thread(target=self._run, name="gpumagic-ticker", daemon=True)
         self._thread.start()
@@ -26,7 +28,9 @@ class Ticker:
         self._thread.join()
 
     def _run(self) -> None:
-        while not self._stopped.wait(_SECONDS):
+        pause = _SECONDS
+        while not self._stopped.wait(pause):
+            pause, self.may_ease = _SECONDS_AT_EASE if self.may_ease else _SECONDS, False
             self._in_background()
             if self._in_main_thread:
                 main_thread_calls.request()

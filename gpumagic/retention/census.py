@@ -83,7 +83,7 @@ def _is_much_unexplained(table: StorageTable, blocks: dict[str, dict[int, int]],
 
 
 def _strays(objects: list[Any], table: StorageTable) -> list[Any]:
-    unseen = heap.with_gradients(table.unknown_among(heap.among(objects)))
+    unseen = heap.with_gradients(table.unknown_among(heap.take_tensors(objects)))
     return [value for value in unseen if any(storage[:2] not in table for storage in heap.storages_of(value))]
 
 
@@ -94,7 +94,7 @@ def _nameless(table: StorageTable, search_garbage: bool) -> list[Holding]:
         del strays  # Or the search would take them for alive.
         kept = heap.garbage()
         holding = Holding(GARBAGE, GARBAGE, "garbage", frozenset(), through=heap.culprit(kept))
-        kept += (found := _strays(kept, table))
+        kept += (found := _strays(kept[:], table))
         holdings = with_graphs([draft(holding, found, table, {})], table)
         strays = _strays(gc.get_objects(), table)
     holding = Holding(UNREACHABLE, UNREACHABLE, "unreachable", frozenset())

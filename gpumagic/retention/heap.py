@@ -15,13 +15,20 @@ from gpumagic.record.report import HOST, Category
 from gpumagic.retention import shapes
 from gpumagic.retention.graphs import walk_graphs
 
+_BATCH = 1024
 
-def among(objects: list[Any], *also: type) -> list[Any]:
-    """The tensors and storages, picked out in C."""
+
+def take_tensors(objects: list[Any], *also: type) -> list[Any]:
+    """The tensors and storages. It empties `objects` in batches, so that each is fetched from memory only once."""
     kinds: list[type] = [torch._C.TensorBase, torch.UntypedStorage, *also]
     for kind in kinds:  # Looking up ids is several times quicker than `issubclass`, and asks no metaclass.
         kinds += type.__subclasses__(kind)
-    return list(itertools.compress(objects, map(set(map(id, kinds)).__contains__, map(id, map(type, objects)))))
+    wanted, found = set(map(id, kinds)), list[Any]()
+    while batch := objects[: -_BATCH - 1 : -1]:
+        del objects[-_BATCH:]
+        if not wanted.isdisjoint(map(id, map(type, batch))):
+            found += itertools.compress(batch, map(wanted.__contains__, map(id, map(type, batch))))
+    return found[::-1]
 
 
 def with_gradients(found: list[Any]) -> list[Any]:
@@ -51,7 +58,7 @@ def host_buckets(wrapper: Any) -> list[Storage]:
 def survey() -> list[Storage]:
     """Each storage that Python can reach, once: those of tensors, of their gradients, and of their graphs."""
     with cpython.collector_paused(), tensors.undisturbed():
-        found = among(gc.get_objects(), torch.nn.parallel.DistributedDataParallel)
+        found = take_tensors(gc.get_objects(), torch.nn.parallel.DistributedDataParallel)
         wrappers = list(filter(distributed.is_wrapper, found))
         found = [value for value in found if not modules.is_module(value)]
         held = list(filter(tensors.is_tensor, found))
