@@ -1,13 +1,15 @@
 """Freeze and unfreeze, remembering what was there before."""
 
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
+from itertools import accumulate, pairwise
 from typing import Any, Literal
 
 from torch import nn
 
 from gpumagic.control import stillness
 from gpumagic.control.tree import can_train
+from gpumagic.internals import modules
 
 _NOTE = "_gpumagic_freeze"
 Note = Literal["was trainable", "was frozen", "restored", "thawed"]
@@ -66,31 +68,37 @@ def settle(members: Iterable[nn.Module]) -> None:
 
 
 class Snapshot:
-    """Flags and holds as they are now. It keeps no parameter alive: each is found again through its module."""
+    """Flags and holds as they are now. It keeps no parameter alive: each is found again through its module.
 
-    def __init__(self, members: Iterable[nn.Module], loose: Iterable[Any] = ()) -> None:
-        self._modules = [
-            (weakref.ref(module), stillness.is_held(module), [_state(weight) for weight in module._parameters.values()])
-            for module in members
-        ]
-        self._loose = [(weakref.ref(weight), _state(weight)) for weight in loose]
+    It is kept in columns, since an object for each parameter of a large model would set off the garbage collector.
+    """
+
+    def __init__(self, members: Sequence[nn.Module], loose: Sequence[Any] = ()) -> None:
+        self._modules, self._loose = list(map(weakref.ref, members)), list(map(weakref.ref, loose))
+        self._held = list(map(stillness.is_held, members))
+        tables = list(map(modules.parameters, members))
+        self._starts = list(accumulate(map(len, tables), initial=len(loose)))
+        weights = [*loose, *(weight for table in tables for weight in table.values())]
+        self._flags = [None if weight is None else weight.requires_grad for weight in weights]
+        self._notes = [None if weight is None else weight.__dict__.get(_NOTE) for weight in weights]
 
     def restore(self, only: set[int] | None = None) -> None:
         """`only` has the ids of the parameters and modules to restore."""
         members = []
-        pairs = [(reference(), state) for reference, state in self._loose]
-        for reference, was_held, states in self._modules:
+        numbered = [(number, reference()) for number, reference in enumerate(self._loose)]
+        for reference, was_held, span in zip(self._modules, self._held, pairwise(self._starts), strict=True):
             if (module := reference()) is not None:
                 members.append(module)
-                pairs += zip(module._parameters.values(), states, strict=False)
+                numbered += zip(range(*span), modules.parameters(module).values(), strict=False)
                 if was_held != stillness.is_held(module) and (only is None or id(module) in only):
                     stillness.hold(module) if was_held else stillness.release(module)
-        for weight, state in pairs:
-            if weight is not None and state and _state(weight) != state and (only is None or id(weight) in only):
-                weight.requires_grad, weight.grad = state[0], weight.grad if state[0] else None
-                weight.__dict__.update({_NOTE: state[1]}) if state[1] else weight.__dict__.pop(_NOTE, None)
+        for number, weight in numbered:
+            if weight is not None and self._flags[number] is not None and (only is None or id(weight) in only):
+                _put_back(weight, self._flags[number], self._notes[number])
         settle(members)
 
 
-def _state(weight: Any) -> tuple[bool, Note | None] | None:
-    return None if weight is None else (weight.requires_grad, weight.__dict__.get(_NOTE))
+def _put_back(weight: Any, flag: bool | None, note: Note | None) -> None:
+    if (weight.requires_grad, note_of(weight)) != (flag, note):
+        weight.requires_grad, weight.grad = flag, weight.grad if flag else None
+        weight.__dict__.update({_NOTE: note}) if note else weight.__dict__.pop(_NOTE, None)

@@ -66,7 +66,7 @@ def paths_in(root: nn.Module, path: str) -> Iterator[tuple[str, nn.Module]]:
 
 def count(weight: Any) -> int:
     """A lazy parameter has no size yet, and raises when asked."""
-    return 0 if is_lazy(weight) else int(weight.numel())
+    return 0 if type(weight) is not nn.Parameter and is_lazy(weight) else int(weight.numel())
 
 
 def size_of(tensor: Any) -> int:

@@ -32,22 +32,33 @@ def take_census(
     `optimized` has the ids of the parameters of optimizers that may be gone by now.
     """
     with cpython.collector_paused(), tensors.undisturbed():
-        walk, table = Walk(limit).run(roots), StorageTable(blocks)
-        holdings = with_graphs(drafts_of(walk, table), table)
-        holdings += _buckets(walk, table, blocks)
-        gaps = []
-        if not walk.complete:
-            gaps.append(f"The list of holders is partial: the search stopped after {limit:,} objects.")
-        if host_total is None or _is_much_unexplained(table, blocks, host_total):
-            holdings += _nameless(table, search_garbage=walk.complete)
-        holdings = _with_remainder(holdings, table, blocks, host_total)
-        if any(holding.graphs and not holding.graphs.complete for holding in holdings):
-            gaps.append(f"Some graphs were too long to follow to the end ({MOST_NODES:,} nodes; fewer without fork).")
-        optimizers = _optimizers(walk)
-        weights = _weights(
-            walk, table, {*optimized, *(id(p) for node in walk.optimizers for p in modules.parameters_of(node.value))}
-        )
-        return Census(table.storages, holdings, also_held(walk, table), weights, optimizers, walk.module_names, gaps)
+        return _census(roots, blocks, host_total, optimized, limit)
+
+
+def _census(
+    roots: Sequence[Root],
+    blocks: dict[str, dict[int, int]],
+    host_total: int | None,
+    optimized: Collection[int],
+    limit: int,
+) -> Census:
+    """A function of its own, so that the walk is freed before the collector may run over it."""
+    walk, table = Walk(limit).run(roots), StorageTable(blocks)
+    holdings = with_graphs(drafts_of(walk, table), table)
+    holdings += _buckets(walk, table, blocks)
+    gaps = []
+    if not walk.complete:
+        gaps.append(f"The list of holders is partial: the search stopped after {limit:,} objects.")
+    if host_total is None or _is_much_unexplained(table, blocks, host_total):
+        holdings += _nameless(table, search_garbage=walk.complete)
+    holdings = _with_remainder(holdings, table, blocks, host_total)
+    if any(holding.graphs and not holding.graphs.complete for holding in holdings):
+        gaps.append(f"Some graphs were too long to follow to the end ({MOST_NODES:,} nodes; fewer without fork).")
+    optimizers = _optimizers(walk)
+    weights = _weights(
+        walk, table, {*optimized, *(id(p) for node in walk.optimizers for p in modules.parameters_of(node.value))}
+    )
+    return Census(table.storages, holdings, also_held(walk, table), weights, optimizers, walk.module_names, gaps)
 
 
 def _buckets(walk: Walk, table: StorageTable, blocks: dict[str, dict[int, int]]) -> list[Holding]:
