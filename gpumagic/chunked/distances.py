@@ -112,8 +112,11 @@ def _blocks(
     elements = allowance(x.device, max_bytes) // x.element_size() // 2
     most_points = max(1, elements // (8 * (x.shape[1] + 2)))
     uses_products = p == 2 and max(len(x), len(y)) >= _FEWEST_FOR_PRODUCTS
-    width = height = most_points
-    if out is None or is_masked or not uses_products:  # Otherwise a block takes no memory of its own.
+    if out is not None and uses_products and not is_masked:
+        # Such a block takes no memory of its own, and long rows are the quickest to write.
+        width = max(1, min(len(y), 3 * most_points))
+        height = max(1, min(most_points, 2 * elements // width))
+    else:
         width = max(1, min(len(y), most_points, 4 * math.isqrt(elements // 2)))
         height = max(1, min(most_points, elements // 2 // width))
     for left, top in with_progress(list(itertools.product(range(0, len(y), width), range(0, len(x), height))), name):
