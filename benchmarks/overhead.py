@@ -56,7 +56,7 @@ PEERS = {
         "ipyexperiments",
         "import types, ipyexperiments as e\nget_ipython().kernel = types.SimpleNamespace(shell=get_ipython())\n"
         "with (e.IPyExperimentsCPU if DEVICE == 'cpu' else e.IPyExperimentsPytorch)():\n"
-        "    get_ipython().run_cell('train(N)')\ndel get_ipython().kernel",
+        "    train(N)\ndel get_ipython().kernel",
     ),
 }
 
