@@ -65,6 +65,18 @@ def test_from_pretrained_and_generate_can_be_simulated(nb):
     )
 
 
+def test_a_trainer_that_saves_checkpoints_can_be_simulated(nb, tmp_path):
+    code = """
+    import transformers
+    model = transformers.DistilBertForSequenceClassification(transformers.DistilBertConfig(n_layers=1))
+    rows = [{"input_ids": torch.ones(16, dtype=torch.long), "labels": 0}] * 32
+    settings = transformers.TrainingArguments("runs", num_train_epochs=1, save_steps=2, save_total_limit=1, fp16=True)
+    transformers.Trainer(model, settings, train_dataset=rows).train()
+    """
+    assert nb.measure(code, "--on T4")["steps"] == 4
+    assert not (tmp_path / "runs").exists()
+
+
 def test_a_lora_base_stays_frozen_and_its_wrappers_are_optional(nb):
     nb.run(
         TINY
@@ -75,7 +87,7 @@ def test_a_lora_base_stays_frozen_and_its_wrappers_are_optional(nb):
     )
     flags = [weight.requires_grad for weight in nb.ns["model"].parameters()]
     nb.run("%freeze -v change model.transformer.h[:2]")
-    assert "`model.base_model.model.transformer.h[0]`" in repr(nb.ns["change"])
+    assert "`model.base_model.model.transformer.h[0:2]`" in repr(nb.ns["change"])
     assert "lora_A" in nb.text()
     nb.run("%unfreeze model.transformer\n%unfreeze model.transformer")
     assert [weight.requires_grad for weight in nb.ns["model"].parameters()] == flags

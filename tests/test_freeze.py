@@ -293,3 +293,21 @@ def test_freezing_one_of_four_parts_lowers_the_peak_under_data_parallel(nb):
     assert all(after[card]["peak"] < 0.85 * before[card]["peak"] for card in ("cuda:0", "cuda:1"))
     nb.run("%freeze -q model.a --alternate 1")
     assert not [each for each in nb.measure(loop)["findings"] if each["severity"] == "problem"]
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    ("convert", "is_held"),
+    [("torch.jit.script(plain)", True), ("torch.fx.symbolic_trace(plain)", True), ("torch.jit.trace(plain, x)", False)],
+)
+def test_scripted_and_traced_models(nb, convert, is_held):
+    nb.run("x, plain = torch.randn(4, 4), nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Linear(4, 4))")
+    nb.run(f"model = {convert}\ndel plain\n%freeze -v change model[:2]\n%freeze")
+    before = nb.value("model.state_dict()['1.running_mean'].clone()")
+    nb.run("model.train()(x);")
+    assert nb.value("[weight.requires_grad for weight in model.parameters()]") == [False] * 4 + [True] * 2
+    assert nb.value("model.state_dict()['1.running_mean']").equal(before) == is_held
+    assert ("can still change" in repr(nb.ns["change"])) != is_held
+    assert nb.value("gpumagic.holders()[0].path") == "model"
+    if "jit" in convert:
+        assert "it is scripted" in nb.refusal("%recompute model[2]")

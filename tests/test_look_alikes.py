@@ -96,3 +96,14 @@ def test_a_block_is_dominant_only_if_its_siblings_are_smaller(nb, device, widths
     nb.run("model = nn.Sequential(*blocks).to(DEVICE)\ndel blocks")
     report = nb.measure("with torch.no_grad():\n    model(torch.ones(4096, 8, device=DEVICE))")
     assert [each["holder"][:8] for each in findings(report, "dominant-module")] == blamed
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_what_a_scripted_models_graphs_hide_is_put_down_to_their_holder(nb):
+    nb.run(MLP + "scripted, kept, x = torch.jit.script(model), [], get_batch(1024)[0]")
+    report = nb.measure("for _ in range(6):\n    kept.append(scripted(x).sum())")
+    (finding,) = report["findings"]
+    assert (finding["code"], finding["holder"]) == ("graph-retained", "kept")
+    assert finding["bytes"] == pytest.approx(
+        report["devices"]["cpu"]["end"] - report["devices"]["cpu"]["start"], rel=0.02
+    )

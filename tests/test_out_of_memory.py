@@ -12,6 +12,7 @@ def greedy(n):
     held = torch.empty(n, 2**20, dtype=torch.uint8, device="cuda")
     return held + held
 """
+HALF_A_CARD = "model = nn.Sequential(*[nn.Linear(4096, 4096, device='cuda') for _ in range(6)])"
 BLOCKS = """
 def block():
     return nn.Sequential(nn.Linear(256, 1024), nn.GELU(), nn.Linear(1024, 256))
@@ -69,6 +70,16 @@ def test_a_failure_after_the_window_has_its_step_and_its_parts(nb):
     assert (finding["step"], finding["line"], moment["phase"]) == (20, 3, "forward")
     assert moment["parts"]["optimizer"] == 2 * moment["parts"]["parameters"] > 0
     assert moment["parts"]["activations"] > 200 * MiB
+    assert "what is larger in step 20" in finding["fix"]
+
+
+@pytest.mark.cards("1GiB")
+@pytest.mark.parametrize(
+    ("line", "is_broadcast"), [("(p - t).square()", True), ("F.l1_loss(p, t)", True), ("p @ t[None]", False)]
+)
+def test_a_column_against_a_row_is_named(nb, line, is_broadcast):
+    nb.run("p, t = torch.empty(30_000, 1).cuda(), torch.empty(30_000).cuda()")
+    assert ("p.view_as(t)" in oom(nb, line)[1]["fix"]) == is_broadcast
 
 
 @pytest.mark.cards("1GiB")
@@ -82,6 +93,12 @@ def test_a_failure_after_the_window_has_its_step_and_its_parts(nb):
             BLOCKS,
             "ys = []\nfor _ in range(30):\n    ys.append(model(torch.ones(1000, 8).cuda()).sum())",
             "torch.no_grad()",
+        ),
+        (HALF_A_CARD, "import copy\nbest = copy.deepcopy(model.state_dict())", 'v.to("cpu", copy=True)'),
+        (
+            HALF_A_CARD + "\ntorch.save(model.state_dict(), 'last.pt')",
+            "model.load_state_dict(torch.load('last.pt', map_location='cuda'))",
+            'map_location="cpu"',
         ),
         ("a = torch.ones(2**26 - 2**24, device='cuda')", "b = ((a * 2 + 1) ** 2 + a * 3).sum()", "add_(1)"),
         (

@@ -146,13 +146,17 @@ def test_real_files_are_safe_and_guesses_are_listed(nb, tmp_path):
 def test_the_cell_can_read_back_what_it_wrote_and_use_temporary_folders(nb, tmp_path):
     (tmp_path / "log").write_text("real")
     code = """
-    import os, tempfile
+    import os, pathlib, tempfile
     with tempfile.TemporaryDirectory() as folder:
         open(f"{folder}/blob", "w").close()
         os.symlink("blob", f"{folder}/link")
         assert os.path.exists(f"{folder}/link")
     with open("log", "a") as file: file.write(" and more")
     assert open("log").read() == "real and more"
+    os.makedirs("runs/first")
+    pathlib.Path("runs/first/config").write_text("text")
+    assert os.listdir("runs/first") == ["config"] and os.path.getsize("runs/first/config") == 4
+    assert [each.name for each in pathlib.Path("runs").iterdir() if each.is_dir()] == ["first"]
     torch.save({"weights": torch.ones(2**20, device="cuda")}, "best.pt")
     best, on_host = torch.load("best.pt"), torch.load("best.pt", map_location="cpu")
     """

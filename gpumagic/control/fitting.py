@@ -126,7 +126,7 @@ def _callable_parts(targets: Sequence[Target], verb: str) -> list[Target]:
             ),
             target,
         )
-        if type(target.value).forward is nn.Module.forward:
+        if modules.forward_of(target.value) is nn.Module.forward and "forward" not in target.value.__dict__:
             pending += (member for _, member in paths.members(target))
         elif "forward" in target.value.__dict__ or isinstance(target.value, torch.jit.ScriptModule):
             raise ControlError(

@@ -162,7 +162,10 @@ def _match(target: Target, step: Step) -> list[Target]:
         return named
     if issubclass(type(target.value), dict):
         return [member for key, member in found if key == step]
-    if not issubclass(type(target.value), nn.Sequential | nn.ModuleList | nn.ParameterList | list | tuple):
+    is_numbered = bool(found) and all(str(key).isdecimal() for key, _ in found)  # As a scripted Sequential is.
+    if not (
+        is_numbered or issubclass(type(target.value), nn.Sequential | nn.ModuleList | nn.ParameterList | list | tuple)
+    ):
         return []
     ordered = [member for _, member in found]
     return ordered[step] if isinstance(step, slice) else ordered[step:][:1] if -len(ordered) <= step else []

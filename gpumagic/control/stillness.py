@@ -48,14 +48,14 @@ def _is_spectral_norm(value: object) -> bool:
 
 def has_statistics(module: nn.Module) -> bool:
     """Whether a forward pass in training mode changes its buffers."""
-    if not (buffers := module.__dict__["_buffers"]):
+    if not (buffers := modules.buffers(module)):
         return False
     named = any(_STATISTICS.search(name) for name, buffer in buffers.items() if buffer is not None)
     return named or any(_is_spectral_norm(each) for each in (module, *module._forward_pre_hooks.values()))
 
 
 def has_observer(module: nn.Module) -> bool:
-    return "observer_enabled" in module.__dict__["_buffers"]
+    return "observer_enabled" in modules.buffers(module)
 
 
 def is_held(module: nn.Module) -> bool:
@@ -64,7 +64,7 @@ def is_held(module: nn.Module) -> bool:
 
 def can_hold(module: nn.Module) -> bool:
     """cuDNN refuses backward through an RNN in eval mode."""
-    if not module.__dict__["_buffers"]:
+    if not modules.buffers(module) or modules.has_fixed_mode(module):
         return False
     return has_observer(module) or (has_statistics(module) and not isinstance(module, nn.RNNBase))
 

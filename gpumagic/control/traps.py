@@ -89,6 +89,10 @@ def cannot_be_held(model: Target, members: Sequence[nn.Module]) -> Iterator[str]
             reasons[id(module)] = (
                 "its spectral norm keeps updating, since an RNN must stay in training mode. Remove the norm"
             )
+        elif modules.has_fixed_mode(module) and stillness.has_statistics(module):
+            reasons[id(module)] = (
+                "its statistics update if it was traced or exported in training mode. Do that after `eval()`"
+            )
         elif isinstance(module, nn.EmbeddingBag) and module.max_norm is not None:
             reasons[id(module)] = "`max_norm` rescales the rows that it looks up. Set `max_norm = None`"
     for path, module in paths_in(model.value, model.path) if reasons else ():
@@ -113,7 +117,9 @@ def _checkpoints_reentrantly(members: Sequence[nn.Module]) -> bool:
             return getattr(state["_gradient_checkpointing_func"], "keywords", {}).get("use_reentrant") is not False
         if "checkpoint_impl" in state:
             return getattr(state["checkpoint_impl"], "name", "") == "REENTRANT"
-    codes = (getattr(kind.forward, "__code__", None) for kind in {type(module) for module in members})
+    codes = (
+        getattr(modules.forward_of(one), "__code__", None) for one in {type(each): each for each in members}.values()
+    )
     return any(_calls_reentrant_checkpoint(code) for code in codes if code)
 
 

@@ -54,6 +54,12 @@ class Evidence:
         also = self.census.also_held
         return {s for s, count in ours.items() if count == self._reached_by[s] and also.get(s, paths) <= paths}
 
+    @cached_property
+    def lost(self) -> set[int]:
+        """The storages that nothing reaches, but for the libraries' workspaces."""
+        holdings = [each for each in self.census.holdings if each.kind == "unreachable"]
+        return {each for each in self.freed_by(holdings) if self.census.storages[each].role != "other"}
+
     def bytes_by_device(self, storages: Iterable[int]) -> Counter[str]:
         sizes: Counter[str] = Counter()
         for storage in map(self.census.storages.__getitem__, storages):

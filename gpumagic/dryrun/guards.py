@@ -2,7 +2,6 @@
 
 import builtins
 import functools
-import hashlib
 import importlib.abc
 import importlib.util
 import io
@@ -24,6 +23,7 @@ _FOLLOW_LINKS = ("truncate", "link", "chmod", "chown", "utime", "copytree")
 _AUDITED = {"os.remove": (1,), "os.rmdir": (1,), "os.rename": (2, 3), "shutil.rmtree": (1,)}
 """With the position of each path's folder descriptor."""
 _WATCHED = frozenset([*_AUDITED, "os.truncate", "open"])
+_LOOKS_IN_OS = ("stat", "listdir", "scandir")
 _LARGEST_COPY = 64 << 20
 
 
@@ -36,6 +36,7 @@ def install(scratch: pathlib.Path) -> None:
     replace(io, open=opener)
     replace(os, open=guard.redirected(os.open, lambda flags, *_, **__: flags))
     replace(os, **{name: guard.skipped(getattr(os, name)) for name in _CHANGES_IN_OS.split() if hasattr(os, name)})
+    replace(os, **{name: guard.informed(getattr(os, name)) for name in _LOOKS_IN_OS})
     replace(shutil, **{name: guard.skipped(getattr(shutil, name)) for name in ("rmtree", "move", "copytree")})
     replace(os, system=_skip_command)
     _guard_pathlib()
@@ -46,8 +47,8 @@ def install(scratch: pathlib.Path) -> None:
 def _guard_pathlib() -> None:
     """Python 3.10's took its own references to these functions when it was imported."""
     if accessor := getattr(pathlib, "_normal_accessor", None):
-        changes = {name: getattr(os, name) for name in _CHANGES_IN_OS.split() if hasattr(accessor, name)}
-        replace(accessor, open=io.open, **changes)
+        names = (name for name in (*_CHANGES_IN_OS.split(), *_LOOKS_IN_OS) if hasattr(accessor, name))
+        replace(accessor, open=io.open, **{name: getattr(os, name) for name in names})
 
 
 def name_of(file: Any) -> str:
@@ -89,12 +90,35 @@ class _Guard:
 
         return guarded
 
+    def informed(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """The cell finds the files and folders that it believes it has made."""
+
+        @functools.wraps(function)
+        def guarded(path: Any = ".", *args: Any, **kwargs: Any) -> Any:
+            if self._copies and isinstance(path, str | os.PathLike) and kwargs.get("dir_fd") is None:
+                path = self._copies.get(os.path.realpath(path), path)
+            return function(path, *args, **kwargs)
+
+        return guarded
+
+    def _stand_in(self, real: str) -> pathlib.Path:
+        """Each trial has a tree of its own, in which names stay as they are."""
+        path = self._scratch.joinpath(f"written-{os.getpid()}", *pathlib.Path(real).parts[1:])
+        path.parent.mkdir(parents=True, exist_ok=True)
+        return path
+
     def _make_copy(self, real: str, keeps_contents: bool) -> None:
         if real not in self._copies:
-            copy = self._scratch / hashlib.sha256(os.fsencode(real)).hexdigest()
+            copy = self._stand_in(real)
             if keeps_contents and os.path.isfile(real) and os.path.getsize(real) <= _LARGEST_COPY:
                 shutil.copyfile(real, copy)
             self._copies[real] = str(copy)
+
+    def _make_folder(self, real: str) -> None:
+        for folder in map(str, (pathlib.Path(real), *pathlib.Path(real).parents)):
+            if not os.path.exists(folder):
+                (made := self._stand_in(folder)).mkdir(exist_ok=True)
+                self._copies[folder] = str(made)
 
     def skipped(self, function: Callable[..., Any]) -> Callable[..., Any]:
         name = function.__name__
@@ -106,7 +130,9 @@ class _Guard:
             precious = [each for each in (*paths, *kwargs.values()) if self._is_precious(each, folder, follows)]
             if not precious:
                 return function(*args, **kwargs)
-            return None if name == "mkdir" else world.note(f"Skipped `{name}` of {name_of(precious[0])}")
+            if name == "mkdir":
+                return self._make_folder(os.path.realpath(os.fsdecode(precious[0])))
+            return world.note(f"Skipped `{name}` of {name_of(precious[0])}")
 
         return guarded
 

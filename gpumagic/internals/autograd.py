@@ -46,6 +46,11 @@ def is_custom(node: Any) -> bool:
     return issubclass(type(node), torch.autograd.function.BackwardCFunction)
 
 
+def is_opaque(node: Any) -> bool:
+    """TorchScript's nodes, those of C++ extensions, and the one around an in-place change of a view."""
+    return type(node).__name__ in ("CppFunction", "CopySlices")
+
+
 def module_call_code() -> CodeType:
     return torch.nn.Module._wrapped_call_impl.__code__
 

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 TABLES = ("_parameters", "_buffers", "_modules")
+_TRACED = "_actual_script_module"
 
 
 def is_module(value: object) -> TypeGuard[nn.Module]:
@@ -19,25 +20,43 @@ def state(module: nn.Module) -> dict[str, Any]:
 
 
 def table(module: nn.Module, name: str) -> list[tuple[str, Any]]:
-    entries = object.__getattribute__(module, "__dict__").get(name)
+    entries = _entries(module, name)
     # TorchScript modules keep theirs in C++, behind wrappers of PyTorch's own.
     if issubclass(type(entries), dict) or type(entries).__module__.startswith("torch."):
         return [(key, value) for key, value in entries.items() if value is not None]
     return []
 
 
+def _entries(module: nn.Module, name: str) -> Any:
+    """A traced module is a front for a scripted one."""
+    own = object.__getattribute__(module, "__dict__")
+    return _entries(own[_TRACED], name) if name not in own and _TRACED in own else own.get(name)
+
+
 def children(module: nn.Module) -> Any:
     """The live table, for walks that must be quick."""
-    return module.__dict__["_modules"] if type(module.__dict__["_modules"]) is dict else dict(table(module, "_modules"))
+    own = module.__dict__.get("_modules")
+    return own if type(own) is dict else dict(table(module, "_modules"))
 
 
 def parameters(module: nn.Module) -> Any:
-    own = module.__dict__["_parameters"]
+    own = module.__dict__.get("_parameters")
     return own if type(own) is dict else dict(table(module, "_parameters"))
 
 
 def buffers(module: nn.Module) -> Any:
-    return module.__dict__["_buffers"]
+    own = module.__dict__.get("_buffers")
+    return own if isinstance(own, dict) else dict(table(module, "_buffers"))
+
+
+def forward_of(module: nn.Module) -> Any:
+    """Its class's. A scripted class raises when asked for it."""
+    return next(vars(kind)["forward"] for kind in type(module).__mro__ if "forward" in vars(kind))
+
+
+def has_fixed_mode(module: nn.Module) -> bool:
+    """Tracing and exporting record the mode of the moment. An exported layer is a bare holder of tensors."""
+    return _TRACED in module.__dict__ or type(module) is nn.Module
 
 
 def step(parent: nn.Module, name: str, position: int) -> str:

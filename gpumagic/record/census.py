@@ -54,6 +54,8 @@ class Graphs:
     saves_tensors: bool
     ran_backward: bool
     complete: bool = True
+    is_opaque: bool = False
+    """Whether some nodes do not show what they have saved."""
 
 
 @dataclass(frozen=True)

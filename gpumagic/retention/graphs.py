@@ -28,6 +28,7 @@ class Walked:
     saves_tensors: bool
     ran_backward: bool
     complete: bool
+    is_opaque: bool
 
 
 class _Lease:
@@ -78,7 +79,9 @@ class _Walker:
         complete = all(self._visit(autograd.node_of(tensor), visited) for tensor in group)
         saving, released = (sum(getattr(facts, flag) for facts in visited.values()) for flag in ("saves", "released"))
         places = frozenset(place for facts in visited.values() for place in facts.places)
-        return Walked(places, len(visited), _typical_uses(visited), saving > 0, released * 4 > saving, complete)
+        is_opaque = any(autograd.is_opaque(facts.node) for facts in visited.values())
+        uses = _typical_uses(visited)
+        return Walked(places, len(visited), uses, saving > 0, released * 4 > saving, complete, is_opaque)
 
     def _visit(self, start: Any, visited: dict[int, _Facts]) -> bool:
         pending = [] if start is None else [start]

@@ -89,7 +89,7 @@ def with_graphs(drafts: list[Draft], table: StorageTable) -> list[Holding]:
         graphs = None
         if each.attached:
             found = next(walked)
-            facts = (found.nodes, found.uses, found.saves_tensors, found.ran_backward, found.complete)
+            facts = (found.nodes, found.uses, found.saves_tensors, found.ran_backward, found.complete, found.is_opaque)
             graphs = Graphs(table.at(found.places), *facts)
         holdings.append(dataclasses.replace(each.holding, graphs=graphs))
     return holdings

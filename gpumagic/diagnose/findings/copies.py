@@ -1,13 +1,15 @@
-"""The remedy when a whole tensor's copy from another device did not fit."""
+"""The remedies when a copy did not fit."""
 
 import ast
 
 from gpumagic.diagnose.evidence import Evidence
 from gpumagic.diagnose.program import Statement, calls_in
+from gpumagic.record.report import HOST
 from gpumagic.record.trace import Shortage
 from gpumagic.record.units import MiB
 
 _IN_PLACE = {ast.Add: "add_", ast.Sub: "sub_", ast.Mult: "mul_", ast.Div: "div_"}
+_ON_THE_HOST = 'map_location="cpu"'
 
 
 def copy_in_pieces(evidence: Evidence, statement: Statement, shortage: Shortage) -> str | None:
@@ -67,3 +69,25 @@ def _operation_on(statement: ast.stmt, copy: ast.Call) -> tuple[ast.AST, ast.exp
         if found and found[2] in _IN_PLACE.values() and is_variable and found[2]
         else None
     )
+
+
+def weights_on_the_host(evidence: Evidence, statement: Statement, shortage: Shortage) -> str | None:
+    """A checkpoint that is loaded, or kept as the best so far, is a second set of weights on the card."""
+    for call in (node for node in ast.walk(statement.node) if isinstance(node, ast.Call)):
+        called, new = ast.unparse(call.func), None
+        if called == "torch.load" and call.args and "cpu" not in ast.unparse(call):
+            others = [statement.code(each) for each in call.keywords if each.arg != "map_location"]
+            new = f"torch.load({', '.join([statement.code(call.args[0]), _ON_THE_HOST, *others])})"
+        elif called.endswith("deepcopy") and call.args and _is_models_state(evidence, call.args[0]):
+            new = f'{{k: v.to("cpu", copy=True) for k, v in {statement.code(call.args[0])}.items()}}'
+        if new and shortage.device != HOST:
+            code = statement.rewritten({call: new})
+            return f"Replace {statement.place()} with `{code}`. `load_state_dict` takes weights from the CPU too."
+    return None
+
+
+def _is_models_state(evidence: Evidence, value: ast.expr) -> bool:
+    """An optimizer's is nested."""
+    optimizers = {each.path.partition(" (in ")[0] for each in evidence.census.optimizers}
+    is_state = isinstance(value, ast.Call) and ast.unparse(value.func).endswith(".state_dict")
+    return is_state and ast.unparse(value).partition(".state_dict")[0] not in optimizers

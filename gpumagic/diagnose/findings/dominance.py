@@ -228,7 +228,11 @@ def _fix(
     if not _is_head(names, _owned(evidence), module):
         if can_move and load.saved >= 3 * load.largest:
             return f"Run `%offload {path} --saved` first, or use a smaller batch."
-        return "Use a smaller batch." + f" Or run it on the CPU, with `%offload {path}`." * can_move
+        # A single layer's large tensor is its output, which would come straight back.
+        has_inner_tensors = any(name.parent == module for name in names)
+        return "Use a smaller batch." + f" Or run it on the CPU, with `%offload {path}`." * (
+            can_move and has_inner_tensors
+        )
     chunked = "use `F.linear_cross_entropy` with `options=` (PyTorch 2.13), which never builds all the logits at once."
     if not can_move:
         return f"Use a smaller batch. If this is a softmax over many classes, {chunked}"

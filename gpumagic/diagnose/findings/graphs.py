@@ -28,16 +28,27 @@ class Age:
     is_dated: bool
 
 
-def graph_retained(evidence: Evidence) -> Iterator[Finding]:
+def _leaks(evidence: Evidence) -> list[tuple[Holding, Age]]:
     aged = [
         (each, _age(evidence, each.graphs))
         for each in evidence.census.holdings
         if each.graphs and each.kind in _VARIABLES
     ]
-    leaks = sorted(
-        (pair for pair in aged if _is_leak(evidence, *pair)),
-        key=lambda pair: (pair[0].kind == "fresh", -pair[1].passes),
-    )
+    leaks = (pair for pair in aged if _is_leak(evidence, *pair))
+    return sorted(leaks, key=lambda pair: (pair[0].kind == "fresh", -pair[1].passes))
+
+
+def keeper_of_the_lost(evidence: Evidence) -> Holding | None:
+    """A leak through nodes that hide what they saved is the likeliest owner of memory that nothing reaches."""
+    for holding, age in _leaks(evidence) if evidence.lost else ():
+        graphs = holding.graphs
+        if graphs and graphs.is_opaque and not graphs.ran_backward and age.passes_here and holding.path[0] != "(":
+            return holding
+    return None
+
+
+def graph_retained(evidence: Evidence) -> Iterator[Finding]:
+    leaks = _leaks(evidence)
     while leaks:
         first, age = leaks[0]
         together = [holding for holding, _ in leaks if holding is first or _share_graphs(first, holding)]
@@ -120,7 +131,9 @@ def _share_graphs(one: Holding, other: Holding) -> bool:
 
 
 def _finding(evidence: Evidence, holding: Holding, graphs: Graphs, others: list[Holding], age: Age) -> Finding:
-    freed = evidence.freed_by([holding, *others])
+    adopter = keeper_of_the_lost(evidence)
+    hidden = evidence.lost if any(each is adopter for each in (holding, *others)) else set()
+    freed = evidence.freed_by([holding, *others]) | hidden
     device, count = evidence.main_device(freed)
     passes = max(age.passes, 1)
     per_pass = thresholds.GRAPH_BYTES_PER_PASS if graphs.ran_backward else thresholds.UNUSED_GRAPH_BYTES_PER_PASS
@@ -150,7 +163,9 @@ def _finding(evidence: Evidence, holding: Holding, graphs: Graphs, others: list[
         message = (
             f"{names} {verb} the autograd graphs of {many} alive, with {size(count)} of {what}{evidence.made_on(site)}."
         )
-        new = evidence.made_here(s for s in holding.reach if evidence.census.storages[s].role != "parameters")
+        if unseen := evidence.bytes_by_device(hidden)[device]:
+            message += f" Of that, {size(unseen)} is inferred: their C++ nodes do not show what they saved."
+        new = evidence.made_here(s for s in holding.reach | hidden if evidence.census.storages[s].role != "parameters")
         growth = (
             evidence.growth(device, evidence.bytes_by_device(new)[device], rounds, unit) if age.passes_here else None
         )

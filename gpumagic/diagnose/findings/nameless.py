@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from gpumagic.diagnose import thresholds
 from gpumagic.diagnose.categories import span_at
 from gpumagic.diagnose.evidence import Evidence, busiest_site
+from gpumagic.diagnose.findings.graphs import keeper_of_the_lost
 from gpumagic.record.census import GARBAGE, UNREACHABLE
 from gpumagic.record.report import HOST, Finding, Severity
 from gpumagic.record.trace import BEFORE, NEVER, Block, Site
@@ -74,9 +75,9 @@ def _rounds(evidence: Evidence, blocks: list[Block]) -> int:
 
 def unreachable(evidence: Evidence) -> Iterator[Finding]:
     holding = next((each for each in evidence.census.holdings if each.kind == "unreachable"), None)
-    if holding is None:
+    if holding is None or keeper_of_the_lost(evidence):
         return
-    lost = {each for each in evidence.freed_by([holding]) if evidence.census.storages[each].role != "other"}
+    lost = evidence.lost
     for device, total in evidence.bytes_by_device(lost).items():
         blocks = _unnamed_blocks(evidence, device, lost)
         repeats, seen = _rounds(evidence, blocks), sum(block.size for block in blocks)

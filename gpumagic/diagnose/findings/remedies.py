@@ -1,19 +1,20 @@
 """The first remedy for an out-of-memory error that is large enough."""
 
 import ast
+import itertools
 import re
 from collections import defaultdict
 from collections.abc import Sequence
 
 from gpumagic.diagnose import thresholds
 from gpumagic.diagnose.evidence import Evidence
-from gpumagic.diagnose.findings.copies import copy_in_pieces
+from gpumagic.diagnose.findings.copies import copy_in_pieces, weights_on_the_host
 from gpumagic.diagnose.findings.dominance import loads, repeated_blocks
-from gpumagic.diagnose.program import assigned_names, calls_in, names_in
+from gpumagic.diagnose.program import Statement, assigned_names, calls_in, names_in
 from gpumagic.record.census import Holding
 from gpumagic.record.report import HOST, Failure, Finding
 from gpumagic.record.trace import Shortage
-from gpumagic.record.units import size
+from gpumagic.record.units import MiB, size
 
 _CAUSES = (
     "graph-retained",
@@ -45,12 +46,36 @@ def remedy(evidence: Evidence, shortage: Shortage, failure: Failure, causes: Seq
     remedies = [
         *(by_code.get(code) for code in _CAUSES[: _CAUSES.index("oversized-temporary")] if not is_hopeless),
         statement and copy_in_pieces(evidence, statement, shortage),
+        statement and weights_on_the_host(evidence, statement, shortage),
+        statement and _broadcast(evidence, statement, shortage),
         None if is_hopeless else _unused_variables(evidence, shortage),
         _needless_graph(evidence, failure),
         *(by_code.get(code) for code in _CAUSES[_CAUSES.index("oversized-temporary") :]),
         _recompute(evidence),
     ]
     return next(filter(None, remedies), None) or _smaller(evidence, shortage, failure, is_hopeless)
+
+
+def _broadcast(evidence: Evidence, statement: Statement, shortage: Shortage) -> str | None:
+    """A column against a row: the request is as large as every pair of two variables' elements."""
+    sizes = {
+        each.path.partition(" (in ")[0]: each.shown_bytes for each in evidence.census.holdings if each.kind == "tensor"
+    }
+    for node in ast.walk(statement.node):
+        is_elementwise = isinstance(node, ast.BinOp) and not isinstance(node.op, ast.MatMult)
+        is_loss = isinstance(node, ast.Call) and re.search(r"loss|criterion", ast.unparse(node.func))
+        operands = (each.id for each in ast.iter_child_nodes(node) if isinstance(each, ast.Name) and each.id in sizes)
+        for a, b in itertools.combinations(operands, 2) if is_elementwise or is_loss else ():
+            pairs = (sizes[a] * sizes[b] // width for width in (2, 4, 8))
+            if any(
+                0 <= (shortage.requested or 0) - count <= max(2 * MiB, count // 100) < count // 8 for count in pairs
+            ):
+                pair_up = f" If they should pair up, use `{a}.view_as({b})`." * (sizes[a] == sizes[b])
+                return (
+                    f"Check the shapes of `{a}` and `{b}`: they broadcast, so that every element of one meets every "
+                    f"element of the other.{pair_up} If that is meant, take a slice of `{a}` at a time."
+                )
+    return None
 
 
 def _unused_variables(evidence: Evidence, shortage: Shortage) -> str | None:
@@ -146,10 +171,26 @@ def _smaller(evidence: Evidence, shortage: Shortage, failure: Failure, is_hopele
         smaller = (
             "Use a smaller batch, and accumulate gradients to make up for it. `%%gpufit` finds the largest that fits."
         )
+        if _has_fitted_before(evidence, shortage, failure):
+            return (
+                f"The same line fitted in earlier steps, so look for what is larger in step {failure.moment.step:,}, "
+                "such as a long sequence. Cap or split such batches."
+            )
         data = _resident_data(evidence, shortage.device)
         return f"{smaller} Or keep `{data}` on the CPU, and move one batch at a time." if data else smaller
     whole = "This one tensor is larger than the device: check its shape. " if is_hopeless else ""
     return f"{whole}Make it smaller, or work in pieces: `gpumagic.chunked` has `add_`, `apply_`, `cdist` and `nearest`."
+
+
+def _has_fitted_before(evidence: Evidence, shortage: Shortage, failure: Failure) -> bool:
+    """The first steps ran the same line, and never asked for nearly as much."""
+    history = evidence.histories.get(shortage.device)
+    if history is None or evidence.trace.detail_ended is None or evidence.refused or not failure.moment.step:
+        return False
+    largest = max(
+        (block.size for block in history.blocks if block.site and block.site[:3] == shortage.site[:3]), default=0
+    )
+    return 0 < 1.2 * largest < (shortage.requested or 0) - 20 * MiB
 
 
 def _resident_data(evidence: Evidence, device: str) -> str | None:
