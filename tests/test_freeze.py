@@ -308,6 +308,7 @@ def test_scripted_and_traced_models(nb, convert, is_held):
     assert nb.value("[weight.requires_grad for weight in model.parameters()]") == [False] * 4 + [True] * 2
     assert nb.value("model.state_dict()['1.running_mean']").equal(before) == is_held
     assert ("can still change" in repr(nb.ns["change"])) != is_held
+    assert nb.value("gpumagic.unfreeze(\"model._modules['0']\").parameters") == 20
     assert nb.value("gpumagic.holders()[0].path") == "model"
     if "jit" in convert:
         assert "it is scripted" in nb.refusal("%recompute model[2]")

@@ -96,3 +96,7 @@ def test_the_model_is_held_weakly(nb, driver):
     nb.run("pass")
     assert nb.ns["reference"]() is None
     assert "is gone" in driver.panel._header.value
+
+
+def test_a_module_that_was_never_initialised_is_passed_over(nb):
+    assert "No variable holds a model" in nb.text("broken = nn.Module.__new__(nn.Linear)\n%freeze")

@@ -107,3 +107,9 @@ def test_what_a_scripted_models_graphs_hide_is_put_down_to_their_holder(nb):
     assert finding["bytes"] == pytest.approx(
         report["devices"]["cpu"]["end"] - report["devices"]["cpu"]["start"], rel=0.02
     )
+
+
+def test_a_leak_is_not_blamed_on_the_layer_that_made_it(nb):
+    nb.run("model, kept = nn.Sequential(nn.Linear(64, 512), nn.ReLU(), nn.Linear(512, 1)), []")
+    report = nb.measure("for _ in range(6):\n    kept.append(model(torch.ones(1000, 64)).sum())")
+    assert [each["code"] for each in report["findings"]] == ["graph-retained"]

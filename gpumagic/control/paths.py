@@ -134,6 +134,8 @@ def _attributes(value: object) -> dict[str, Any]:
 def _take(target: Target, step: Step) -> list[Target]:
     if step == "**":
         return _everything_under(target)
+    if step == "_modules" and modules.is_module(target.value):  # How a name that is no identifier is written.
+        return [target]
     layers = list(through_wrappers(target))
     is_exact = isinstance(step, Key) or (isinstance(step, str) and "*" not in step)
     for layer in layers:

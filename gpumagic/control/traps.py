@@ -91,7 +91,7 @@ def cannot_be_held(model: Target, members: Sequence[nn.Module]) -> Iterator[str]
             )
         elif modules.has_fixed_mode(module) and stillness.has_statistics(module):
             reasons[id(module)] = (
-                "its statistics update if it was traced or exported in training mode. Do that after `eval()`"
+                "its statistics update if it was traced or exported in training mode. Convert it after `eval()`"
             )
         elif isinstance(module, nn.EmbeddingBag) and module.max_norm is not None:
             reasons[id(module)] = "`max_norm` rescales the rows that it looks up. Set `max_norm = None`"

@@ -69,7 +69,7 @@ def diagnose(trace: Trace, census: Census, gaps: Gaps) -> Record:
         for finder in FINDERS:
             with gaps.guard(f"the check for {finder.__name__.replace('_', ' ')}"):
                 findings += finder(evidence)
-        findings = _ranked(each for each in findings if not _is_beside_the_point(evidence, each))
+        findings = _ranked(each for each in findings if not _is_beside_the_point(evidence, each, findings))
         if trace.shortage:
             failure = devices.failure(evidence, trace.shortage)
             findings.insert(0, out_of_memory(evidence, trace.shortage, failure, findings))
@@ -78,10 +78,16 @@ def diagnose(trace: Trace, census: Census, gaps: Gaps) -> Record:
     return Record(FORMAT, False, steps, entries, holders, tuple(findings), *facts)
 
 
-def _is_beside_the_point(evidence: Evidence, finding: Finding) -> bool:
-    """Once one device has run out, advice on shaving another's peak only gets in the way."""
-    is_elsewhere = evidence.shortage is not None and finding.device != evidence.shortage.device
-    return is_elsewhere and finding.code in ("dominant-module", "oversized-temporary", "second-step-growth")
+def _is_beside_the_point(evidence: Evidence, finding: Finding, findings: list[Finding]) -> bool:
+    """Advice on shaving a peak only gets in the way when another device has run out, or a leak made that peak."""
+    if finding.code not in ("dominant-module", "oversized-temporary", "second-step-growth"):
+        return False
+    leaks = (each for each in findings if each.code == "graph-retained" and each.severity == "problem")
+    leaked = sum(each.bytes or 0 for each in leaks if each.device == finding.device)
+    is_the_leak = (
+        finding.code == "dominant-module" and finding.severity == "note" and 2 * leaked >= (finding.bytes or 0)
+    )
+    return is_the_leak or (evidence.shortage is not None and finding.device != evidence.shortage.device)
 
 
 def _ranked(findings: Iterable[Finding]) -> list[Finding]:

@@ -140,8 +140,9 @@ def unfreeze(shell: Any, line: str) -> None:
 
 def _show_every_model(shell: Any, around: "Surroundings", options: argparse.Namespace) -> None:
     from gpumagic.api.targets import Change
+    from gpumagic.control.tree import descendants, weights_of
 
-    models = [each for each in around.models if next(each.value.parameters(), None) is not None]
+    models = [each for each in around.models if weights_of(descendants([each.value]))]
     _show_panels(shell, options, models[:_MOST_PANELS], set())
     if rest := listing([f"`{each.path}`" for each in models[_MOST_PANELS:]], 20):
         deliver(shell, options, Change(f"Not shown: {rest}."))

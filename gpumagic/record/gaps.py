@@ -28,4 +28,5 @@ class Gaps:
 def describe(error: BaseException) -> str:
     """The error's type and first line, without running a `__str__` that the user wrote."""
     text = next((argument for argument in error.args if type(argument) is str), "").strip().partition("\n")[0]
-    return f"{type(error).__name__}: {text[:200]}" if text else type(error).__name__
+    text = text if len(text) <= 300 else text[:300].rsplit(" ", 1)[0] + " …"
+    return f"{type(error).__name__}: {text}" if text else type(error).__name__

@@ -214,6 +214,8 @@ def _fix(
 ) -> str:
     names = evidence.trace.activity.modules
     path, load_of = names[module].path, loads(names, blocks)
+    # A single layer's large tensors are its input and its output, which neither moving nor recomputing it removes.
+    has_layers = any(name.parent == module for name in names)
     can_move = device != HOST and not any(names[m].kind in _PARALLEL for m in lineage(names, module))
     if load.weights >= load.work + echo:
         frozen = f"`%freeze {path}` drops its gradients and optimizer state, if it need not learn."
@@ -224,15 +226,11 @@ def _fix(
         if repeated := repeated_blocks(names, load_of, within=module):
             return f"Run `%recompute {repeated}` first."
         saved = f"Run `%offload {path} --saved` first." if device != HOST else ""
-        return saved or f"Run `%recompute {path}` first."
+        return saved or (f"Run `%recompute {path}` first." if has_layers else "Use a smaller batch.")
     if not _is_head(names, _owned(evidence), module):
         if can_move and load.saved >= 3 * load.largest:
             return f"Run `%offload {path} --saved` first, or use a smaller batch."
-        # A single layer's large tensor is its output, which would come straight back.
-        has_inner_tensors = any(name.parent == module for name in names)
-        return "Use a smaller batch." + f" Or run it on the CPU, with `%offload {path}`." * (
-            can_move and has_inner_tensors
-        )
+        return "Use a smaller batch." + f" Or run it on the CPU, with `%offload {path}`." * (can_move and has_layers)
     chunked = "use `F.linear_cross_entropy` with `options=` (PyTorch 2.13), which never builds all the logits at once."
     if not can_move:
         return f"Use a smaller batch. If this is a softmax over many classes, {chunked}"
