@@ -145,3 +145,31 @@ def test_a_brief_peak_late_in_a_busy_loop_is_exact(nb):
     )
     cpu = nb.measure(loop)["devices"]["cpu"]
     assert (cpu["peak"] - cpu["end"], cpu["peak_step"]) == (4 * MiB, 3501)
+
+
+def test_weights_from_a_mapped_checkpoint_count_once(nb):
+    nb.run("""
+    with open("weights.pt", "wb") as file:
+        file.truncate(16 * 2**20)
+    with torch.device("meta"):
+        model = nn.Sequential(*[nn.Linear(1024, 1024, bias=False) for _ in range(4)])
+    mapping = torch.UntypedStorage.from_file("weights.pt", False, 16 * 2**20)
+    for number, layer in enumerate(model):
+        part = mapping[number * 2**22 + 64 : (number + 1) * 2**22]
+        layer.weight = nn.Parameter(torch.empty(0).set_(part))
+    del part, layer, mapping
+    """)
+    report = nb.measure("pass")
+    cpu = report["devices"]["cpu"]
+    assert cpu["start"] == sum(each["bytes"] for each in report["holders"]) == 16 * MiB
+    assert (cpu["at_peak"]["parameters"], report["holders"][0]["bytes"]) == (16 * MiB, 16 * MiB - 4 * 64)
+    report = nb.measure("del model\nx = torch.empty(2**21)")
+    assert (rise(report), report["devices"]["cpu"]["end"]) == (0, 8 * MiB)
+
+
+def test_overlapping_views_of_an_array_count_once(nb):
+    nb.run("import numpy\narray = numpy.zeros(1000, 'uint8')")
+    nb.run(
+        "views = [torch.from_numpy(array[a:b]) for a, b in [(0, 500), (100, 300), (200, 400), (450, 700), (600, 650)]]"
+    )
+    assert nb.measure("pass")["devices"]["cpu"]["start"] == nb.value("gpumagic.holders()[0].bytes") == 700

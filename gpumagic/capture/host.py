@@ -13,7 +13,7 @@ from typing import ClassVar, Literal
 
 import torch
 
-from gpumagic.capture.ledger import Ledger
+from gpumagic.capture.ledger import UNKNOWN, Ledger
 from gpumagic.capture.meter import Meter
 from gpumagic.capture.series import Series
 from gpumagic.capture.threads import Event, ThreadRecorders
@@ -44,6 +44,7 @@ class HostMeter(Meter):
         self._older = sorted(on_host, key=lambda storage: (storage.role == "gradients", storage.role != "parameters"))
         self._ledger: Ledger | None = Ledger((storage.address, storage.size) for storage in self._older)
         self.ledgers[HOST] = self._ledger
+        self._lenders = [storage for storage in self._older if storage.lent]
         self._start = self._level = self._peak = self._ledger.level
         self._peak_after_steps = 0
         self._exact = True
@@ -112,7 +113,7 @@ class HostMeter(Meter):
         return {HOST: DeviceTrace(*figures, exact=self._exact, later=self._series.samples(), older=older)}
 
     def _announce(self, storages: Sequence[Storage]) -> None:
-        blocks = [(storage.address, storage.size) for storage in storages if storage.device == HOST]
+        blocks = [(storage.address, storage.whole_size) for storage in storages if storage.device == HOST]
         if blocks and not profiler.announce_blocks(blocks):
             self._approximate("This PyTorch does not report frees of CPU tensors that are older than the cell.")
 
@@ -172,9 +173,19 @@ class HostMeter(Meter):
                 ledger.allocate(at, size, address)
                 if ledger.level > self._peak:
                     self._raise_peak(ledger.level, at)
-            else:
+            elif not (self._lenders and self._free_lender(ledger, at, -size, address)):
                 ledger.free(at, -size, address)
         self._level = ledger.level
+
+    def _free_lender(self, ledger: Ledger, at: int, size: int, address: int) -> bool:
+        """A block from before the cell takes the storages that lay inside it along."""
+        for lender in self._lenders:
+            if lender.whole_size == size and address in (lender.address, UNKNOWN):
+                self._lenders.remove(lender)
+                for start, part in ((lender.address, lender.size), *lender.lent):
+                    ledger.free(at, part, start)
+                return True
+        return False
 
     def _count(self, sizes: list[int], time_of: Callable[[int], int]) -> None:
         if (high := max(accumulate(sizes, initial=self._level))) > self._peak:

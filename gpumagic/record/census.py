@@ -34,6 +34,12 @@ class Storage(NamedTuple):
     role: Category | None = None
     tracked: bool = True
     """False where the memory may be borrowed from NumPy or a file, so that no allocator reports its free."""
+    lent: tuple[tuple[int, int], ...] = ()
+    """The address and size of each storage that lies inside this one. `size` leaves them out."""
+
+    @property
+    def whole_size(self) -> int:
+        return self.size + sum(size for _, size in self.lent)
 
 
 class Link(NamedTuple):

@@ -13,6 +13,7 @@ from gpumagic.record.units import KiB, MiB
 from gpumagic.retention import heap
 from gpumagic.retention.graphs import MOST_NODES
 from gpumagic.retention.holdings import StorageTable, also_held, draft, drafts_of, with_graphs
+from gpumagic.retention.overlaps import counted_once
 from gpumagic.retention.roots import Root
 from gpumagic.retention.walk import MOST_OBJECTS, Walk
 
@@ -51,6 +52,7 @@ def _census(
         gaps.append(f"The list of holders is partial: the search stopped after {limit:,} objects.")
     if host_total is None or _is_much_unexplained(table, blocks, host_total):
         holdings += _nameless(table, search_garbage=walk.complete)
+    table.storages = counted_once(table.storages)
     holdings = _with_remainder(holdings, table, blocks, host_total)
     if any(holding.graphs and not holding.graphs.complete for holding in holdings):
         gaps.append(f"Some graphs were too long to follow to the end ({MOST_NODES:,} nodes; fewer without fork).")

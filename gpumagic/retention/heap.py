@@ -14,6 +14,7 @@ from gpumagic.record.census import Link, Storage
 from gpumagic.record.report import HOST, Category
 from gpumagic.retention import shapes
 from gpumagic.retention.graphs import walk_graphs
+from gpumagic.retention.overlaps import counted_once
 
 _BATCH = 1024
 
@@ -75,7 +76,7 @@ def survey() -> list[Storage]:
         )
         storages += (bucket for wrapper in wrappers for bucket in host_buckets(wrapper))
     storages.sort(key=lambda storage: storage.size)  # Two may borrow the same memory: keep the larger.
-    return list({storage[:2]: storage for storage in storages}.values())
+    return counted_once(list({storage[:2]: storage for storage in storages}.values()))
 
 
 def garbage() -> list[Any]:
