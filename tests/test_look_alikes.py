@@ -109,7 +109,10 @@ def test_what_a_scripted_models_graphs_hide_is_put_down_to_their_holder(nb):
     )
 
 
-def test_a_leak_is_not_blamed_on_the_layer_that_made_it(nb):
+@pytest.mark.parametrize(
+    ("kept", "code"), [("model(x).sum()", "graph-retained"), ("model[:2](x).detach()[:, 0]", "tensors-retained")]
+)
+def test_a_leak_is_not_blamed_on_the_layer_that_made_it(nb, kept, code):
     nb.run("model, kept = nn.Sequential(nn.Linear(64, 512), nn.ReLU(), nn.Linear(512, 1)), []")
-    report = nb.measure("for _ in range(6):\n    kept.append(model(torch.ones(1000, 64)).sum())")
-    assert [each["code"] for each in report["findings"]] == ["graph-retained"]
+    report = nb.measure(f"x = torch.ones(1000, 64)\nfor _ in range(6):\n    kept.append({kept})")
+    assert [each["code"] for each in report["findings"]] == [code]

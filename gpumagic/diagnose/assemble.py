@@ -82,7 +82,7 @@ def _is_beside_the_point(evidence: Evidence, finding: Finding, findings: list[Fi
     """Advice on shaving a peak only gets in the way when another device has run out, or a leak made that peak."""
     if finding.code not in ("dominant-module", "oversized-temporary", "second-step-growth"):
         return False
-    leaks = (each for each in findings if each.code == "graph-retained" and each.severity == "problem")
+    leaks = (each for each in findings if each.code in _RETENTION[:2] and each.growth_per_step)
     leaked = sum(each.bytes or 0 for each in leaks if each.device == finding.device)
     is_the_leak = (
         finding.code == "dominant-module" and finding.severity == "note" and 2 * leaked >= (finding.bytes or 0)
