@@ -162,7 +162,7 @@ def test_weights_from_a_mapped_checkpoint_count_once(nb):
     report = nb.measure("pass")
     cpu = report["devices"]["cpu"]
     assert cpu["start"] == sum(each["bytes"] for each in report["holders"]) == 16 * MiB
-    assert (cpu["at_peak"]["parameters"], report["holders"][0]["bytes"]) == (16 * MiB, 16 * MiB - 4 * 64)
+    assert cpu["at_peak"]["parameters"] == report["holders"][0]["bytes"] == 16 * MiB - 4 * 64
     report = nb.measure("del model\nx = torch.empty(2**21)")
     assert (rise(report), report["devices"]["cpu"]["end"]) == (0, 8 * MiB)
 

@@ -142,7 +142,8 @@ class Recording:
             if tag.device == device:
                 ledger.label(tag.time, tag.address, tag.size, tag.label)
         for storage in storages:
-            if storage.device == device and storage.role:
+            # Of an older lender, the ledger has only the part that no weight lies in.
+            if storage.device == device and storage.role and not (storage.lent and storage.address in known.older):
                 if window.ended is None or storage.role == "other":  # A workspace stays where it is.
                     ledger.label(NEVER - 1, storage.address, storage.size, Label(storage.role))
                 elif storage.address in known.older and storage.role != "gradients":
