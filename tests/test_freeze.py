@@ -301,6 +301,8 @@ def test_freezing_one_of_four_parts_lowers_the_peak_under_data_parallel(nb):
     [("torch.jit.script(plain)", True), ("torch.fx.symbolic_trace(plain)", True), ("torch.jit.trace(plain, x)", False)],
 )
 def test_scripted_and_traced_models(nb, convert, is_held):
+    if "jit" in convert and not nb.value("hasattr(torch.jit, 'script')"):
+        pytest.skip("this PyTorch has no TorchScript")
     nb.run("x, plain = torch.randn(4, 4), nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Linear(4, 4))")
     nb.run(f"model = {convert}\ndel plain\n%freeze -v change model[:2]\n%freeze")
     before = nb.value("model.state_dict()['1.running_mean'].clone()")

@@ -100,6 +100,8 @@ def test_a_block_is_dominant_only_if_its_siblings_are_smaller(nb, device, widths
 
 @pytest.mark.filterwarnings("ignore")
 def test_what_a_scripted_models_graphs_hide_is_put_down_to_their_holder(nb):
+    if not nb.value("hasattr(torch.jit, 'script')"):
+        pytest.skip("this PyTorch has no TorchScript")
     nb.run(MLP + "scripted, kept, x = torch.jit.script(model), [], get_batch(1024)[0]")
     report = nb.measure("for _ in range(6):\n    kept.append(scripted(x).sum())")
     (finding,) = report["findings"]

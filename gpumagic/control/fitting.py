@@ -128,7 +128,7 @@ def _callable_parts(targets: Sequence[Target], verb: str) -> list[Target]:
         )
         if modules.forward_of(target.value) is nn.Module.forward and "forward" not in target.value.__dict__:
             pending += (member for _, member in paths.members(target))
-        elif "forward" in target.value.__dict__ or isinstance(target.value, torch.jit.ScriptModule):
+        elif "forward" in target.value.__dict__ or is_a(target.value, "ScriptModule"):
             raise ControlError(
                 f"Cannot {verb} `{target.path}`: it is scripted, or another library has replaced its `forward`. Name "
                 "its parent, or undo that."
