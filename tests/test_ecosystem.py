@@ -132,6 +132,7 @@ def test_recomputing_and_reentrant_checkpointing_in_transformers(nb):
     ids=["transformers", "lightning"],
 )
 def test_trainers(nb, setup, cell, path):
+    pytest.importorskip("lightning" if "lightning" in setup else "accelerate")
     nb.run(TINY + setup)
     report = nb.measure(cell)
     cpu = report["devices"]["cpu"]
