@@ -126,7 +126,7 @@ def _callable_parts(targets: Sequence[Target], verb: str) -> list[Target]:
             ),
             target,
         )
-        if modules.forward_of(target.value) is nn.Module.forward and "forward" not in target.value.__dict__:
+        if modules.forward_of(type(target.value)) is nn.Module.forward and "forward" not in target.value.__dict__:
             pending += (member for _, member in paths.members(target))
         elif "forward" in target.value.__dict__ or is_a(target.value, "ScriptModule"):
             raise ControlError(

@@ -22,10 +22,10 @@ class Selection:
     @classmethod
     def of(cls, targets: Sequence[Target], excepted: Sequence[Target] = ()) -> "Selection":
         members, weights = _cover(targets)
-        spared_members, spared = _cover(excepted)
-        left_out = set(map(id, spared_members))
         if not excepted:
             return cls(targets, weights, members)
+        spared_members, spared = _cover(excepted)
+        left_out = set(map(id, spared_members))
         members = [module for module in members if id(module) not in left_out]
         return cls(targets, {key: weight for key, weight in weights.items() if key not in spared}, members, True)
 

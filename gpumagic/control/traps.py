@@ -117,9 +117,7 @@ def _checkpoints_reentrantly(members: Sequence[nn.Module]) -> bool:
             return getattr(state["_gradient_checkpointing_func"], "keywords", {}).get("use_reentrant") is not False
         if "checkpoint_impl" in state:
             return getattr(state["checkpoint_impl"], "name", "") == "REENTRANT"
-    codes = (
-        getattr(modules.forward_of(one), "__code__", None) for one in {type(each): each for each in members}.values()
-    )
+    codes = (getattr(modules.forward_of(kind), "__code__", None) for kind in set(map(type, members)))
     return any(_calls_reentrant_checkpoint(code) for code in codes if code)
 
 

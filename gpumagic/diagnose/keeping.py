@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
 from gpumagic.diagnose.program import Program, Statement, as_receiver, assigned_names, calls_in, names_in
-from gpumagic.record.census import Holding
+from gpumagic.record.census import Holding, as_typed
 from gpumagic.record.trace import Site
 
 _ADDERS = (
@@ -167,14 +167,14 @@ def is_reset_each_step(program: Program, holding: Holding) -> bool:
 
 def is_capped(program: Program, holding: Holding) -> bool:
     """Whether a loop also takes entries out, or writes round a ring."""
-    name = re.escape(re.split(r"[.\]]", holding.path.partition(" (in ")[0])[-1] or holding.root)
+    name = re.escape(re.split(r"[.\]]", as_typed(holding.path))[-1] or holding.root)
     cap = re.compile(rf"\b{name}\.pop(left)?\(|del \S*\b{name}\[|\b{name} = .*\b{name}\b.*\[-|^\S*\b{name}\[[^]]*%")
     return any(cap.search(ast.unparse(each.node)) for each in program.simple if each.loops or not each.in_cell)
 
 
 def concatenation(program: Program, holding: Holding) -> tuple[Statement, list[ast.expr]] | None:
     """The statement in a loop that joins the holder to more, and what it joins."""
-    name = holding.path.partition(" (in ")[0]
+    name = as_typed(holding.path)
     for statement in (each for each in program.simple if each.loops and name in assigned_names(each.node)):
         for call in calls_in(statement.node, "cat", "concat", "concatenate", "vstack", "hstack"):
             pieces: list[ast.expr] = getattr(call.args[0], "elts", []) if call.args else []

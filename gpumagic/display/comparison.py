@@ -54,7 +54,8 @@ class Pair(NamedTuple):
         before, after = ({module.path: module.bytes for module in focus.modules} for focus in self)
         rows = [Difference(path, before.get(path, 0), after.get(path, 0)) for path in before | after]
         moves = {row: abs((row.after or 0) - (row.before or 0)) for row in rows}
-        changed = [row for row in rows if 100 * moves[row] > max(moves.values())]
+        largest = max(moves.values())
+        changed = [row for row in rows if 100 * moves[row] > largest]
         # A parent that only repeats one child's change adds nothing.
         told = [
             row

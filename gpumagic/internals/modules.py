@@ -49,9 +49,9 @@ def buffers(module: nn.Module) -> Any:
     return own if isinstance(own, dict) else dict(table(module, "_buffers"))
 
 
-def forward_of(module: nn.Module) -> Any:
-    """Its class's. A scripted class raises when asked for it."""
-    return next(vars(kind)["forward"] for kind in type(module).__mro__ if "forward" in vars(kind))
+def forward_of(kind: type) -> Any:
+    """A scripted class raises when asked for it."""
+    return next(vars(base)["forward"] for base in kind.__mro__ if "forward" in vars(base))
 
 
 def has_fixed_mode(module: nn.Module) -> bool:

@@ -10,6 +10,12 @@ UNREACHABLE = "(unreachable)"
 GARBAGE = "(garbage cycles)"
 FAILED_FRAMES = "(frames of the failed call)"
 
+
+def as_typed(path: str) -> str:
+    """A path as its own code has it: `total` for `total (in validate)`."""
+    return path.partition(" (in ")[0]
+
+
 Kind = Literal[
     "tensor",
     "container",

@@ -4,6 +4,7 @@ import ast
 
 from gpumagic.diagnose.evidence import Evidence
 from gpumagic.diagnose.program import Statement, calls_in
+from gpumagic.record.census import as_typed
 from gpumagic.record.report import HOST
 from gpumagic.record.trace import Shortage
 from gpumagic.record.units import MiB
@@ -45,7 +46,7 @@ def _is_from_elsewhere(evidence: Evidence, source: ast.expr, shortage: Shortage)
     """Whether it is a tensor without a graph, on another device, of the size that was refused."""
     path = ast.unparse(source)
     for holding in evidence.census.holdings:
-        if path in (holding.path.partition(" (in ")[0], holding.example) or path.startswith(f"{holding.path}["):
+        if path in (as_typed(holding.path), holding.example) or path.startswith(f"{holding.path}["):
             is_the_size = holding.tensors > 1 or 0 <= (shortage.requested or 0) - holding.shown_bytes <= 20 * MiB
             is_away = holding.tensors > 1 or shortage.device not in evidence.bytes_by_device(holding.storages)
             is_most = 5 * (shortage.requested or 0) >= evidence.demand
@@ -88,6 +89,6 @@ def weights_on_the_host(evidence: Evidence, statement: Statement, shortage: Shor
 
 def _is_models_state(evidence: Evidence, value: ast.expr) -> bool:
     """An optimizer's is nested."""
-    optimizers = {each.path.partition(" (in ")[0] for each in evidence.census.optimizers}
+    optimizers = {as_typed(each.path) for each in evidence.census.optimizers}
     is_state = isinstance(value, ast.Call) and ast.unparse(value.func).endswith(".state_dict")
     return is_state and ast.unparse(value).partition(".state_dict")[0] not in optimizers

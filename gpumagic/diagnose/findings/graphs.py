@@ -48,7 +48,7 @@ def keeper_of_the_lost(evidence: Evidence) -> Holding | None:
 
 
 def graph_retained(evidence: Evidence) -> Iterator[Finding]:
-    leaks = _leaks(evidence)
+    leaks, adopter = _leaks(evidence), keeper_of_the_lost(evidence)
     while leaks:
         first, age = leaks[0]
         together = [holding for holding, _ in leaks if holding is first or _share_graphs(first, holding)]
@@ -56,7 +56,8 @@ def graph_retained(evidence: Evidence) -> Iterator[Finding]:
         keepers = [holding for holding in together if keeping.find_keeper(evidence.program, holding)]
         first = next((holding for holding in keepers if holding.kind != "fresh"), first)
         if first.path[0] != "(" and first.graphs:
-            yield _finding(evidence, first, first.graphs, [each for each in together if each is not first], age)
+            hidden = evidence.lost if any(each is adopter for each in together) else set()
+            yield _finding(evidence, first, first.graphs, [each for each in together if each is not first], age, hidden)
 
 
 def _age(evidence: Evidence, graphs: Graphs) -> Age:
@@ -130,9 +131,9 @@ def _share_graphs(one: Holding, other: Holding) -> bool:
     return 2 * len(common) > max(len(one.graphs.uses), len(other.graphs.uses))
 
 
-def _finding(evidence: Evidence, holding: Holding, graphs: Graphs, others: list[Holding], age: Age) -> Finding:
-    adopter = keeper_of_the_lost(evidence)
-    hidden = evidence.lost if any(each is adopter for each in (holding, *others)) else set()
+def _finding(
+    evidence: Evidence, holding: Holding, graphs: Graphs, others: list[Holding], age: Age, hidden: set[int]
+) -> Finding:
     freed = evidence.freed_by([holding, *others]) | hidden
     device, count = evidence.main_device(freed)
     passes = max(age.passes, 1)

@@ -11,7 +11,7 @@ from gpumagic.diagnose.evidence import Evidence
 from gpumagic.diagnose.findings.copies import copy_in_pieces, weights_on_the_host
 from gpumagic.diagnose.findings.dominance import loads, repeated_blocks
 from gpumagic.diagnose.program import Statement, assigned_names, calls_in, names_in
-from gpumagic.record.census import Holding
+from gpumagic.record.census import Holding, as_typed
 from gpumagic.record.report import HOST, Failure, Finding
 from gpumagic.record.trace import Shortage
 from gpumagic.record.units import MiB, size
@@ -58,9 +58,7 @@ def remedy(evidence: Evidence, shortage: Shortage, failure: Failure, causes: Seq
 
 def _broadcast(evidence: Evidence, statement: Statement, shortage: Shortage) -> str | None:
     """A column against a row: the request is as large as every pair of two variables' elements."""
-    sizes = {
-        each.path.partition(" (in ")[0]: each.shown_bytes for each in evidence.census.holdings if each.kind == "tensor"
-    }
+    sizes = {as_typed(each.path): each.shown_bytes for each in evidence.census.holdings if each.kind == "tensor"}
     for node in ast.walk(statement.node):
         is_elementwise = isinstance(node, ast.BinOp) and not isinstance(node.op, ast.MatMult)
         is_loss = isinstance(node, ast.Call) and re.search(r"loss|criterion", ast.unparse(node.func))
