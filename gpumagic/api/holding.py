@@ -14,7 +14,7 @@ from gpumagic.diagnose.holders import list_holders
 from gpumagic.display import html, text
 from gpumagic.display.message import Message
 from gpumagic.display.shown import Shown
-from gpumagic.internals import cpython, cuda, tensors
+from gpumagic.internals import collector, cuda, tensors
 from gpumagic.record.census import Census
 from gpumagic.record.report import HOST, Holder
 from gpumagic.record.units import listing, size
@@ -78,7 +78,7 @@ def free(*names: str) -> Freed:
 
 
 def holders_in(workspace: Workspace) -> Holders:
-    with cpython.collector_paused():
+    with collector.collector_paused():
         return Holders(take_census(workspace.roots(), cuda.live_blocks()))
 
 

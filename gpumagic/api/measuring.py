@@ -22,7 +22,7 @@ from gpumagic.capture.pressure import Pressure
 from gpumagic.capture.recording import Recording
 from gpumagic.capture.resident import ResidentWatch, host_room
 from gpumagic.diagnose.assemble import diagnose
-from gpumagic.internals import accelerator, cpython, cuda
+from gpumagic.internals import accelerator, call_stack, collector, cuda
 from gpumagic.record.census import Census, Storage
 from gpumagic.record.gaps import Gaps
 from gpumagic.record.report import FORMAT, HOST, Record
@@ -82,7 +82,7 @@ class Measurement:
         self._recording = None
         if recording is not None:
             # The collector would hide leaks through cycles.
-            with gaps.guard("everything"), cpython.collector_paused():
+            with gaps.guard("everything"), collector.collector_paused():
                 recording.stop(error)
                 census = self._look(recording, workspace, error)
                 trace = self._with_host(recording.trace(census.modules, census.storages), census)
@@ -135,10 +135,10 @@ def _total(storages: Sequence[Storage]) -> int:
 
 def release_frames(error: BaseException) -> None:
     """The traceback still prints, but its frames no longer hold tensors."""
-    for each in cpython.causes(error):
+    for each in call_stack.causes(error):
         traceback.clear_frames(each.__traceback__)
-        for frame, _ in cpython.frames_of(each):
-            cpython.read_locals(frame)  # Before Python 3.13, a snapshot of them stays until it is read again.
+        for frame, _ in call_stack.frames_of(each):
+            call_stack.read_locals(frame)  # Before Python 3.13, a snapshot of them stays until it is read again.
     gc.collect()
 
 

@@ -7,7 +7,7 @@ from types import FrameType
 from typing import Any, ClassVar
 
 from gpumagic.capture.code import read_file
-from gpumagic.internals import cpython
+from gpumagic.internals import call_stack, user_code
 from gpumagic.record.trace import SourceFile
 from gpumagic.retention import roots
 from gpumagic.retention.roots import Root
@@ -25,7 +25,7 @@ class Workspace:
 
     @staticmethod
     def of_caller() -> "Workspace":
-        frames = cpython.stack(sys._getframe())
+        frames = call_stack.stack(sys._getframe())
         frame = next(each for each in frames if not _is_plumbing(each.f_code.co_filename))
         notebook = Workspace.find_notebook(frame) if Workspace.find_notebook else None
         return notebook or Workspace(frame.f_globals, frame)
@@ -61,4 +61,4 @@ class Workspace:
 
 
 def _is_plumbing(filename: str) -> bool:
-    return cpython.is_own_file(filename) or filename == contextlib.__file__
+    return user_code.is_own_file(filename) or filename == contextlib.__file__

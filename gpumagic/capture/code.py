@@ -5,7 +5,7 @@ import linecache
 from collections.abc import Callable
 from types import CodeType, FrameType
 
-from gpumagic.internals.cpython import is_user_file
+from gpumagic.internals.user_code import is_user_file
 from gpumagic.record.report import CellText
 from gpumagic.record.trace import SourceFile
 

@@ -17,7 +17,7 @@ from gpumagic.capture.ledger import UNKNOWN, Ledger
 from gpumagic.capture.meter import Meter
 from gpumagic.capture.series import Series
 from gpumagic.capture.threads import Event, ThreadRecorders
-from gpumagic.internals import cpython, cuda, profiler
+from gpumagic.internals import collector, cuda, interrupts, profiler
 from gpumagic.record.census import Storage
 from gpumagic.record.gaps import Gaps
 from gpumagic.record.report import HOST
@@ -124,7 +124,7 @@ class HostMeter(Meter):
     def _drain(self, closing: bool = False) -> None:
         if threading.get_ident() != self._thread:  # A profiler belongs to the thread that started it.
             return
-        with cpython.interrupts_deferred(), cpython.collector_paused():
+        with interrupts.interrupts_deferred(), collector.collector_paused():
             running = self._mode is not None
             self._pause()
             if closing and self._ledger is not None:

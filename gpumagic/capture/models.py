@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from gpumagic.capture.ledger import UNKNOWN
-from gpumagic.internals import cpython, distributed, modules, tensors
+from gpumagic.internals import call_stack, distributed, modules, tensors, user_code
 from gpumagic.record.census import ModuleNames
 from gpumagic.record.report import Category
 from gpumagic.record.trace import NO_MODULE, Label, ModuleName
@@ -164,9 +164,9 @@ def _leaves(value: Any) -> Iterator[Any]:
 
 
 def _variable_for(module: nn.Module, frame: FrameType | None) -> str:
-    for caller in cpython.stack(frame):
-        if cpython.is_user_file(caller.f_code.co_filename):
-            for name, value in cpython.read_locals(caller).items():
+    for caller in call_stack.stack(frame):
+        if user_code.is_user_file(caller.f_code.co_filename):
+            for name, value in call_stack.read_locals(caller).items():
                 if value is module and name != "self" and not name.startswith("_"):
                     return name
     return f"{type(module).__name__}()"

@@ -22,7 +22,7 @@ from gpumagic.capture.sites import Sites, running
 from gpumagic.capture.steps import Steps
 from gpumagic.capture.ticker import Ticker
 from gpumagic.capture.window import Window
-from gpumagic.internals import autograd, cpython
+from gpumagic.internals import autograd, call_stack, collector, interrupts, user_code
 from gpumagic.internals.dynamo import hide_from_compiler
 from gpumagic.record.census import ModuleNames, Storage
 from gpumagic.record.gaps import Gaps, describe
@@ -70,7 +70,7 @@ class Recording:
 
     def start(self, frame: FrameType | None = None) -> None:
         """`frame` is the measured code's, if that is already running."""
-        with cpython.interrupts_deferred(), cpython.collector_paused():
+        with interrupts.interrupts_deferred(), collector.collector_paused():
             for outer in self._running:
                 outer._close_window("when a measurement inside this one began")
             self._running.append(self)
@@ -89,7 +89,7 @@ class Recording:
             self._window.open(frame)
 
     def stop(self, error: BaseException | None) -> None:
-        with cpython.interrupts_deferred(), cpython.collector_paused():
+        with interrupts.interrupts_deferred(), collector.collector_paused():
             self._seconds += time.perf_counter()
             self._close_window(None, isinstance(error, KeyboardInterrupt))
             self._tell("stop")
@@ -180,7 +180,7 @@ class Recording:
     @hide_from_compiler
     def _on_tick(self) -> None:
         # The call arrives between any two bytecodes: perhaps our own, or those of code that ours has called.
-        frames = cpython.stack(sys._getframe(2))
+        frames = call_stack.stack(sys._getframe(2))
         if any(_is_recording(frame) for frame in frames) or autograd.is_in_backward() or os.getpid() != self._process:
             return
         with self._gaps.guard("readings between optimizer steps"):
@@ -196,7 +196,7 @@ class Recording:
 
     def _close_window(self, reason: str | None, interrupted: bool = False) -> None:
         if self._window.is_open:
-            with cpython.interrupts_deferred(), cpython.collector_paused():
+            with interrupts.interrupts_deferred(), collector.collector_paused():
                 self._window.close(reason, interrupted)
                 with self._gaps.guard("which blocks are parameters, gradients and optimizer state"):
                     self._models.label_all()
@@ -214,10 +214,10 @@ class Recording:
 
     def _read_error(self, error: BaseException) -> None:
         self._error, self._refused_flag = describe(error), failure.is_refused_flag(error)
-        self._error_site = self._sites.of_stack(cpython.frames_of(error))
+        self._error_site = self._sites.of_stack(call_stack.frames_of(error))
         if (refusal := failure.refusal_in(error)) is None:
             return
-        site = self._sites.of_stack(cpython.frames_of(error) + cpython.frames_of(refusal.error))
+        site = self._sites.of_stack(call_stack.frames_of(error) + call_stack.frames_of(refusal.error))
         seen = self._shortages.get(refusal.device) if refusal.requested else None
         told = Shortage(refusal.device, NEVER, site, self.steps.count, refusal.requested, refusal.free)
         self._shortage = seen or told
@@ -225,4 +225,4 @@ class Recording:
 
 def _is_recording(frame: FrameType) -> bool:
     """Other parts of gpumagic do run the user's code: a line magic, `chunked`, a recomputed module."""
-    return cpython.is_own_file(frame.f_code.co_filename, "capture", "internals", "retention")
+    return user_code.is_own_file(frame.f_code.co_filename, "capture", "internals", "retention")

@@ -7,7 +7,7 @@ from torch import nn
 
 from gpumagic.capture.code import MeasuredCode
 from gpumagic.capture.models import Models
-from gpumagic.internals import autograd, cpython, modules
+from gpumagic.internals import autograd, call_stack, modules, user_code
 from gpumagic.record.report import Phase
 from gpumagic.record.trace import Site
 
@@ -21,7 +21,7 @@ class Sites:
         self.optimizer_step = autograd.optimizer_step_code()
 
     def is_users(self, code: CodeType) -> bool:
-        return self.code.shift_of(code) is not None or cpython.is_user_file(code.co_filename)
+        return self.code.shift_of(code) is not None or user_code.is_user_file(code.co_filename)
 
     def at_line(self, around: Site, code: CodeType, number: int) -> Site:
         shift = self.code.shift_of(code)
@@ -37,7 +37,7 @@ class Sites:
         site = Site()
         for frame, number in frames:
             code = frame.f_code
-            if code is self.module_call and (module := cpython.read_locals(frame).get("self")) is not None:
+            if code is self.module_call and (module := call_stack.read_locals(frame).get("self")) is not None:
                 phase: Phase = "backward" if site.phase == "backward" else "forward"
                 index = self.models.index(module, frame)
                 site = site._replace(module=index, phase=phase, in_replica=modules.is_replica(module))
@@ -49,4 +49,4 @@ class Sites:
 
 
 def running(frame: FrameType | None) -> list[tuple[FrameType, int]]:
-    return [(caller, caller.f_lineno) for caller in cpython.stack(frame)][::-1]
+    return [(caller, caller.f_lineno) for caller in call_stack.stack(frame)][::-1]

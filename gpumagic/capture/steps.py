@@ -11,7 +11,7 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from gpumagic.capture.sites import Sites, running
-from gpumagic.internals import autograd, cpython, modules
+from gpumagic.internals import autograd, call_stack, modules
 from gpumagic.internals.dynamo import hide_from_compiler
 from gpumagic.record.gaps import Gaps
 from gpumagic.record.trace import IdleCause, OptimizerRun
@@ -79,7 +79,7 @@ class Steps:
             self._gaps.fault("optimizer steps", error)
 
     def _nesting(self) -> int:
-        return sum(frame.f_code is self._sites.optimizer_step for frame in cpython.stack(sys._getframe()))
+        return sum(frame.f_code is self._sites.optimizer_step for frame in call_stack.stack(sys._getframe()))
 
     def _note(self, optimizer: torch.optim.Optimizer, counts: bool) -> None:
         run = self._runs.get(id(optimizer))

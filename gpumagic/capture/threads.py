@@ -11,7 +11,7 @@ from operator import methodcaller
 from types import FrameType
 from typing import Any
 
-from gpumagic.internals import autograd, cpython, profiler
+from gpumagic.internals import autograd, collector, profiler
 from gpumagic.internals.dynamo import hide_from_compiler
 
 Event = tuple[int, int, int]
@@ -37,7 +37,7 @@ class ThreadRecorders:
         actions = map(
             {threading.get_ident(): bool}.get, iter(threading.get_ident, None), repeat(self._around_collection)
         )
-        gc.callbacks.append(callback := cpython.collection_callback(map(methodcaller("__call__"), actions)))
+        gc.callbacks.append(callback := collector.collection_callback(map(methodcaller("__call__"), actions)))
 
         def undo() -> None:
             gc.callbacks.remove(callback)

@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Callable
 
-from gpumagic.internals.cpython import main_thread_calls
+from gpumagic.internals.main_thread import main_thread_calls
 
 _SECONDS, _SECONDS_AT_EASE = 0.05, 0.25
 

@@ -12,7 +12,7 @@ import torch
 
 from gpumagic.capture.budget import LINES_PER_FUNCTION, Budget
 from gpumagic.capture.sites import Sites
-from gpumagic.internals import autograd, cpython, modules, tensors, tracing
+from gpumagic.internals import autograd, call_stack, modules, tensors, tracing
 from gpumagic.record.report import Phase
 from gpumagic.record.trace import NEVER, NO_MODULE, Backward, Call, Site
 
@@ -114,7 +114,7 @@ class Tracer:
         elif code is not sites.listing:
             self._enter_function(code)
         elif (site := self._thread.levels[-1].site).in_replica:
-            self.listings.add((site, self._models.index(cpython.read_locals(frame)["self"])))
+            self.listings.add((site, self._models.index(call_stack.read_locals(frame)["self"])))
 
     def line(self, code: CodeType, number: int) -> bool:
         thread = self._thread
@@ -178,7 +178,7 @@ class Tracer:
         return level
 
     def _enter_module(self, frame: FrameType) -> None:
-        thread, module = self._thread, cpython.read_locals(frame)["self"]
+        thread, module = self._thread, call_stack.read_locals(frame)["self"]
         around, is_replica = thread.levels[-1].site, modules.is_replica(module)
         if is_replica and not around.in_replica:
             self._models.label_weights(module)
@@ -202,7 +202,7 @@ class Tracer:
         if autograd.is_in_backward():  # Reentrant checkpointing runs one inside another.
             self._push(frame.f_code, self._thread.levels[-1].site)
             return
-        arguments: Any = cpython.read_locals(frame).get("args", ())
+        arguments: Any = call_stack.read_locals(frame).get("args", ())
         keeps_graph = len(arguments) > 1 and not tensors.is_tensor(arguments[1]) and bool(arguments[1])
         self._before_backward()
         self.epochs.append(start := time_ns())

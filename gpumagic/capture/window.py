@@ -10,7 +10,7 @@ from types import FrameType
 from gpumagic.capture.budget import LINES_PER_FUNCTION, Budget
 from gpumagic.capture.sites import Sites
 from gpumagic.capture.tracer import Tracer
-from gpumagic.internals import cpython, tracing
+from gpumagic.internals import call_stack, collector, tracing
 from gpumagic.record.gaps import Gaps
 from gpumagic.record.trace import NEVER, Activity, ModuleName, Span
 
@@ -34,7 +34,7 @@ class Window:
         self._undo = ExitStack()
 
     def open(self, running: FrameType | None) -> None:
-        gc.callbacks.append(clock := cpython.collection_callback(map(self._collections.append, iter(time_ns, None))))
+        gc.callbacks.append(clock := collector.collection_callback(map(self._collections.append, iter(time_ns, None))))
         self._undo.callback(gc.callbacks.remove, clock)
         with self._gaps.guard(_SUBJECT):
             try:
@@ -52,7 +52,7 @@ class Window:
             if self._following.was_displaced():
                 return "when a debugger took over"
             seen, self._calls_seen = self._calls_seen, self._following.calls_seen()
-            files = (frame.f_code.co_filename for frame in cpython.stack(sys._getframe()))
+            files = (frame.f_code.co_filename for frame in call_stack.stack(sys._getframe()))
             # Importing and compiling make millions of calls, once. They should not use up the window.
             if not any(part in file for file in files for part in _ONE_OFF_WORK):
                 self._calls += self._calls_seen - seen

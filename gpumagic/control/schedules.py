@@ -13,7 +13,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from gpumagic.control import flags
 from gpumagic.control.selection import Selection
 from gpumagic.control.tree import descendants
-from gpumagic.internals import autograd, cpython, modules
+from gpumagic.internals import autograd, call_stack, modules
 from gpumagic.internals.dynamo import hide_from_compiler
 
 
@@ -98,7 +98,7 @@ def _after_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> Non
     if torch.compiler.is_compiling() or not running:
         return
     step = autograd.optimizer_step_code()
-    if sum(frame.f_code is step for frame in cpython.stack(sys._getframe())) == 1:  # One optimizer may wrap another.
+    if sum(frame.f_code is step for frame in call_stack.stack(sys._getframe())) == 1:  # One optimizer may wrap another.
         for schedule in running:
             schedule.count(optimizer)
         running[:] = [each for each in running if not each.is_over]

@@ -16,7 +16,7 @@ import torch
 from gpumagic.dryrun import machine, trial
 from gpumagic.dryrun.job import Result, Setting, Trial
 from gpumagic.dryrun.meter import SimulatedMeter
-from gpumagic.internals import cpython
+from gpumagic.internals import quick_imports
 from gpumagic.record.census import Census
 from gpumagic.record.gaps import describe
 from gpumagic.retention.shapes import is_users_module
@@ -31,7 +31,7 @@ def main() -> None:
         os.dup2(nowhere, stream)
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)  # OpenMP does not survive a fork.
-    cpython.speed_up_imports()
+    quick_imports.speed_up_imports()
     setting, will_repeat = pickle.load(requests)
     if will_repeat:
         _import(["torch._dynamo"])  # Optimizers need it.

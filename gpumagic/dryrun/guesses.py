@@ -10,7 +10,7 @@ import torch
 
 from gpumagic.dryrun.tensor import META
 from gpumagic.dryrun.world import world
-from gpumagic.internals import cpython
+from gpumagic.internals import call_stack, user_code
 
 aten: Any = torch.ops.aten
 # Assertions hold, and LBFGS's curvature is positive, so that its history fills as it would.
@@ -51,8 +51,8 @@ def _scalar(dtype: torch.dtype) -> bool | float:
         world.note("Guessed a number")
         # A loss that never changed would look converged.
         return 1 + 1 / next(_readings) if dtype.is_floating_point else 1
-    frames = cpython.stack(sys._getframe())
-    asker = next(each for each in frames if not cpython.is_own_file(each.f_code.co_filename))
+    frames = call_stack.stack(sys._getframe())
+    asker = next(each for each in frames if not user_code.is_own_file(each.f_code.co_filename))
     answer = bool(_EXPECTS_TRUE.match(linecache.getline(asker.f_code.co_filename, asker.f_lineno)))
     world.note(f"Guessed {answer} for a condition")
     return answer

@@ -20,7 +20,7 @@ from gpumagic.dryrun import (
 from gpumagic.dryrun.job import Cell, Result, Setting, Trial
 from gpumagic.dryrun.meter import SimulatedMeter, live_blocks
 from gpumagic.dryrun.world import OutOfTime, world
-from gpumagic.internals import cpython
+from gpumagic.internals import call_stack, collector, user_code
 from gpumagic.record.census import Census
 from gpumagic.record.gaps import describe
 from gpumagic.record.units import listing
@@ -43,7 +43,7 @@ def run(setting: Setting, trial: Trial, meter: SimulatedMeter) -> Result:
     stopped = _execute(cell, namespace, trial)
     failed = None if isinstance(stopped, OutOfTime) else stopped
     world.deadline = float("inf")
-    with cpython.collector_paused():
+    with collector.collector_paused():
         _unwind_operators(failed)
         recording.stop(failed)
         refusal = failure.refusal_in(failed)
@@ -94,21 +94,21 @@ def _execute(cell: Cell, namespace: dict[str, Any], trial: Trial) -> BaseExcepti
 
 def _unwind_operators(error: BaseException | None) -> None:
     """On a card an operator is C++, and lets go of its arguments when it fails. Here it has frames that keep them."""
-    frames = [frame for each in cpython.causes(error) for frame, _ in cpython.frames_of(each)]
+    frames = [frame for each in call_stack.causes(error) for frame, _ in call_stack.frames_of(each)]
     for frame in frames:
         file = frame.f_code.co_filename
-        if (cpython.is_own_file(file, "dryrun") or file.endswith(("_ops.py", "library.py"))) and file != __file__:
+        if (user_code.is_own_file(file, "dryrun") or file.endswith(("_ops.py", "library.py"))) and file != __file__:
             frame.clear()
-            cpython.read_locals(frame)
+            call_stack.read_locals(frame)
 
 
 def _obstacle(error: BaseException, when: str) -> Result:
     frames = [
         (frame.f_code.co_filename, line, frame.f_globals.get("__name__", ""))
-        for frame, line in cpython.frames_of(error)
+        for frame, line in call_stack.frames_of(error)
     ]
-    users = [world.name_place(file, line) for file, line, _ in frames if cpython.is_user_file(file)]
-    libraries = [name.partition(".")[0] for file, _, name in frames if not cpython.is_user_file(file)]
+    users = [world.name_place(file, line) for file, line, _ in frames if user_code.is_user_file(file)]
+    libraries = [name.partition(".")[0] for file, _, name in frames if not user_code.is_user_file(file)]
     library = next(
         (name for name in libraries[::-1] if name not in ("gpumagic", "torch", "__main__", "contextlib")), None
     )

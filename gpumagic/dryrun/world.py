@@ -11,7 +11,7 @@ import torch
 
 from gpumagic.dryrun.allocator import Allocator
 from gpumagic.dryrun.cards import CardModel
-from gpumagic.internals import cpython
+from gpumagic.internals import call_stack, user_code
 
 HOST = -1
 
@@ -35,8 +35,8 @@ class World:
 
     def note(self, what: str) -> None:
         """Record an assumption, with the user's line that led to it."""
-        frames = cpython.stack(sys._getframe())
-        frame = next((each for each in frames if cpython.is_user_file(each.f_code.co_filename)), None)
+        frames = call_stack.stack(sys._getframe())
+        frame = next((each for each in frames if user_code.is_user_file(each.f_code.co_filename)), None)
         self.notes.setdefault(what, Counter())[
             self.name_place(frame.f_code.co_filename, frame.f_lineno) if frame else ""
         ] += 1

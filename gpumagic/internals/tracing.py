@@ -8,7 +8,7 @@ from collections.abc import Callable
 from types import CodeType, FrameType
 from typing import Any, Protocol
 
-from gpumagic.internals import cpython
+from gpumagic.internals import call_stack
 from gpumagic.internals.dynamo import hide_from_compiler
 
 IGNORE, CALLS, LINES = range(3)
@@ -82,7 +82,7 @@ class _Trace:
                 listener.fail(error)
             return on_event
 
-        if cpython.TRACING_TAKES_SNAPSHOTS:
+        if call_stack.TRACING_TAKES_SNAPSHOTS:
             on_call, on_event = _dropping_snapshots(on_call), _dropping_snapshots(on_event)
         self._on_call, self._on_event, self._interest = on_call, on_event, interest
         if threading.gettrace() is None:
@@ -98,7 +98,7 @@ class _Trace:
             threading.settrace(None)
         if sys.gettrace() is self._on_call:
             sys.settrace(None)
-        for frame in cpython.stack(sys._getframe()):
+        for frame in call_stack.stack(sys._getframe()):
             if frame.f_trace is self._on_event:
                 frame.f_trace, frame.f_trace_lines = None, True
 
@@ -116,7 +116,7 @@ def _dropping_snapshots(callback: Callable[..., Any]) -> Callable[..., Any]:
     def tidy(frame: FrameType, event: str, argument: Any) -> Any:
         following = callback(frame, event, argument)
         if event != "call" or frame.f_code.co_flags & _RESUMABLE:
-            cpython.drop_snapshot(frame)
+            call_stack.drop_snapshot(frame)
         return following
 
     return tidy

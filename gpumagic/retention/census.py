@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Collection, Sequence
 from typing import Any
 
-from gpumagic.internals import cpython, cuda, distributed, modules, tensors
+from gpumagic.internals import collector, cuda, distributed, modules, tensors
 from gpumagic.record.census import GARBAGE, UNREACHABLE, Census, Holding, Optimizer, Storage, Weights
 from gpumagic.record.report import HOST
 from gpumagic.record.units import KiB, MiB
@@ -32,7 +32,7 @@ def take_census(
 
     `optimized` has the ids of the parameters of optimizers that may be gone by now.
     """
-    with cpython.collector_paused(), tensors.undisturbed():
+    with collector.collector_paused(), tensors.undisturbed():
         return _census(roots, blocks, host_total, optimized, limit)
 
 

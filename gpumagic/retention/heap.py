@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from gpumagic.internals import cpython, distributed, modules, tensors
+from gpumagic.internals import collector, distributed, modules, tensors, user_code
 from gpumagic.record.census import Link, Storage
 from gpumagic.record.report import HOST, Category
 from gpumagic.retention import shapes
@@ -58,7 +58,7 @@ def host_buckets(wrapper: Any) -> list[Storage]:
 
 def survey() -> list[Storage]:
     """Each storage that Python can reach, once: those of tensors, of their gradients, and of their graphs."""
-    with cpython.collector_paused(), tensors.undisturbed():
+    with collector.collector_paused(), tensors.undisturbed():
         found = take_tensors(gc.get_objects(), torch.nn.parallel.DistributedDataParallel)
         wrappers = list(filter(distributed.is_wrapper, found))
         found = [value for value in found if not modules.is_module(value)]
@@ -112,9 +112,9 @@ def culprit(objects: list[Any]) -> Link | None:
     links: Counter[Link] = Counter()
     for value in objects:
         function = value.__func__ if type(value) is types.MethodType else value
-        if type(function) is types.FunctionType and cpython.is_user_file(function.__code__.co_filename):
+        if type(function) is types.FunctionType and user_code.is_user_file(function.__code__.co_filename):
             links[Link("closure", value.__name__) if function is value else Link("method", function.__qualname__)] += 1
-        elif type(value) is types.FrameType and cpython.is_user_file(value.f_code.co_filename):
+        elif type(value) is types.FrameType and user_code.is_user_file(value.f_code.co_filename):
             links[Link("frame", value.f_code.co_name)] += 1
         elif shapes.is_users_class(type(value)):
             links[Link("class", shapes.name_of(type(value)))] += 1

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from types import FrameType
 from typing import NamedTuple
 
-from gpumagic.internals import cpython
+from gpumagic.internals import call_stack, user_code
 from gpumagic.record.census import FAILED_FRAMES, Kind
 from gpumagic.retention import shapes
 
@@ -36,8 +36,8 @@ def _is_imported(name: object, module: object) -> bool:
 
 def running_from(frame: FrameType, known: list[Root], namespace: Mapping[str, object]) -> list[Root]:
     """`known`, which are the variables of `namespace`, with those of a running frame and of the user's callers."""
-    callers = [caller for caller in cpython.stack(frame.f_back) if _is_users(caller)]
-    roots = (variables(cpython.read_locals(frame)) if _is_function(frame) else []) + known
+    callers = [caller for caller in call_stack.stack(frame.f_back) if _is_users(caller)]
+    roots = (variables(call_stack.read_locals(frame)) if _is_function(frame) else []) + known
     for other in {id(each.f_globals): each.f_globals for each in (frame, *callers)}.values():
         roots += variables(other) if other is not namespace else []
     return roots + [root for caller in callers for root in _locals(caller, None)]
@@ -45,14 +45,14 @@ def running_from(frame: FrameType, known: list[Root], namespace: Mapping[str, ob
 
 def of_error(error: BaseException | None, running: FrameType | None) -> list[Root]:
     """The variables of the frames that an error has just unwound. `running` is one that it has not."""
-    frames = (frame for each in cpython.causes(error) for frame, _ in cpython.frames_of(each))
+    frames = (frame for each in call_stack.causes(error) for frame, _ in call_stack.frames_of(each))
     users = [root for frame in frames if frame is not running and _is_users(frame) for root in _locals(frame, "fresh")]
     return [*users, Root(FAILED_FRAMES, error, "fresh")] if error else []
 
 
 def _locals(frame: FrameType, kind: Kind | None) -> Iterator[Root]:
     if _is_function(frame):
-        for root in variables(cpython.read_locals(frame)):
+        for root in variables(call_stack.read_locals(frame)):
             yield root._replace(kind=kind, where=f" (in {frame.f_code.co_name})")
 
 
@@ -61,4 +61,4 @@ def _is_function(frame: FrameType) -> bool:
 
 
 def _is_users(frame: FrameType) -> bool:
-    return cpython.is_user_file(frame.f_code.co_filename)
+    return user_code.is_user_file(frame.f_code.co_filename)

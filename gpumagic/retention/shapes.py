@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from gpumagic.internals import cpython
+from gpumagic.internals import call_stack, user_code
 
 _ATOMS = (str, bytes, int, float, complex, bool, type(None), range, bytearray, torch.dtype, torch.device, torch.Size)
 ATOMS = frozenset(map(id, _ATOMS))
@@ -152,7 +152,7 @@ def is_users_class(kind: type) -> bool:
 
 def is_users_module(module: object) -> bool:
     file = _module_dict(module).get("__file__") if issubclass(type(module), types.ModuleType) else None
-    return type(file) is str and cpython.is_user_file(file)
+    return type(file) is str and user_code.is_user_file(file)
 
 
 def attributes(value: object, shape: Shape) -> list[tuple[Any, object]]:
@@ -186,10 +186,10 @@ def parts(value: Any) -> list[object]:
     if type(value) is types.FrameType:
         file = value.f_code.co_filename
         # Of gpumagic's own frames, only those that run the user's tensors through hold what is theirs.
-        is_ours = cpython.is_own_file(file) and not cpython.is_own_file(file, "control", "chunked", "dryrun")
+        is_ours = user_code.is_own_file(file) and not user_code.is_own_file(file, "control", "chunked", "dryrun")
         if is_ours or not value.f_code.co_flags & inspect.CO_OPTIMIZED:
             return []
-        return [*cpython.read_locals(value).values(), value.f_back]
+        return [*call_stack.read_locals(value).values(), value.f_back]
     return [part for part in gc.get_referents(value) if not issubclass(type(part), type)]
 
 

@@ -5,7 +5,7 @@ from collections import defaultdict, deque
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from gpumagic.internals import cpython, modules, tensors
+from gpumagic.internals import call_stack, modules, tensors
 from gpumagic.record.census import Kind, ModuleNames
 from gpumagic.record.report import Category
 from gpumagic.retention import shapes
@@ -56,7 +56,7 @@ class Walk:
         self.complete = True
         self._left, self._into_models = limit, into_models
         self._shapes = shapes.Shapes()
-        self._seen: dict[int, Node | None] = dict.fromkeys(map(id, cpython.stack(sys._getframe())))
+        self._seen: dict[int, Node | None] = dict.fromkeys(map(id, call_stack.stack(sys._getframe())))
         self._queue: deque[Node] = deque()
         self._later: list[Node] = []
         self._own_anchors: list[Node] = []

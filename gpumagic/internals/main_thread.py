@@ -1,0 +1,36 @@
+"""Run a function in the main thread, at another thread's request."""
+
+import ctypes
+import threading
+from collections.abc import Callable
+
+
+class _MainThreadCalls:
+    """Runs `functions` in the main thread, between two bytecodes, at another thread's request.
+
+    The C callback is `PyObject_IsTrue` on this object. Unlike a ctypes callback it lets KeyboardInterrupt through.
+    There is one for the process: under a tracer, Python 3.11 spins for ever if a second call waits while one runs.
+    """
+
+    def __init__(self) -> None:
+        self.functions: list[Callable[[], None]] = []
+        self._in_flight = threading.Lock()
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))  # The interpreter's queue holds no reference.
+
+    def request(self) -> None:
+        api = ctypes.pythonapi
+        if self._in_flight.acquire(blocking=False) and api.Py_AddPendingCall(
+            api.PyObject_IsTrue, ctypes.py_object(self)
+        ):
+            self._in_flight.release()
+
+    def __bool__(self) -> bool:
+        try:
+            for function in self.functions[:]:
+                function()
+        finally:
+            self._in_flight.release()
+        return False
+
+
+main_thread_calls = _MainThreadCalls()
