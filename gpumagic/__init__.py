@@ -10,14 +10,14 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from gpumagic import chunked
-    from gpumagic.api.fitting import offload, recompute
+    from gpumagic.api.batch_search import largest_batch
     from gpumagic.api.freezing import freeze, frozen, unfreeze
-    from gpumagic.api.holding import free, holders
+    from gpumagic.api.gather_ranks import gather
+    from gpumagic.api.holders_and_free import free, holders
     from gpumagic.api.measuring import measure
-    from gpumagic.api.ranks import gather
+    from gpumagic.api.offload_recompute import offload, recompute
     from gpumagic.api.report import Report
     from gpumagic.api.simulating import simulate
-    from gpumagic.api.sizing import largest_batch
 
 __all__ = [
     "Report",
@@ -38,16 +38,16 @@ __all__ = [
 _HOMES = {
     "Report": "api.report",
     "measure": "api.measuring",
-    "holders": "api.holding",
-    "free": "api.holding",
+    "holders": "api.holders_and_free",
+    "free": "api.holders_and_free",
     "freeze": "api.freezing",
     "unfreeze": "api.freezing",
     "frozen": "api.freezing",
-    "offload": "api.fitting",
-    "recompute": "api.fitting",
+    "offload": "api.offload_recompute",
+    "recompute": "api.offload_recompute",
     "simulate": "api.simulating",
-    "largest_batch": "api.sizing",
-    "gather": "api.ranks",
+    "largest_batch": "api.batch_search",
+    "gather": "api.gather_ranks",
 }
 
 

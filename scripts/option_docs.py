@@ -3,11 +3,11 @@
 import re
 from pathlib import Path
 
-from gpumagic.magics import fitting, freezing, gpumem, holding, simulating, watching
+from gpumagic.magics import freezing, gpumem, gpuwatch, gpuwho_gpufree, offload_recompute, simulating
 
 PAGE = Path(__file__).parents[1] / "docs/magics.md"
-PARSERS = (gpumem.PARSER, simulating.FIT, holding.WHO, holding.FREE, watching.WATCH)
-PARSERS += (freezing.FREEZE, freezing.UNFREEZE, fitting.OFFLOAD, fitting.RECOMPUTE)
+PARSERS = (gpumem.PARSER, simulating.FIT, gpuwho_gpufree.WHO, gpuwho_gpufree.FREE, gpuwatch.WATCH)
+PARSERS += (freezing.FREEZE, freezing.UNFREEZE, offload_recompute.OFFLOAD, offload_recompute.RECOMPUTE)
 
 
 def table(parser):

@@ -6,13 +6,13 @@ from typing import Any
 
 from torch.optim import Optimizer
 
-from gpumagic.api.targets import Change, Part, as_change, find, split, surroundings_of, warned
+from gpumagic.api.model_parts import Change, Part, as_change, find, split, surroundings_of, warned
 from gpumagic.api.workspace import Workspace
-from gpumagic.control import flags, freezing, schedules
-from gpumagic.control.schedules import Rhythm
+from gpumagic.control.find_models import Surroundings
+from gpumagic.control.freeze import actions, flags, schedules
+from gpumagic.control.freeze.schedules import Rhythm
+from gpumagic.control.module_tree import ControlError, descendants
 from gpumagic.control.selection import Selection
-from gpumagic.control.surroundings import Surroundings
-from gpumagic.control.tree import ControlError, descendants
 
 
 def freeze(
@@ -73,7 +73,7 @@ def rhythm_of(steps: int | None, alternate: int | tuple[int, int] | None) -> Rhy
 
 
 def freeze_in(around: Surroundings, selection: Selection, live_stats: bool, rhythm: Rhythm | None) -> Change:
-    return as_change(freezing.freeze(selection, _context(around, selection), live_stats, rhythm))
+    return as_change(actions.freeze(selection, _context(around, selection), live_stats, rhythm))
 
 
 def unfreeze_in(around: Surroundings, selection: Selection, everything: bool, optimizer: Optimizer | None) -> Change:
@@ -81,7 +81,7 @@ def unfreeze_in(around: Surroundings, selection: Selection, everything: bool, op
         raise ControlError(f"Expected an optimizer, not {type(optimizer).__name__}. Nothing was changed.")
     name = next((name for name, each in around.optimizers.items() if each is optimizer), "the optimizer")
     return as_change(
-        freezing.unfreeze(selection, _context(around, selection), everything, (name, optimizer) if optimizer else None)
+        actions.unfreeze(selection, _context(around, selection), everything, (name, optimizer) if optimizer else None)
     )
 
 
@@ -105,7 +105,7 @@ def freeze_for_now(
     return freeze_in(around, selection, live_stats, rhythm), restore
 
 
-def _context(around: Surroundings, selection: Selection) -> freezing.Context:
-    return freezing.Context(
+def _context(around: Surroundings, selection: Selection) -> actions.Context:
+    return actions.Context(
         around.optimizers, [each for model in selection.models for each in around.wrappers_of(model.value)]
     )

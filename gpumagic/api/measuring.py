@@ -11,16 +11,16 @@ from typing import Literal
 
 from gpumagic.api.report import Report
 from gpumagic.api.workspace import Workspace
-from gpumagic.capture import failure
-from gpumagic.capture.accelerators import OtherAcceleratorMeter
+from gpumagic.capture import oom_errors
 from gpumagic.capture.budget import DEFAULT_STEPS, Budget
-from gpumagic.capture.cards import CardMeter
-from gpumagic.capture.code import MeasuredCode
-from gpumagic.capture.host import HostMeter
+from gpumagic.capture.counter_meter import OtherAcceleratorMeter
+from gpumagic.capture.cuda_meter import CardMeter
+from gpumagic.capture.host_meter import HostMeter
+from gpumagic.capture.host_warning import Pressure
+from gpumagic.capture.measured_code import MeasuredCode
 from gpumagic.capture.meter import Meter
-from gpumagic.capture.pressure import Pressure
 from gpumagic.capture.recording import Recording
-from gpumagic.capture.resident import ResidentWatch, host_room
+from gpumagic.capture.resident_memory import ResidentWatch, host_room
 from gpumagic.diagnose.assemble import diagnose
 from gpumagic.internals import accelerator, call_stack, collector, cuda
 from gpumagic.record.census import Census, Storage
@@ -28,7 +28,7 @@ from gpumagic.record.gaps import Gaps
 from gpumagic.record.report import FORMAT, HOST, Record
 from gpumagic.record.trace import Trace
 from gpumagic.retention import heap, roots
-from gpumagic.retention.census import take_census
+from gpumagic.retention.take_census import take_census
 
 _NO_CENSUS = Census()
 _RELEASED = (
@@ -88,7 +88,7 @@ class Measurement:
                 trace = self._with_host(recording.trace(census.modules, census.storages), census)
                 record = diagnose(trace, census, gaps)
         record = record or Record(FORMAT, False, None, {}, (), (), gaps=tuple(gaps))
-        if error is not None and failure.refusal_in(error) and not self._keep_frames:
+        if error is not None and oom_errors.refusal_in(error) and not self._keep_frames:
             release_frames(error)
             record = dataclasses.replace(record, notices=(*record.notices, _RELEASED))
         self.report._finished, self.report._trace = record, trace

@@ -16,18 +16,18 @@ from gpumagic.api.report import Report
 from gpumagic.api.workspace import Workspace
 from gpumagic.capture import nvml
 from gpumagic.capture.budget import DEFAULT_STEPS, Budget
-from gpumagic.control import schedules
+from gpumagic.control.freeze import schedules
 from gpumagic.diagnose.assemble import diagnose
-from gpumagic.diagnose.holders import owners
-from gpumagic.dryrun.cards import DEFAULT_CONTEXT, CardModel, parse_cards, parse_size
+from gpumagic.diagnose.holder_list import owners
 from gpumagic.dryrun.client import Simulator
+from gpumagic.dryrun.gpu_models import DEFAULT_CONTEXT, CardModel, parse_cards, parse_size
 from gpumagic.dryrun.job import FUNCTION, Cell, Result, Setting, Trial
 from gpumagic.dryrun.transfer import Parcel
 from gpumagic.internals import cuda
 from gpumagic.record.gaps import Gaps
 from gpumagic.record.report import FORMAT, CellText, Record
 from gpumagic.record.units import listing, size
-from gpumagic.retention.census import take_census
+from gpumagic.retention.take_census import take_census
 
 DEFAULT_SECONDS = 60
 _NO_CARD_USED = (

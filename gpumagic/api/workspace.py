@@ -6,7 +6,7 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any, ClassVar
 
-from gpumagic.capture.code import read_file
+from gpumagic.capture.measured_code import read_file
 from gpumagic.internals import call_stack, user_code
 from gpumagic.record.trace import SourceFile
 from gpumagic.retention import roots

@@ -6,7 +6,7 @@ from contextlib import ExitStack
 import psutil
 import torch
 
-from gpumagic.capture.counters import Gauge
+from gpumagic.capture.gauge import Gauge
 from gpumagic.internals import cuda
 from gpumagic.record.live import Movement
 from gpumagic.record.units import MiB

@@ -13,15 +13,15 @@ from typing import Any, ClassVar
 
 import torch
 
-from gpumagic.capture import failure
+from gpumagic.capture import oom_errors
 from gpumagic.capture.budget import Budget
-from gpumagic.capture.code import MeasuredCode
+from gpumagic.capture.called_modules import Models
+from gpumagic.capture.detail_window import Window
+from gpumagic.capture.measured_code import MeasuredCode
 from gpumagic.capture.meter import Meter
-from gpumagic.capture.models import Models
+from gpumagic.capture.optimizer_steps import Steps
 from gpumagic.capture.sites import Sites, running
-from gpumagic.capture.steps import Steps
 from gpumagic.capture.ticker import Ticker
-from gpumagic.capture.window import Window
 from gpumagic.internals import autograd, call_stack, collector, interrupts, user_code
 from gpumagic.internals.dynamo import hide_from_compiler
 from gpumagic.record.census import ModuleNames, Storage
@@ -213,9 +213,9 @@ class Recording:
         self._shortages[device] = Shortage(device, time.time_ns(), site, self.steps.count, **figures)
 
     def _read_error(self, error: BaseException) -> None:
-        self._error, self._refused_flag = describe(error), failure.is_refused_flag(error)
+        self._error, self._refused_flag = describe(error), oom_errors.is_refused_flag(error)
         self._error_site = self._sites.of_stack(call_stack.frames_of(error))
-        if (refusal := failure.refusal_in(error)) is None:
+        if (refusal := oom_errors.refusal_in(error)) is None:
             return
         site = self._sites.of_stack(call_stack.frames_of(error) + call_stack.frames_of(refusal.error))
         seen = self._shortages.get(refusal.device) if refusal.requested else None

@@ -5,8 +5,8 @@ from types import CodeType, FrameType
 
 from torch import nn
 
-from gpumagic.capture.code import MeasuredCode
-from gpumagic.capture.models import Models
+from gpumagic.capture.called_modules import Models
+from gpumagic.capture.measured_code import MeasuredCode
 from gpumagic.internals import autograd, call_stack, modules, user_code
 from gpumagic.record.report import Phase
 from gpumagic.record.trace import Site

@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import nn
 
-from gpumagic.control.tree import ControlError, inner_name
+from gpumagic.control.module_tree import ControlError, inner_name
 from gpumagic.internals import modules, tensors
 from gpumagic.record.units import listing
 

@@ -6,8 +6,8 @@ from typing import Any
 
 from torch import nn
 
+from gpumagic.control.module_tree import descendants, weights_of
 from gpumagic.control.paths import Target
-from gpumagic.control.tree import descendants, weights_of
 from gpumagic.internals import modules
 
 

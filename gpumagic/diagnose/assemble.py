@@ -11,16 +11,16 @@ from gpumagic.diagnose.findings import (
     freezing,
     gradients,
     graphs,
+    growing_containers,
     growth,
     leftovers,
-    nameless,
-    passing,
-    piles,
     temporaries,
     training,
+    transient_graphs,
+    unreachable,
 )
 from gpumagic.diagnose.findings.out_of_memory import out_of_memory
-from gpumagic.diagnose.holders import list_holders
+from gpumagic.diagnose.holder_list import list_holders
 from gpumagic.record.census import Census
 from gpumagic.record.gaps import Gaps
 from gpumagic.record.report import FORMAT, HOST, Failure, Finding, Holder, Record
@@ -31,15 +31,15 @@ FINDERS = (
     training.nothing_trained,
     cards.other_process,
     graphs.graph_retained,
-    passing.graphs_that_came_and_went,
+    transient_graphs.graphs_that_came_and_went,
     leftovers.kept_by_ipython,
     leftovers.orphaned_optimizers,
     leftovers.spare_weights,
-    piles.pinned_views,
-    piles.piles,
-    piles.growing_tensors,
-    nameless.garbage_cycles,
-    nameless.unreachable,
+    growing_containers.pinned_views,
+    growing_containers.piles,
+    growing_containers.growing_tensors,
+    unreachable.garbage_cycles,
+    unreachable.unreachable,
     gradients.unused_gradients,
     growth.second_step_growth,
     cards.fragmentation,

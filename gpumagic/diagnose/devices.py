@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from gpumagic.diagnose import shares
 from gpumagic.diagnose.evidence import Evidence
-from gpumagic.diagnose.history import Instant, parts_of
+from gpumagic.diagnose.timeline import Instant, parts_of
 from gpumagic.record.census import FAILED_FRAMES
 from gpumagic.record.gaps import Gaps
 from gpumagic.record.report import Category, Device, Failure, Moment, Sample, Timeline

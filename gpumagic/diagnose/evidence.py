@@ -8,11 +8,11 @@ from functools import cached_property
 
 from gpumagic.diagnose import thresholds
 from gpumagic.diagnose.categories import Categories
-from gpumagic.diagnose.history import History, Instant
-from gpumagic.diagnose.holders import owners
+from gpumagic.diagnose.holder_list import owners
 from gpumagic.diagnose.program import Program
 from gpumagic.diagnose.shares import source_of
-from gpumagic.diagnose.steps import Steps
+from gpumagic.diagnose.step_numbers import Steps
+from gpumagic.diagnose.timeline import History, Instant
 from gpumagic.record.census import Census, Holding
 from gpumagic.record.report import HOST, Finding, Severity, Source
 from gpumagic.record.trace import BEFORE, Block, Site, Trace

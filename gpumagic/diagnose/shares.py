@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from gpumagic.diagnose import thresholds
-from gpumagic.diagnose.history import Instant, parts_of
+from gpumagic.diagnose.timeline import Instant, parts_of
 from gpumagic.record.report import Category, LineShare, ModuleShare, Source
 from gpumagic.record.trace import NO_MODULE, Block, ModuleName, Site, Trace
 

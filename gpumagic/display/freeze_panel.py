@@ -7,11 +7,11 @@ from typing import Any
 
 import ipywidgets
 
-from gpumagic.control import flags, freezing, schedules
-from gpumagic.control.layout import Row
+from gpumagic.control.find_models import Surroundings
+from gpumagic.control.freeze import actions, flags, schedules
+from gpumagic.control.freeze.panel_rows import Row
+from gpumagic.control.module_tree import ControlError
 from gpumagic.control.selection import Selection
-from gpumagic.control.surroundings import Surroundings
-from gpumagic.control.tree import ControlError
 from gpumagic.display import html
 from gpumagic.display.freeze_tree import LOOKS, FreezeTree, More, saving
 from gpumagic.display.widgets import Panel, button
@@ -163,11 +163,11 @@ class FreezePanel(Panel):
         target = self._tree.target(index)
         selection, around = Selection.of([target]), self._surroundings()
         before = flags.Snapshot(selection.members)
-        context = freezing.Context(around.optimizers, around.wrappers_of(target.model.value))
+        context = actions.Context(around.optimizers, around.wrappers_of(target.model.value))
         if any(weight.requires_grad for weight in selection.weights.values()):
-            outcome = freezing.freeze(selection, context)
+            outcome = actions.freeze(selection, context)
         else:  # A click on a frozen row must do something, whoever froze it.
             was_ours = any(flags.note_of(weight) == "was trainable" for weight in selection.weights.values())
-            outcome = freezing.unfreeze(selection, context, everything=not was_ours)
+            outcome = actions.unfreeze(selection, context, everything=not was_ours)
         self._undos = [*self._undos[1 - _MOST_UNDOS :], before]
         return outcome.warnings

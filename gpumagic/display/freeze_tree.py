@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 from torch import nn
 from torch.optim import Optimizer
 
-from gpumagic.control.layout import Layout, Row
-from gpumagic.control.recipe import recipe
-from gpumagic.control.tree import descendants
+from gpumagic.control.freeze.panel_rows import Layout, Row
+from gpumagic.control.freeze.reproduce import recipe
+from gpumagic.control.module_tree import descendants
 from gpumagic.display import html, text
 from gpumagic.display.shown import Shown
 from gpumagic.record.units import amount, size

@@ -15,11 +15,11 @@ import torch
 
 from gpumagic.dryrun import machine, trial
 from gpumagic.dryrun.job import Result, Setting, Trial
-from gpumagic.dryrun.meter import SimulatedMeter
+from gpumagic.dryrun.simulated_meter import SimulatedMeter
 from gpumagic.internals import quick_imports
 from gpumagic.record.census import Census
 from gpumagic.record.gaps import describe
-from gpumagic.retention.shapes import is_users_module
+from gpumagic.retention.object_layout import is_users_module
 
 _IMPORTED = "imported"
 

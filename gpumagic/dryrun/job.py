@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-from gpumagic.dryrun.cards import CardModel
+from gpumagic.dryrun.gpu_models import CardModel
 from gpumagic.record.census import Census
 from gpumagic.record.report import CellText
 from gpumagic.record.trace import SourceFile, Trace

@@ -9,7 +9,7 @@ import torch
 from gpumagic.dryrun import (
     checkpoints,
     cuda_api,
-    guards,
+    file_guards,
     inference,
     kernels,
     loops,
@@ -19,8 +19,8 @@ from gpumagic.dryrun import (
 )
 from gpumagic.dryrun.allocator import Allocator
 from gpumagic.dryrun.job import Setting
-from gpumagic.dryrun.meter import SimulatedMeter
 from gpumagic.dryrun.operators import Mode
+from gpumagic.dryrun.simulated_meter import SimulatedMeter
 from gpumagic.dryrun.tensor import Simulated
 from gpumagic.dryrun.world import world
 from gpumagic.internals.patches import replace
@@ -60,6 +60,6 @@ def install(setting: Setting, scratch: Path) -> SimulatedMeter:
         part.install()
     replace(torch, compile=ignore_compile)
     torch.distributions.Distribution.set_default_validate_args(False)
-    guards.install(scratch)
+    file_guards.install(scratch)
     mode.__enter__()
     return meter

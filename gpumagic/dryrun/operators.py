@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from gpumagic.dryrun import guesses, scratch
+from gpumagic.dryrun import guesses, kernel_temporaries
 from gpumagic.dryrun.tensor import (
     CPU,
     META,
@@ -114,7 +114,7 @@ class _Call:
         finally:
             world.in_kernel = False
         if card is not None and card != HOST:
-            scratch.use(self.packet, self.args, self.inputs, card)
+            kernel_temporaries.use(self.packet, self.args, self.inputs, card)
         return results
 
     def _card(self) -> int | None:
@@ -200,7 +200,7 @@ class _Call:
             ):
                 _shapes[key] = None
             return results
-        if self.packet is aten.convolution and any(map(scratch.is_channels_last, self.args[:2])):
+        if self.packet is aten.convolution and any(map(kernel_temporaries.is_channels_last, self.args[:2])):
             results = results.contiguous(memory_format=torch.channels_last)
         if self.inputs:
             _shapes[key] = each_tensor(meta_like, results)

@@ -8,24 +8,20 @@ from typing import Any
 
 import torch
 
-from gpumagic.capture import failure
+from gpumagic.capture import oom_errors
 from gpumagic.capture.budget import Budget
-from gpumagic.capture.code import MeasuredCode, read_file
+from gpumagic.capture.measured_code import MeasuredCode, read_file
 from gpumagic.capture.recording import Recording
-from gpumagic.dryrun import (
-    loops,
-    remedies,
-    transfer,
-)
+from gpumagic.dryrun import loops, transfer, trial_remedies
 from gpumagic.dryrun.job import Cell, Result, Setting, Trial
-from gpumagic.dryrun.meter import SimulatedMeter, live_blocks
+from gpumagic.dryrun.simulated_meter import SimulatedMeter, live_blocks
 from gpumagic.dryrun.world import OutOfTime, world
 from gpumagic.internals import call_stack, collector, user_code
 from gpumagic.record.census import Census
 from gpumagic.record.gaps import describe
 from gpumagic.record.units import listing
 from gpumagic.retention import roots
-from gpumagic.retention.census import take_census
+from gpumagic.retention.take_census import take_census
 
 _MOST_NOTES = 30
 
@@ -46,8 +42,8 @@ def run(setting: Setting, trial: Trial, meter: SimulatedMeter) -> Result:
     with collector.collector_paused():
         _unwind_operators(failed)
         recording.stop(failed)
-        refusal = failure.refusal_in(failed)
-        if failed and not (refusal and refusal.device != "cpu") and not failure.is_refused_flag(failed):
+        refusal = oom_errors.refusal_in(failed)
+        if failed and not (refusal and refusal.device != "cpu") and not oom_errors.is_refused_flag(failed):
             return _obstacle(failed, "")
         census = Census()
         with gaps.guard("who holds the memory"):
@@ -73,7 +69,7 @@ def _set_the_scene(setting: Setting, trial: Trial) -> dict[str, Any]:
     namespace |= {loops.LOOP: loops.Loop, **trial.values}
     exec(setting.preamble, {"namespace": namespace, "note": world.note})
     if trial.remedy:
-        remedies.install(trial.remedy)
+        trial_remedies.install(trial.remedy)
     for earlier in setting.cells[:-1]:
         if error := _execute(earlier, namespace, trial):
             raise error

@@ -11,8 +11,8 @@ from IPython.display import display
 from traitlets import Bool
 from traitlets.config import Configurable
 
-from gpumagic.magics import fitting, freezing, gpumem, holding, simulating, watching
-from gpumagic.magics.cells import Beginnings, CellWrapper
+from gpumagic.magics import freezing, gpumem, gpuwatch, gpuwho_gpufree, offload_recompute, simulating
+from gpumagic.magics.cell_transformer import Beginnings, CellWrapper
 from gpumagic.magics.options import Parser
 
 
@@ -34,14 +34,14 @@ class Extension:
         self._undo.callback(shell.configurables.remove, self._settings)
         self._gpumem = gpumem.GpuMem(shell)
         self._register(gpumem.PARSER, self._gpumem, "line", "cell")
-        self._register(holding.WHO, functools.partial(holding.gpuwho, shell), "line")
-        self._register(holding.FREE, functools.partial(holding.gpufree, shell), "line")
+        self._register(gpuwho_gpufree.WHO, functools.partial(gpuwho_gpufree.gpuwho, shell), "line")
+        self._register(gpuwho_gpufree.FREE, functools.partial(gpuwho_gpufree.gpufree, shell), "line")
         self._register(freezing.FREEZE, functools.partial(freezing.freeze, shell), "line", "cell")
         self._register(freezing.UNFREEZE, functools.partial(freezing.unfreeze, shell), "line")
-        self._register(fitting.OFFLOAD, functools.partial(fitting.offload, shell), "line")
-        self._register(fitting.RECOMPUTE, functools.partial(fitting.recompute, shell), "line")
+        self._register(offload_recompute.OFFLOAD, functools.partial(offload_recompute.offload, shell), "line")
+        self._register(offload_recompute.RECOMPUTE, functools.partial(offload_recompute.recompute, shell), "line")
         self._register(simulating.FIT, functools.partial(simulating.gpufit, shell), "cell")
-        self._register(watching.WATCH, watch := watching.GpuWatch(shell), "line")
+        self._register(gpuwatch.WATCH, watch := gpuwatch.GpuWatch(shell), "line")
         self._undo.callback(watch.close)
         self._complete_paths("%freeze", "%%freeze", "%unfreeze", "%offload", "%recompute")
         beginnings: Beginnings = {
@@ -87,7 +87,7 @@ class Extension:
             return
         if isinstance(error, RuntimeError | MemoryError) or error.__cause__:
             with suppress(Exception):
-                from gpumagic.api.aftermath import explain
+                from gpumagic.api.explain_oom import explain
                 from gpumagic.magics.notebook import Notebook
 
                 if message := explain(error, Notebook(self._shell)):

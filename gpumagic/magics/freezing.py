@@ -7,13 +7,13 @@ from IPython.core.error import UsageError
 from IPython.display import display
 
 from gpumagic.magics import statements
-from gpumagic.magics.cells import Ending, RunningCell
+from gpumagic.magics.cell_transformer import Ending, RunningCell
 from gpumagic.magics.options import Parser, as_usage_error, deliver, is_engine, positive
 from gpumagic.record.units import listing
 
 if TYPE_CHECKING:
+    from gpumagic.control.find_models import Surroundings
     from gpumagic.control.selection import Selection
-    from gpumagic.control.surroundings import Surroundings
 
 PATHS_HELP = "A module or a parameter: model.a, model.blocks[:6], model.layers.3, model.encoder.*, model.**.bias."
 _MOST_PANELS = 6
@@ -73,7 +73,7 @@ UNFREEZE.add_argument("--optimizer", metavar="NAME", help="Add the parameters th
 
 
 def surroundings(shell: Any) -> "Surroundings":
-    from gpumagic.api.targets import surroundings_of
+    from gpumagic.api.model_parts import surroundings_of
     from gpumagic.magics.notebook import Notebook
 
     return surroundings_of(Notebook(shell))
@@ -139,8 +139,8 @@ def unfreeze(shell: Any, line: str) -> None:
 
 
 def _show_every_model(shell: Any, around: "Surroundings", options: argparse.Namespace) -> None:
-    from gpumagic.api.targets import Change
-    from gpumagic.control.tree import descendants, weights_of
+    from gpumagic.api.model_parts import Change
+    from gpumagic.control.module_tree import descendants, weights_of
 
     models = [each for each in around.models if weights_of(descendants([each.value]))]
     _show_panels(shell, options, models[:_MOST_PANELS], set())

@@ -11,7 +11,7 @@ from IPython.core.error import UsageError
 from IPython.display import display
 
 from gpumagic.magics import simulating, statements
-from gpumagic.magics.cells import Ending, RunningCell
+from gpumagic.magics.cell_transformer import Ending, RunningCell
 from gpumagic.magics.options import Parser, as_usage_error, deliver, positive
 
 if TYPE_CHECKING:
@@ -106,7 +106,7 @@ class GpuMem:
             )
         from gpumagic.api.measuring import Measurement
         from gpumagic.capture.budget import Budget
-        from gpumagic.capture.code import MeasuredCode
+        from gpumagic.capture.measured_code import MeasuredCode
         from gpumagic.magics.notebook import Notebook
         from gpumagic.record.report import CellText
 

@@ -100,8 +100,8 @@ def predict(shell: Any, options: argparse.Namespace, lines: tuple[str, ...], bod
 
 def gpufit(shell: Any, line: str, cell: str) -> None:
     options = FIT.read(line)
+    from gpumagic.api.batch_search import find_fit
     from gpumagic.api.simulating import DEFAULT_SECONDS
-    from gpumagic.api.sizing import find_fit
 
     setting = setting_for(shell, options, (f"%%gpufit {line}", *cell.splitlines()), cell)
     start = _first_value(shell, options.name, setting) if options.name else 1

@@ -12,8 +12,8 @@ import torch
 from gpumagic.internals import collector, distributed, modules, tensors, user_code
 from gpumagic.record.census import Link, Storage
 from gpumagic.record.report import HOST, Category
-from gpumagic.retention import shapes
-from gpumagic.retention.graphs import walk_graphs
+from gpumagic.retention import object_layout
+from gpumagic.retention.autograd_graphs import walk_graphs
 from gpumagic.retention.overlaps import counted_once
 
 _BATCH = 1024
@@ -116,6 +116,6 @@ def culprit(objects: list[Any]) -> Link | None:
             links[Link("closure", value.__name__) if function is value else Link("method", function.__qualname__)] += 1
         elif type(value) is types.FrameType and user_code.is_user_file(value.f_code.co_filename):
             links[Link("frame", value.f_code.co_name)] += 1
-        elif shapes.is_users_class(type(value)):
-            links[Link("class", shapes.name_of(type(value)))] += 1
+        elif object_layout.is_users_class(type(value)):
+            links[Link("class", object_layout.name_of(type(value)))] += 1
     return max(links, key=lambda link: (link.form != "class", links[link]), default=None)

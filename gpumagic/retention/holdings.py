@@ -10,8 +10,8 @@ from typing import Any
 from gpumagic.internals import modules, tensors
 from gpumagic.record.census import FAILED_FRAMES, Graphs, Holding, Kind, Storage
 from gpumagic.record.report import Category
-from gpumagic.retention import shapes
-from gpumagic.retention.graphs import Place, walk_graphs
+from gpumagic.retention import object_layout
+from gpumagic.retention.autograd_graphs import Place, walk_graphs
 from gpumagic.retention.walk import Node, Walk
 
 _INDEX = re.compile(r"\[\d+\]")
@@ -118,7 +118,9 @@ def drafts_of(walk: Walk, table: StorageTable) -> list[Draft]:
             storages=frozenset(),
             items=max(len({leaf.entry for leaf in walk.leaves[anchor]} - {None}) for anchor in anchors),
             most_items=deque.maxlen.__get__(first.value) if issubclass(type(first.value), deque) else None,
-            type_name=shapes.name_of(type(first.parent.value if kind == "optimizer" and first.parent else first.value)),
+            type_name=object_layout.name_of(
+                type(first.parent.value if kind == "optimizer" and first.parent else first.value)
+            ),
             weights_of=_weights_of(first.value, weight_names),
             is_plain_float=is_single and tensors.is_tensor(first.value) and tensors.is_plain_float(first.value),
             aliases=frozenset(aliases),

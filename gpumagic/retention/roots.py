@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from gpumagic.internals import call_stack, user_code
 from gpumagic.record.census import FAILED_FRAMES, Kind
-from gpumagic.retention import shapes
+from gpumagic.retention import object_layout
 
 
 class Root(NamedTuple):
@@ -31,7 +31,7 @@ def users_modules() -> list[Root]:
 
 
 def _is_imported(name: object, module: object) -> bool:
-    return type(name) is str and not name.startswith(("__", "gpumagic")) and shapes.is_users_module(module)
+    return type(name) is str and not name.startswith(("__", "gpumagic")) and object_layout.is_users_module(module)
 
 
 def running_from(frame: FrameType, known: list[Root], namespace: Mapping[str, object]) -> list[Root]:

@@ -8,9 +8,9 @@ from typing import Any
 from gpumagic.internals import call_stack, modules, tensors
 from gpumagic.record.census import Kind, ModuleNames
 from gpumagic.record.report import Category
-from gpumagic.retention import shapes
+from gpumagic.retention import object_layout
+from gpumagic.retention.object_layout import ATOMS, Form, Shape
 from gpumagic.retention.roots import Root
-from gpumagic.retention.shapes import ATOMS, Form, Shape
 
 MOST_OBJECTS = 3_000_000
 _LONGEST_PATH = 8
@@ -55,7 +55,7 @@ class Walk:
         self.aliases: defaultdict[int, list[Node]] = defaultdict(list)
         self.complete = True
         self._left, self._into_models = limit, into_models
-        self._shapes = shapes.Shapes()
+        self._shapes = object_layout.Shapes()
         self._seen: dict[int, Node | None] = dict.fromkeys(map(id, call_stack.stack(sys._getframe())))
         self._queue: deque[Node] = deque()
         self._later: list[Node] = []
@@ -146,7 +146,7 @@ class Walk:
             child.kind = "hooks" if is_hooks else None
             self._meet(child)
         if shape.is_users and id(shape.kind) not in self._seen:
-            name = shapes.name_of(shape.kind)
+            name = object_layout.name_of(shape.kind)
             self._seen[id(shape.kind)] = found = Node(shape.kind, None, name, Root(name, shape.kind))
             self._later.append(found)
 
@@ -159,16 +159,16 @@ class Walk:
         if (gradient := tensors.gradient(node.value)) is not None:
             self._meet(self._child(node, ".grad", gradient))
             self.roles[id(gradient)] = "gradients"
-        if inside := shapes.parts(node.value):  # Attributes, hooks, or the tensors that a subclass wraps.
+        if inside := object_layout.parts(node.value):  # Attributes, hooks, or the tensors that a subclass wraps.
             self._hidden(node, inside)
 
     def _open_sequence(self, node: Node, shape: Shape) -> None:
         value, ordered = node.value, shape.base not in (set, frozenset)
         items = value if type(value) is list or type(value) is tuple else list(shape.base.__iter__(value))
-        visited = shapes.worth_visiting(items)
+        visited = object_layout.worth_visiting(items)
         self._entries(node, visited if ordered else ((_HIDDEN, item) for _, item in visited))
         if shape.kind is not shape.base:
-            self._attributes(node, shape, shapes.attributes(value, shape), cut=True)
+            self._attributes(node, shape, object_layout.attributes(value, shape), cut=True)
 
     def _open_mapping(self, node: Node, shape: Shape) -> None:
         keys, values = list(dict.keys(node.value)), list(dict.values(node.value))
@@ -176,30 +176,32 @@ class Walk:
             return
         # A few named entries, like {"train": [...], "val": [...]}, are separate things. Numbered ones are siblings.
         is_record = len(keys) <= _FEW_KEYS and all(type(key) is str and not any(map(str.isdigit, key)) for key in keys)
-        entries = ((_key_step(keys[position]), value) for position, value in shapes.worth_visiting(values))
+        entries = ((_key_step(keys[position]), value) for position, value in object_layout.worth_visiting(values))
         self._entries(node, entries, stays_open=is_record)
-        self._entries(node, ((_HIDDEN, key) for _, key in shapes.worth_visiting(keys)))
+        self._entries(node, ((_HIDDEN, key) for _, key in object_layout.worth_visiting(keys)))
         if shape.kind is not dict:
-            self._attributes(node, shape, shapes.attributes(node.value, shape), cut=True)
+            self._attributes(node, shape, object_layout.attributes(node.value, shape), cut=True)
 
     def _open_array(self, node: Node, shape: Shape) -> None:
-        self._entries(node, ((_HIDDEN, item) for _, item in shapes.worth_visiting(shapes.array_parts(node.value))))
+        self._entries(
+            node, ((_HIDDEN, item) for _, item in object_layout.worth_visiting(object_layout.array_parts(node.value)))
+        )
 
     def _open_instance(self, node: Node, shape: Shape) -> None:
-        named = shapes.attributes(node.value, shape)
+        named = object_layout.attributes(node.value, shape)
         self._attributes(node, shape, named)
         if shape.has_native_base:
             known = {id(value) for _, value in named} | {
                 id(shape.dict_getter and shape.dict_getter.__get__(node.value))
             }
-            self._hidden(node, (part for part in shapes.parts(node.value) if id(part) not in known))
+            self._hidden(node, (part for part in object_layout.parts(node.value) if id(part) not in known))
 
     def _open_opaque(self, node: Node, shape: Shape) -> None:
-        if shapes.is_cache(shape.kind):
+        if object_layout.is_cache(shape.kind):
             (node.anchor or node).kind = (node.anchor or node).kind or "cache"
-            self._entries(node, ((_HIDDEN, part) for part in shapes.parts(node.value)))
+            self._entries(node, ((_HIDDEN, part) for part in object_layout.parts(node.value)))
         else:
-            self._hidden(node, shapes.parts(node.value))
+            self._hidden(node, object_layout.parts(node.value))
 
     def _postpone(self, node: Node, shape: Shape) -> None:
         self._later.append(node)
@@ -210,13 +212,13 @@ class Walk:
             self._open_optimizer(node, shape)
         else:
             if node.anchor and issubclass(shape.kind, type):  # An instance or a method does not own its class.
-                name = shapes.name_of(node.value)
+                name = object_layout.name_of(node.value)
                 node = Node(node.value, None, name, Root(name, node.value))
-            self._attributes(node, shape._replace(is_users=False), shapes.namespace_entries(node.value))
+            self._attributes(node, shape._replace(is_users=False), object_layout.namespace_entries(node.value))
 
     def _open_optimizer(self, node: Node, shape: Shape) -> None:
         self.optimizers.append(node)
-        named = dict(shapes.attributes(node.value, shape))
+        named = dict(object_layout.attributes(node.value, shape))
         state: Any = named.get("state")
         if issubclass(type(state), dict):
             holder = self._child(node, ".state", named.pop("state"))
@@ -236,7 +238,7 @@ class Walk:
             node, path, parent = pending.pop()
             module, shape = node.value, self._shapes.of(type(node.value))
             identity = id(modules.identity(module))
-            self.module_names.setdefault(identity, (path, shapes.name_of(shape.kind), parent))
+            self.module_names.setdefault(identity, (path, object_layout.name_of(shape.kind), parent))
             self.modules.append((node, top))
             self._open_weights(node, top, gradients)
             for step, member in reversed(modules.members(module, "_modules")):
@@ -275,7 +277,7 @@ class Walk:
                     holder = self._child(child, ".grad", gradient)
                     holder.anchor = top.anchor or gradients
                     self._meet(holder)
-                self._hidden(child, shapes.parts(tensor))
+                self._hidden(child, object_layout.parts(tensor))
 
 
 def _key_step(key: object) -> str:

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 
 from gpumagic.diagnose import thresholds
 from gpumagic.diagnose.evidence import Evidence, busiest_site
-from gpumagic.diagnose.history import Instant
 from gpumagic.diagnose.program import as_receiver
 from gpumagic.diagnose.shares import lineage, module_of
+from gpumagic.diagnose.timeline import Instant
 from gpumagic.record.report import HOST, Category, Finding
 from gpumagic.record.trace import NEVER, NO_MODULE, Block, ModuleName
 from gpumagic.record.units import size

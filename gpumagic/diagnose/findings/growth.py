@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 from gpumagic.diagnose import thresholds
 from gpumagic.diagnose.evidence import Evidence
-from gpumagic.diagnose.history import History, Instant
 from gpumagic.diagnose.program import Statement, assigned_names, names_in
+from gpumagic.diagnose.timeline import History, Instant
 from gpumagic.record.report import HOST, Finding
 from gpumagic.record.trace import BEFORE, Block
 from gpumagic.record.units import listing, size

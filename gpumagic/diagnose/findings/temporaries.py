@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from gpumagic.diagnose import thresholds
 from gpumagic.diagnose.evidence import Evidence
 from gpumagic.diagnose.findings.dominance import blocks_wanted
-from gpumagic.diagnose.history import Instant
 from gpumagic.diagnose.in_place import ELEMENTWISE, in_place_form
 from gpumagic.diagnose.program import Statement
+from gpumagic.diagnose.timeline import Instant
 from gpumagic.record.report import Finding, Severity
 from gpumagic.record.trace import Block, Site
 from gpumagic.record.units import size

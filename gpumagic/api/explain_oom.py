@@ -1,0 +1,39 @@
+"""A short explanation of an out-of-memory error that nothing was measuring."""
+
+import torch
+
+from gpumagic.api.workspace import Workspace
+from gpumagic.capture import nvml, oom_errors
+from gpumagic.diagnose.holder_list import list_holders
+from gpumagic.display.message import Message
+from gpumagic.display.outline import card_parts
+from gpumagic.internals import cuda
+from gpumagic.record.gaps import Gaps
+from gpumagic.record.units import listing, size
+from gpumagic.retention import roots
+from gpumagic.retention.take_census import take_census
+
+_LIMIT = 300_000
+
+
+def explain(error: BaseException, workspace: Workspace) -> Message | None:
+    """None for any other error. It only looks, and releases nothing."""
+    refusal = oom_errors.refusal_in(error)
+    if refusal is None:
+        return None
+    asked = f": it asked for {size(refusal.requested)}" if refusal.requested else ""
+    asked += f" with {size(refusal.free)} free" if refusal.requested and refusal.free is not None else ""
+    census = take_census([*roots.of_error(error, None), *workspace.roots()], cuda.live_blocks(), limit=_LIMIT)
+    holders = [holder for holder in list_holders(census) if holder.device == refusal.device]
+    largest = [f"`{each.path}` ({size(each.bytes)})" for each in holders[:5] if 50 * each.bytes >= holders[0].bytes]
+    details = [f"Largest holders: {listing(largest, 5)}."] if largest else []
+    is_card = refusal.device.startswith("cuda") and torch.cuda.is_initialized()
+    if is_card and (card := nvml.describe(int(refusal.device[5:]), Gaps())):
+        details.append(
+            f"The card now: {', '.join(f'{name} {size(count)}' for _, name, count in card_parts(card) if count != 0)}."
+        )
+        details += [f"Process {each.pid} holds {size(each.bytes)} of it." for each in card.others[:3] if each.bytes]
+    details.append(
+        "`%gpufree` releases the failed call's variables. Add `%%gpumem` to the cell for the cause and a fix."
+    )
+    return Message(f"Out of memory on {refusal.device}{asked}.", (*details, *census.gaps))

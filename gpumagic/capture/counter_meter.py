@@ -1,0 +1,83 @@
+"""Devices that have counters: what CUDA shares with MPS and XPU."""
+
+import functools
+from collections.abc import Iterable
+
+import torch
+
+from gpumagic.capture.gauge import Gauge
+from gpumagic.capture.meter import Meter
+from gpumagic.internals import accelerator, cuda
+from gpumagic.record.gaps import Gaps
+from gpumagic.record.trace import DeviceTrace
+
+
+class CounterMeter(Meter):
+    def __init__(self, gaps: Gaps) -> None:
+        super().__init__(gaps)
+        self.gauges: dict[str, Gauge] = {}
+        self.steps = 0
+        self._in_window = True
+        self._stepped = False
+
+    def in_use(self) -> Iterable[Gauge]:
+        return self.gauges.values()
+
+    def guard_peaks(self) -> None:
+        for undo in cuda.watch_peak_resets(self.before_reset):
+            self.undo.callback(undo)
+
+    def step(self) -> None:
+        self._read(self.steps + 1)
+        self.steps += 1
+        self._stepped = True
+
+    def tick(self) -> None:
+        if not self._stepped:
+            self._read(self.steps or None)
+        self._stepped = False
+
+    def close_window(self) -> None:
+        self._read(None, sample=False)
+        self._in_window = False
+        self.window_peaks = {device: gauge.peak for device, gauge in self.gauges.items()}
+
+    def stop(self) -> None:
+        self._read(self.steps or None)
+        self.undo.close()
+
+    def devices(self) -> dict[str, DeviceTrace]:
+        return {device: gauge.trace() for device, gauge in self.gauges.items() if gauge.was_used}
+
+    def before_reset(self) -> None:
+        with self.gaps.guard(self.subject):
+            self._read(self.steps or None)
+
+    def _read(self, step: int | None, sample: bool = True) -> None:
+        for gauge in self.in_use():
+            rose = gauge.update(self.steps)
+            if sample and not self._in_window:
+                gauge.sample(step, rose)
+
+
+class OtherAcceleratorMeter(CounterMeter):
+    """Whatever `torch.accelerator` counts for MPS, XPU and the like. There is no detail, so no window."""
+
+    subject = "the accelerator's figures"
+
+    def __init__(self, gaps: Gaps, kind: str) -> None:
+        super().__init__(gaps)
+        self._kind = kind
+        self._in_window = False
+
+    def start(self) -> None:
+        for index in range(accelerator.device_count()):
+            torch.accelerator.reset_peak_memory_stats(index)
+            self.gauges[f"{self._kind}:{index}"] = Gauge(functools.partial(accelerator.counters, index))
+        self.guard_peaks()
+
+    def in_use(self) -> Iterable[Gauge]:
+        for index in range(len(self.gauges), accelerator.device_count()):  # It started during the cell.
+            read = functools.partial(accelerator.counters, index)
+            self.gauges[f"{self._kind}:{index}"] = Gauge(read, cuda.Counters())
+        return self.gauges.values()

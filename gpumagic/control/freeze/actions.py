@@ -1,0 +1,191 @@
+"""Freeze and unfreeze a selection, and tell what came of it."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from gpumagic.control.freeze import flags, freeze_warnings, running_stats, schedules
+from gpumagic.control.freeze.schedules import Rhythm, Schedule
+from gpumagic.control.module_tree import ControlError, count, paths_in, size_of
+from gpumagic.control.path_names import in_words
+from gpumagic.control.paths import Target
+from gpumagic.control.selection import Selection
+from gpumagic.internals import modules
+from gpumagic.record.units import plural, size
+
+
+@dataclass(frozen=True)
+class Outcome:
+    headline: str
+    details: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()
+    parameters: int = 0
+    """How many numbers changed from trainable to frozen, or back."""
+    gradient_bytes: int = 0
+
+
+@dataclass(frozen=True)
+class Context:
+    optimizers: Mapping[str, Optimizer] = field(default_factory=dict)
+    wrappers: Sequence[Target] = ()
+    """Models that contain the selection, though its paths do not pass through them."""
+
+
+def freeze(selection: Selection, context: Context, live_stats: bool = False, rhythm: Rhythm | None = None) -> Outcome:
+    models = {model: selection.everything_in(model) for model in selection.models}
+    changed = {key: weight for key, weight in selection.weights.items() if weight.requires_grad}
+    freed = sum(size_of(weight.grad) for weight in selection.weights.values() if weight.grad is not None)
+    ended = schedules.cancel([*selection.weights, *map(id, selection.members)])
+    flags.freeze(selection.weights.values(), selection.members, not live_stats)
+    flags.settle(module for members in models.values() for module in members)
+    total, names = sum(map(count, changed.values())), _named(selection)
+    headline = (
+        f"Froze {names}: {plural(total, 'parameter')}."
+        if changed
+        else f"{names}: nothing trainable was left to freeze."
+    )
+    details = [f"Freed {size(freed)} of gradients."] if freed else []
+    details += _statistics(selection.members, live_stats)
+    for name, optimizer in context.optimizers.items():
+        if left := state_bytes(optimizer, changed):
+            details.append(f"`{name}` keeps {size(left)} of state for them, ready for when they train again.")
+    if tied := _tied(selection, models, changed):
+        details.append(f"Frozen along with them, because they are tied: {in_words(tied)}.")
+    warnings = (
+        list(freeze_warnings.after_freezing(models, context.wrappers, changed, context.optimizers)) if changed else []
+    )
+    warnings += [warning for model in models for warning in freeze_warnings.cannot_be_held(model, selection.members)]
+    if rhythm:
+        schedules.start(Schedule(selection, rhythm, not live_stats))
+        then = f"trains for {rhythm.trained:,}, and so on until `%unfreeze`" if rhythm.trained else "trains again"
+        details.append(f"It stays frozen for {plural(rhythm.frozen, 'optimizer step')}, then {then}.")
+        if context.optimizers and len(_missing(selection.weights.values(), context.optimizers)) == len(
+            selection.weights
+        ):
+            warnings.append(
+                "No optimizer has these parameters, so no step counts and they stay frozen. Add them to one."
+            )
+    elif ended:
+        details.append("Their schedule has ended.")
+    flags.notify()
+    return Outcome(headline, tuple(details), tuple(warnings), total, freed)
+
+
+def unfreeze(
+    selection: Selection, context: Context, everything: bool = False, into: tuple[str, Optimizer] | None = None
+) -> Outcome:
+    thawed = list(
+        {id(weight): weight for group in _by_target(selection) for weight in flags.to_thaw(group, everything)}.values()
+    )
+    freeze_warnings.check_ranks_stay_together([*selection.models, *context.wrappers], thawed)
+    if into and isinstance(into[1], torch.optim.LBFGS):
+        raise ControlError(
+            f"`{into[0]}` is an LBFGS, which cannot take more parameters. Unfreeze, and create it again."
+        )
+    ended = schedules.cancel([*selection.weights, *map(id, selection.members)])
+    held = sum(map(running_stats.is_held, selection.members))
+    flags.unfreeze(selection.weights.values(), thawed, selection.members)
+    flags.settle(module for model in selection.models for module in selection.everything_in(model))
+    total, names = sum(map(count, thawed)), _named(selection)
+    headline = f"Unfroze {names}: {plural(total, 'parameter')}." if thawed else f"{names}: nothing to unfreeze."
+    details = [f"The running statistics of {plural(held, 'layer')} follow `train()` again."] if held else []
+    details += ["Their schedule has ended."] if ended else []
+    if kept := flags.to_thaw(selection.weights.values(), everything=True):
+        details.append(
+            f"{plural(sum(map(count, kept)), 'parameter')} that gpumagic did not freeze stay frozen. `--all` "
+            "unfreezes them."
+        )
+    warnings = []
+    trainable = [weight for weight in selection.weights.values() if weight.requires_grad]
+    if into and (absent := _missing(trainable, dict([into]))):
+        _add(absent, into[1], selection)
+        details.append(
+            f"Added {plural(len(absent), 'tensor')} to `{into[0]}`, in an existing group, so its scheduler covers them."
+        )
+    elif not into and context.optimizers and (absent := _missing(trainable, context.optimizers)):
+        warnings.append(
+            f"No optimizer has {plural(len(absent), 'of these tensors', 'of these tensors')}, so they will not learn. "
+            f"Add `--optimizer {_likeliest(context.optimizers, selection)}` to put them in."
+        )
+    flags.notify()
+    return Outcome(headline, tuple(details), tuple(warnings), total)
+
+
+def state_bytes(optimizer: Optimizer, weights: Mapping[int, Any]) -> int:
+    states = (state for weight, state in optimizer.state.items() if id(weight) in weights and isinstance(state, dict))
+    return sum(size_of(value) for state in states for value in state.values() if isinstance(value, torch.Tensor))
+
+
+def _named(selection: Selection) -> str:
+    return in_words(selection.paths)
+
+
+def _by_target(selection: Selection) -> list[list[Any]]:
+    """Each path is unfrozen by its own history."""
+    if len(selection.targets) == 1:
+        return [list(selection.weights.values())]
+    outermost = set(selection.paths)
+    covers = (Selection.of([each]).weights for each in selection.targets if each.path in outermost)
+    return [[weight for key, weight in cover.items() if key in selection.weights] for cover in covers]
+
+
+def _statistics(members: Sequence[nn.Module], are_live: bool) -> list[str]:
+    if not (layers := sum(map(running_stats.can_hold, members))):
+        return []
+    if are_live:
+        return [f"The running statistics of {plural(layers, 'layer')} keep updating."]
+    return [
+        f"The running statistics of {plural(layers, 'layer')} are held still, even through `train()`. `--live-stats` "
+        "lets them update."
+    ]
+
+
+def _tied(selection: Selection, models: Mapping[Target, Sequence[nn.Module]], changed: Mapping[int, Any]) -> list[str]:
+    chosen = {id(module) for module in selection.members} | {
+        id(each.parent.value) for each in selection.targets if each.parent and id(each.value) in changed
+    }
+    found = []
+    for model, members in models.items():
+        outside = (module for module in members if id(module) not in chosen)
+        sharing = {
+            id(module)
+            for module in outside
+            if not changed.keys().isdisjoint(map(id, modules.parameters(module).values()))
+        }
+        for path, module in paths_in(model.value, model.path) if sharing else ():
+            if id(module) in sharing:
+                found += [
+                    path + step for step, weight in modules.members(module, "_parameters") if id(weight) in changed
+                ]
+    return found
+
+
+def _missing(weights: Iterable[Any], optimizers: Mapping[str, Optimizer]) -> list[Any]:
+    owned = {id(weight) for optimizer in optimizers.values() for weight in modules.parameters_of(optimizer)}
+    return [weight for weight in weights if id(weight) not in owned]
+
+
+def _likeliest(optimizers: Mapping[str, Optimizer], selection: Selection) -> str:
+    ours = Selection.of(selection.models).weights
+    return max(
+        optimizers, key=lambda name: sum(id(weight) in ours for weight in modules.parameters_of(optimizers[name]))
+    )
+
+
+def _add(weights: Sequence[Any], optimizer: Optimizer, selection: Selection) -> None:
+    """A new group would break `LambdaLR` and `OneCycleLR`. Each joins the group with most tensors of its kind."""
+    names = {id(weight): name for model in selection.models for name, weight in model.value.named_parameters()}
+    groups = optimizer.param_groups
+    homes = {
+        flat: max(groups, key=lambda group: sum((p.dim() <= 1) == flat for p in group["params"]))
+        for flat in (True, False)
+    }
+    for weight in weights:
+        group = homes[weight.dim() <= 1]
+        group["params"].append(weight)
+        if "param_names" in group:
+            group["param_names"].append(names.get(id(weight), ""))

@@ -1,0 +1,104 @@
+"""Freeze and unfreeze, remembering what was there before."""
+
+import weakref
+from collections.abc import Callable, Iterable, Sequence
+from itertools import accumulate, pairwise
+from typing import Any, Literal
+
+from torch import nn
+
+from gpumagic.control.freeze import running_stats
+from gpumagic.control.module_tree import can_train
+from gpumagic.internals import modules
+
+_NOTE = "_gpumagic_freeze"
+Note = Literal["was trainable", "was frozen", "restored", "thawed"]
+"""Kept on the parameter itself. The last two make a second `%unfreeze` the same as the first."""
+
+listeners: weakref.WeakSet[Callable[[], None]] = weakref.WeakSet()
+"""Called after every change that gpumagic makes to a model."""
+
+
+def notify() -> None:
+    for listener in list(listeners):
+        listener()
+
+
+def note_of(weight: Any) -> Note | None:
+    note: Note | None = weight.__dict__.get(_NOTE)
+    return note
+
+
+def freeze(weights: Iterable[Any], members: Iterable[nn.Module], hold_statistics: bool) -> None:
+    for weight in weights:
+        # Assignment, because lazy parameters refuse `requires_grad_()`.
+        if weight.requires_grad:
+            weight.requires_grad, weight.__dict__[_NOTE] = False, "was trainable"
+        elif weight.__dict__.get(_NOTE) != "was trainable":
+            weight.__dict__[_NOTE] = "was frozen"
+        weight.grad = None  # Optimizers and clipping look at the gradient, not at the flag.
+    for module in filter(running_stats.can_hold, members):
+        running_stats.hold(module) if hold_statistics else running_stats.release(module)
+
+
+def to_thaw(weights: Iterable[Any], everything: bool) -> list[Any]:
+    """Those that gpumagic froze; or where it never froze any, or with `everything`, all that can be trained."""
+    weights = list(weights)
+    everything = everything or all(note_of(weight) in (None, "thawed") for weight in weights)
+    frozen = (weight for weight in weights if not weight.requires_grad and can_train(weight))
+    return [weight for weight in frozen if everything or note_of(weight) == "was trainable"]
+
+
+def unfreeze(weights: Iterable[Any], thawed: Iterable[Any], members: Iterable[nn.Module]) -> None:
+    for weight in thawed:
+        weight.requires_grad = True
+        if weight.__dict__.get(_NOTE) != "was trainable":
+            weight.__dict__[_NOTE] = "thawed"
+    for weight in weights:
+        if weight.__dict__.get(_NOTE) in ("was trainable", "was frozen"):
+            weight.__dict__[_NOTE] = "restored"
+    for module in filter(running_stats.is_held, members):
+        running_stats.release(module)
+
+
+def settle(members: Iterable[nn.Module]) -> None:
+    """Call after flags changed, with every module of the model: a weight may be tied to an embedding's."""
+    for module in filter(running_stats.renormalises, members):
+        running_stats.follow_weight(module)
+
+
+class Snapshot:
+    """Flags and holds as they are now. It keeps no parameter alive: each is found again through its module.
+
+    It is kept in columns, since an object for each parameter of a large model would set off the garbage collector.
+    """
+
+    def __init__(self, members: Sequence[nn.Module], loose: Sequence[Any] = ()) -> None:
+        self._modules, self._loose = list(map(weakref.ref, members)), list(map(weakref.ref, loose))
+        self._held = list(map(running_stats.is_held, members))
+        tables = list(map(modules.parameters, members))
+        self._starts = list(accumulate(map(len, tables), initial=len(loose)))
+        weights = [*loose, *(weight for table in tables for weight in table.values())]
+        self._flags = [None if weight is None else weight.requires_grad for weight in weights]
+        self._notes = [None if weight is None else weight.__dict__.get(_NOTE) for weight in weights]
+
+    def restore(self, only: set[int] | None = None) -> None:
+        """`only` has the ids of the parameters and modules to restore."""
+        members = []
+        numbered = [(number, reference()) for number, reference in enumerate(self._loose)]
+        for reference, was_held, span in zip(self._modules, self._held, pairwise(self._starts), strict=True):
+            if (module := reference()) is not None:
+                members.append(module)
+                numbered += zip(range(*span), modules.parameters(module).values(), strict=False)
+                if was_held != running_stats.is_held(module) and (only is None or id(module) in only):
+                    running_stats.hold(module) if was_held else running_stats.release(module)
+        for number, weight in numbered:
+            if weight is not None and self._flags[number] is not None and (only is None or id(weight) in only):
+                _put_back(weight, self._flags[number], self._notes[number])
+        settle(members)
+
+
+def _put_back(weight: Any, flag: bool | None, note: Note | None) -> None:
+    if (weight.requires_grad, note_of(weight)) != (flag, note):
+        weight.requires_grad, weight.grad = flag, weight.grad if flag else None
+        weight.__dict__.update({_NOTE: note}) if note else weight.__dict__.pop(_NOTE, None)

@@ -1,0 +1,261 @@
+"""Offload and recompute submodules. Everything is checked before anything changes."""
+
+import gc
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import psutil
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from gpumagic.control import paths
+from gpumagic.control.freeze import flags
+from gpumagic.control.freeze.actions import Outcome, state_bytes
+from gpumagic.control.module_tree import ControlError, descendants, is_a, paths_in, size_of, weights_of
+from gpumagic.control.offload_recompute import class_swap
+from gpumagic.control.offload_recompute.forwards import Offload
+from gpumagic.control.path_names import in_words
+from gpumagic.control.paths import Target
+from gpumagic.control.selection import Selection
+from gpumagic.internals import modules
+from gpumagic.record.units import listing, size
+
+_PARALLEL = ("DataParallel", "DistributedDataParallel", "FullyShardedDataParallel", "FSDPModule")
+
+
+def recompute(targets: Sequence[Target]) -> Outcome:
+    chosen = _callable_parts(targets, "recompute")
+    changed = [each for each in chosen if class_swap.change(each.value, recompute=True)]
+    flags.notify()
+    if not changed:
+        return Outcome(f"{_named(chosen)}: already recomputed.")
+    detail = "Each keeps only its inputs, and runs forward again during backward. The gradients are the same."
+    is_alone = len(chosen) == 1 and chosen[0].value is list(paths.through_wrappers(chosen[0].model))[-1].value
+    warning = f"Recomputing a whole model at once saves next to nothing. Name its blocks, as in `{chosen[0].path}.*`."
+    return Outcome(f"Recomputing {_named(chosen)}.", (detail,), (warning,) * is_alone)
+
+
+def offload_saved(targets: Sequence[Target], to: str | torch.device) -> Outcome:
+    device, chosen = _destination(to), _callable_parts(targets, "offload")
+    for each in chosen:
+        class_swap.change(each.value, saved_on=device)
+    flags.notify()
+    return Outcome(f"The activations that {_named(chosen)} saves for backward now wait on {device}.")
+
+
+def offload(
+    targets: Sequence[Target], to: str | torch.device, keep_output: bool, wrappers: Sequence[Target]
+) -> Outcome:
+    device, chosen = _destination(to), _callable_parts(targets, "offload")
+    optimizers = _optimizers_of(Selection.of(chosen).weights)
+    for each in chosen:
+        _check_movable(each, chosen, wrappers)
+    _check_optimizers(optimizers, device, Selection.of(chosen).weights)
+    needed = _bytes_to_move(chosen, optimizers, device)
+    _check_room(device, needed)
+    for each in chosen:
+        inner = [found.home for module in descendants([each.value]) if (found := class_swap.in_force(module).offload)]
+        home = next(
+            (
+                where
+                for where in (*inner, *(tensor.device for tensor in _state_of(each.value)))
+                if where not in (None, device)
+            ),
+            None,
+        )
+        for module in descendants([each.value]):
+            class_swap.change(module, offload=None)
+        _move(each.value, device, optimizers)
+        class_swap.change(each.value, offload=Offload(device, home, keep_output))
+    flags.notify()
+    details = [f"Moved {size(needed)} of weights, gradients and optimizer state."] if needed else []
+    details.append(
+        f"Outputs stay on {device}, so the loss must be computed there."
+        if keep_output
+        else "Outputs go back to the caller's device."
+    )
+    return Outcome(
+        f"{_named(chosen)} now {'runs' if len(chosen) == 1 else 'run'} on {device}, forward and backward.",
+        tuple(details),
+    )
+
+
+def undo(targets: Sequence[Target], kind: str) -> Outcome:
+    """Undo `kind`, which is "offload" or "recompute", at and under the targets."""
+    found = dict(in_force_under(targets, kind))
+    moving = [
+        (module, offload.home)
+        for module in found.values()
+        if kind == "offload" and (offload := class_swap.in_force(module).offload) and offload.home
+    ]
+    optimizers = _optimizers_of(weights_of(descendants(module for module, _ in moving))) if moving else []
+    for home in {home for _, home in moving}:
+        _check_room(
+            home, _bytes_to_move([Target("", module) for module, its in moving if its == home], optimizers, home)
+        )
+    for module in found.values():
+        class_swap.change(
+            module, **({"offload": None, "saved_on": None} if kind == "offload" else {"recompute": False})
+        )
+    for module, home in moving:
+        _move(module, home, optimizers)
+    flags.notify()
+    return Outcome(f"Undid `%{kind}` on {in_words(found)}." if found else f"There is no `%{kind}` to undo there.")
+
+
+def in_force_under(targets: Sequence[Target], kind: str) -> Iterator[tuple[str, nn.Module]]:
+    for target in (each for each in targets if modules.is_module(each.value)):
+        for path, module in paths_in(target.value, target.path):
+            found = class_swap.in_force(module)
+            if found.recompute if kind == "recompute" else found.offload or found.saved_on:
+                yield path, module
+
+
+def _named(targets: Sequence[Target]) -> str:
+    return in_words(each.path for each in targets)
+
+
+def _callable_parts(targets: Sequence[Target], verb: str) -> list[Target]:
+    """A list of layers stands for the layers, and a wrapper for what it wraps. Of nested parts, the outer is kept."""
+    pending, found = list(targets), []
+    for target in pending:
+        if not modules.is_module(target.value):
+            continue
+        target = next(
+            (
+                each
+                for each in paths.through_wrappers(target)
+                if not is_a(each.value, *_PARALLEL[:2], "OptimizedModule")
+            ),
+            target,
+        )
+        if modules.forward_of(type(target.value)) is nn.Module.forward and "forward" not in target.value.__dict__:
+            pending += (member for _, member in paths.members(target))
+        elif "forward" in target.value.__dict__ or is_a(target.value, "ScriptModule"):
+            raise ControlError(
+                f"Cannot {verb} `{target.path}`: it is scripted, or another library has replaced its `forward`. Name "
+                "its parent, or undo that."
+            )
+        elif is_a(target.value, "NonDynamicallyQuantizableLinear"):
+            raise ControlError(
+                f"Cannot {verb} `{target.path}`: its attention uses its weights without calling it. Name the attention."
+            )
+        else:
+            found.append(target)
+    if not found:
+        raise ControlError(
+            f"Cannot {verb} {_named(targets)}: only a module with a `forward` can be. Name the module instead."
+        )
+    outermost = set(Selection.of(found).paths)
+    return list({id(each.value): each for each in found if each.path in outermost}.values())
+
+
+def _destination(to: str | torch.device) -> torch.device:
+    try:
+        device = torch.device(to)
+    except (RuntimeError, TypeError):
+        raise ControlError(f"`{to}` is not a device. Use `cpu`, or a card such as `cuda:1`.") from None
+    if device.type == "cpu":
+        return torch.device("cpu")
+    cards = torch.cuda.device_count() if device.type == "cuda" else 0
+    if (device.index or 0) >= cards:
+        choices = listing(["cpu", *(f"cuda:{card}" for card in range(torch.cuda.device_count()))], 17)
+        raise ControlError(f"There is no {device} to offload to. This machine has {choices}.")
+    return torch.device("cuda", torch.cuda.current_device() if device.index is None else device.index)
+
+
+def _state_of(module: nn.Module) -> list[Any]:
+    return [*module.parameters(), *module.buffers()]
+
+
+def _check_movable(target: Target, chosen: Sequence[Target], wrappers: Sequence[Target]) -> None:
+    for above in target.modules_above()[:-1]:
+        if class_swap.in_force(above.value).offload:
+            raise ControlError(
+                f"`{target.path}` is part of `{above.path}`, which is offloaded already. Undo that first."
+            )
+    if not _state_of(target.value):
+        return
+    around = [*target.modules_above(), *(layer for each in wrappers for layer in paths.through_wrappers(each))]
+    if parallel := next((each for each in around if is_a(each.value, *_PARALLEL)), None):
+        raise ControlError(
+            f"Cannot move the weights of `{target.path}` out from under `{parallel.path}` "
+            f"({type(parallel.value).__name__}), which needs them where they are. Use `%offload {target.path} "
+            "--saved`, or `%recompute`."
+        )
+    moving = Selection.of(chosen)
+    inside = set(map(id, moving.members))
+    for path, module in paths_in(target.model.value, target.model.path):
+        for step, weight in modules.members(module, "_parameters") if id(module) not in inside else ():
+            if id(weight) in moving.weights:
+                raise ControlError(
+                    f"Cannot split tied weights: `{path}{step}` is also in {_named(chosen)}. Offload `{path}` along "
+                    "with it, or use `--saved`."
+                )
+
+
+def _optimizers_of(weights: dict[int, Any]) -> list[Optimizer]:
+    """All of them, named or not: one that kept its state behind would fail at its next step."""
+    everything = (each for each in gc.get_objects() if issubclass(type(each), Optimizer))
+    return [each for each in everything if any(id(weight) in weights for weight in modules.parameters_of(each))]
+
+
+def _check_optimizers(optimizers: Sequence[Optimizer], device: torch.device, moving: dict[int, Any]) -> None:
+    for optimizer in optimizers:
+        name, weights = type(optimizer).__name__, modules.parameters_of(optimizer)
+        if isinstance(optimizer, torch.optim.LBFGS) and any(weight.device != device for weight in weights):
+            raise ControlError(
+                "LBFGS keeps all its parameters in one tensor, on one device. Use `--saved`, or `%recompute`."
+            )
+        groups = [group for group in optimizer.param_groups if any(id(weight) in moving for weight in group["params"])]
+        if device.type == "cpu" and any(group.get("capturable") for group in groups):
+            raise ControlError(
+                f"A {name} with `capturable=True` cannot update weights on the CPU. Create it without, or use "
+                "`--saved`."
+            )
+
+
+def _bytes_to_move(targets: Sequence[Target], optimizers: Sequence[Optimizer], device: torch.device) -> int:
+    moving = {id(tensor): tensor for each in targets for tensor in _state_of(each.value) if tensor.device != device}
+    own = sum(size_of(tensor) + (size_of(tensor.grad) if tensor.is_leaf else 0) for tensor in moving.values())
+    return own + sum(state_bytes(optimizer, moving) for optimizer in optimizers)
+
+
+def _check_room(device: torch.device, needed: int) -> None:
+    if not needed:
+        return
+    if device.type == "cuda":
+        room = (
+            torch.cuda.mem_get_info(device)[0]
+            + torch.cuda.memory_reserved(device)
+            - torch.cuda.memory_allocated(device)
+        )
+    else:
+        room = psutil.virtual_memory().available
+    if needed > room:
+        raise ControlError(
+            f"That needs {size(needed)} on {device}, which has {size(room)} free. Nothing was moved. Choose another "
+            "device, or make room."
+        )
+
+
+def _move(module: nn.Module, device: torch.device, optimizers: Sequence[Optimizer]) -> None:
+    origins = {id(weight): weight.device for weight in module.parameters()}
+    nn.Module.to(module, device)  # It keeps each parameter's identity, and moves its gradient.
+    for member in descendants([module]):
+        for name, value in member.__dict__.items():
+            if isinstance(value, torch.Tensor) and value.dim() and value.device in origins.values():
+                member.__dict__[name] = value.to(device)
+    for optimizer in optimizers:
+        for group in optimizer.param_groups:
+            # Most optimizers count steps on the CPU, wherever the weights are.
+            counts_beside_weights = (
+                group.get("fused") or group.get("capturable") or isinstance(optimizer, torch.optim.ASGD)
+            )
+            for weight in (each for each in group["params"] if id(each) in origins and each in optimizer.state):
+                state = optimizer.state[weight]
+                for key, value in state.items():
+                    is_counter = isinstance(value, torch.Tensor) and key in ("step", "mu_product")
+                    if isinstance(value, torch.Tensor) and (counts_beside_weights or not is_counter):
+                        state[key] = value.to(device)

@@ -1,0 +1,58 @@
+"""`%offload` and `%recompute`."""
+
+from typing import Any
+
+from gpumagic.magics.freezing import surroundings
+from gpumagic.magics.options import Parser, as_usage_error, deliver
+
+OFFLOAD = Parser(
+    "%offload",
+    "Run a submodule's forward and backward on the CPU or another card. It still trains, with the same optimizer.",
+    """
+%offload                                      list what is in force
+%offload model.head                           run it on the CPU
+%offload model.head --to cuda:1               or on another card
+%offload model.head criterion --keep-output   leave a huge softmax, and its loss, there
+%offload model.encoder --saved                move only the activations kept for backward
+%offload -q -v change model --undo            put everything back
+""",
+    "what changed",
+)
+RECOMPUTE = Parser(
+    "%recompute",
+    "Keep only each matched submodule's inputs, and run it again during backward. The gradients are the same.",
+    """
+%recompute                                    list what is in force
+%recompute model.blocks.*                     each block
+%recompute -q -v change model --undo          put everything back
+""",
+    "what changed",
+)
+for _parser in (OFFLOAD, RECOMPUTE):
+    _parser.add_argument("paths", metavar="PATH", nargs="*", help="A submodule, written as for %%freeze.")
+    _parser.add_argument(
+        "--undo", action="store_true", help="Revert at and under these paths, or with none, everywhere."
+    )
+OFFLOAD.add_argument("--to", metavar="DEVICE", default="cpu", help="Where to (default cpu).")
+OFFLOAD.add_argument("--keep-output", action="store_true", help="Leave outputs there, instead of sending them back.")
+OFFLOAD.add_argument("--saved", action="store_true", help="Compute where it is now, and move only saved activations.")
+
+
+def offload(shell: Any, line: str) -> None:
+    options = OFFLOAD.read(line)
+    from gpumagic.api.offload_recompute import offload_in
+
+    with as_usage_error(ValueError):
+        change = offload_in(
+            surroundings(shell), options.paths, options.to, options.keep_output, options.saved, options.undo
+        )
+    deliver(shell, options, change)
+
+
+def recompute(shell: Any, line: str) -> None:
+    options = RECOMPUTE.read(line)
+    from gpumagic.api.offload_recompute import recompute_in
+
+    with as_usage_error(ValueError):
+        change = recompute_in(surroundings(shell), options.paths, options.undo)
+    deliver(shell, options, change)

@@ -1,0 +1,157 @@
+"""What autograd graphs keep alive."""
+
+import weakref
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from gpumagic.internals import autograd, saved, tensors
+from gpumagic.retention import forked
+from gpumagic.retention.roots import Root
+from gpumagic.retention.walk import Walk
+
+MOST_NODES = 400_000
+MOST_WRAPPED_NODES = 3_000
+"""Python wrappers of nodes outlive the walk, and freeing a chain of 10,000 can overflow a thread's stack."""
+_OBJECTS_PER_NODE = 2_000
+_CASTS = ("ToCopyBackward0", "TBackward0")
+
+Place = tuple[str, int, int]
+
+
+@dataclass(frozen=True)
+class Walked:
+    places: frozenset[Place]
+    nodes: int
+    uses: tuple[int, ...]
+    saves_tensors: bool
+    ran_backward: bool
+    complete: bool
+    is_opaque: bool
+
+
+class _Lease:
+    """Every node that one walk wrapped holds this, so the allowance comes back when the last of them is freed."""
+
+    wrapped = 0
+
+
+_leases: weakref.WeakSet[_Lease] = weakref.WeakSet()
+
+
+def walk_graphs(groups: Sequence[Sequence[Any]]) -> list[Walked]:
+    """Walk each group's graphs: here if they are small, and otherwise in a forked copy of this process."""
+    if not groups:
+        return []
+    lease = _Lease()
+    allowance = MOST_WRAPPED_NODES - sum(other.wrapped for other in _leases)
+    _leases.add(lease)
+    found = _Walker(allowance, lease).all(groups)
+    if all(walked.complete for walked in found):
+        return found
+    return forked.in_fork(lambda: _Walker(MOST_NODES, None).all(groups)) or found
+
+
+@dataclass(slots=True)
+class _Facts:
+    node: Any
+    children: list[Any]
+    places: list[Place]
+    leaf: Any
+    saves: bool
+    released: bool
+
+
+class _Walker:
+    def __init__(self, allowance: int, lease: _Lease | None) -> None:
+        self._allowance, self._lease = allowance, lease
+        self._facts: dict[int, _Facts] = {}
+        self._visits_left = 5 * MOST_NODES
+        self._opened: dict[int, tuple[object, list[Any]]] = {}
+
+    def all(self, groups: Sequence[Sequence[Any]]) -> list[Walked]:
+        with tensors.undisturbed():
+            return [self._group(group) for group in groups]
+
+    def _group(self, group: Sequence[Any]) -> Walked:
+        visited: dict[int, _Facts] = {}
+        complete = all(self._visit(autograd.node_of(tensor), visited) for tensor in group)
+        saving, released = (sum(getattr(facts, flag) for facts in visited.values()) for flag in ("saves", "released"))
+        places = frozenset(place for facts in visited.values() for place in facts.places)
+        is_opaque = any(autograd.is_opaque(facts.node) for facts in visited.values())
+        uses = _typical_uses(visited)
+        return Walked(places, len(visited), uses, saving > 0, released * 4 > saving, complete, is_opaque)
+
+    def _visit(self, start: Any, visited: dict[int, _Facts]) -> bool:
+        pending = [] if start is None else [start]
+        while pending:
+            if id(node := pending.pop()) not in visited:
+                self._visits_left -= 1
+                facts = self._facts.get(id(node)) or self._read(node)
+                if facts is None or self._visits_left < 0:
+                    return False
+                visited[id(node)] = facts
+                pending += facts.children
+        return True
+
+    def _read(self, node: Any) -> _Facts | None:
+        leaf = autograd.leaf_of(node)
+        if leaf is None and not self._may_wrap(node):
+            return None
+        children = autograd.next_nodes(node)
+        kept = list(saved.values_of(node))
+        held = (
+            [leaf, tensors.gradient(leaf)]
+            if leaf is not None
+            else [value for value in kept if tensors.is_tensor(value)]
+        )
+        # A custom function's `ctx`, and what checkpointing and saved-tensor hooks keep, are ordinary Python objects.
+        objects = [value for value in kept if not tensors.is_tensor(value)]
+        held += self._tensors_in([*objects, vars(node)] if autograd.is_custom(node) else objects)
+        places = [place for tensor in held if tensor is not None for place in tensors.places(tensor)]
+        facts = _Facts(node, children, places, leaf, bool(kept), saved.can_save(node) and not kept)
+        self._facts[id(node)] = facts
+        return facts
+
+    def _may_wrap(self, node: Any) -> bool:
+        if self._lease is not None and "gpumagic" in node.metadata:
+            return True
+        self._allowance -= 1
+        if self._allowance >= 0 and self._lease is not None:
+            node.metadata["gpumagic"] = self._lease
+            self._lease.wrapped += 1
+        return self._allowance >= 0
+
+    def _tensors_in(self, objects: list[object]) -> Iterator[Any]:
+        for value in objects:
+            if id(value) not in self._opened:
+                walk = Walk(_OBJECTS_PER_NODE, into_models=False).run([Root("", value)], with_hooks=False)
+                leaves = (leaf.value for nodes in walk.leaves.values() for leaf in nodes)
+                self._opened[id(value)] = (value, list(filter(tensors.is_tensor, leaves)))
+            yield from self._opened[id(value)][1]
+
+
+def _typical_uses(visited: dict[int, _Facts]) -> tuple[int, ...]:
+    users: defaultdict[int, list[Any]] = defaultdict(list)
+    for facts in visited.values():
+        for child in {id(child) for child in facts.children}:
+            users[child].append(facts.node)
+
+    def uses_of(node: Any) -> list[Any]:
+        """Autocast casts a weight once, and then uses the copy again and again."""
+        found = users[id(node)]
+        while len(found) == 1 and type(found[0]).__name__ in _CASTS and users[id(found[0])]:
+            found = users[id(found[0])]
+        return found
+
+    leaves = [facts for facts in visited.values() if facts.leaf is not None]
+    weights = [facts for facts in leaves if tensors.is_parameter(facts.leaf)]
+    counted = sorted((uses_of(facts.node) for facts in weights or leaves), key=len)
+    typical = counted[(len(counted) - 1) // 2 if weights else -1] if counted else []
+    if not weights and leaves:  # With every weight frozen, each run may bring an input that requires grad.
+        shape, runs = Counter(tensors.element_bytes(facts.leaf) for facts in leaves).most_common(1)[0]
+        if runs > len(typical):
+            inputs = [facts for facts in leaves if tensors.element_bytes(facts.leaf) == shape]
+            typical = [user for facts in inputs for user in users[id(facts.node)][:1]]
+    return tuple(sorted(map(autograd.node_number, typical)))
