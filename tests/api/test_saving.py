@@ -11,9 +11,10 @@ from torch.cuda import _memory_viz
 
 from gpumagic import Report
 from gpumagic.record.files import LARGEST_FILE
+from tests.machine import ROOT
 from tests.notebook import MLP
 
-SAVED = sorted((Path(__file__).parent / "saved").glob("*.json"))
+SAVED = sorted((ROOT / "tests/saved").glob("*.json"))
 LOOP = "losses = []\nfor _ in range(6):\n    train_step()\n    losses.append(model(get_batch()[0]).sum())"
 
 

@@ -1,8 +1,8 @@
 import pytest
 import torch
 
-from gpumagic.capture.pressure import Pressure
-from gpumagic.capture.resident import host_room
+from gpumagic.capture.host_warning import Pressure
+from gpumagic.capture.resident_memory import host_room
 from tests.casebook import cases, follow, measure
 from tests.notebook import FOUR_PARTS, MLP, MiB, findings, problems
 

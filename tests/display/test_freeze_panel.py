@@ -3,7 +3,7 @@ import gc
 import pytest
 
 from gpumagic.display.widgets import Panel
-from tests.test_freeze import SETUP, frozen
+from tests.control.test_freeze import SETUP, frozen
 
 
 class Driver:

@@ -8,7 +8,7 @@ import psutil
 import pytest
 import torch
 
-from gpumagic.dryrun.cards import parse_cards
+from gpumagic.dryrun.gpu_models import parse_cards
 from tests.casebook import cases
 from tests.notebook import FOUR_PARTS, MiB, findings
 

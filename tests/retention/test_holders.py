@@ -8,9 +8,9 @@ import pytest
 import torch
 
 import gpumagic
-from gpumagic.retention import graphs
-from gpumagic.retention.census import take_census
+from gpumagic.retention import autograd_graphs
 from gpumagic.retention.roots import Root
+from gpumagic.retention.take_census import take_census
 from tests.notebook import MLP, MiB, findings
 
 MAKE = (
@@ -157,7 +157,7 @@ def test_a_long_chain_can_be_deleted_after_many_looks(nb, monkeypatch, can_fork)
     thread = threading.Thread(target=doomed.clear)
     thread.start()
     thread.join()
-    assert sum(lease.wrapped for lease in graphs._leases) == 0
+    assert sum(lease.wrapped for lease in autograd_graphs._leases) == 0
 
 
 def test_free_releases_the_traceback_outputs_garbage_and_cache(nb, device):
