@@ -14,6 +14,7 @@ from tests import forking, machine
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
+os.environ["GPUMAGIC_STRICT"] = "1"
 
 
 def pytest_configure(config):

@@ -47,7 +47,16 @@ class Notebook:
         self.shell.display_formatter.active_types = self.shell.display_formatter.format_types
         self.shown = self.shell.display_pub.shown = []
         self.ns = self.shell.user_ns
+        self.shell.events.trigger = self._trigger
         self.run(f"%load_ext gpumagic\nDEVICE = 'cpu'\n{IMPORTS}")
+
+    def _trigger(self, event, *args):
+        """IPython would print a callback's error and go on, and so hide a fault from the test."""
+        for callback in self.shell.events.callbacks[event][:]:
+            try:
+                callback(*args)
+            except KeyboardInterrupt:
+                continue
 
     def attempt(self, code):
         return self.shell.run_cell(textwrap.dedent(code).strip("\n"), store_history=True)

@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from gpumagic.api.failures import keeps_nothing_on_failure
 from gpumagic.api.simulating import (
     DEFAULT_SECONDS,
     cards_in_words,
@@ -26,6 +27,7 @@ _SECONDS_OF_LOOPS = 2
 _PRECISION, _REMEDY_PRECISION = 1.03, 1.08
 
 
+@keeps_nothing_on_failure
 def largest_batch(
     function: Callable[[int], object],
     *,

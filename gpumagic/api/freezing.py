@@ -1,11 +1,12 @@
 """Freeze and unfreeze parts of a model."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from torch.optim import Optimizer
 
+from gpumagic.api.failures import keeps_nothing_on_failure
 from gpumagic.api.model_parts import Change, Part, as_change, find, split, surroundings_of, warned
 from gpumagic.api.workspace import Workspace
 from gpumagic.control.find_models import Surroundings
@@ -15,6 +16,7 @@ from gpumagic.control.module_tree import ControlError, descendants
 from gpumagic.control.selection import Selection
 
 
+@keeps_nothing_on_failure
 def freeze(
     *parts: Part,
     exclude: Part | Sequence[Part] = (),
@@ -30,6 +32,7 @@ def freeze(
     return warned(freeze_in(around, select(around, parts, exclude), live_stats, rhythm_of(steps, alternate)))
 
 
+@keeps_nothing_on_failure
 def unfreeze(
     *parts: Part, exclude: Part | Sequence[Part] = (), all: bool = False, optimizer: Optimizer | None = None
 ) -> Change:
@@ -44,13 +47,14 @@ def unfreeze(
 @contextmanager
 def frozen(*parts: Part, exclude: Part | Sequence[Part] = (), live_stats: bool = False) -> Iterator[Change]:
     """Frozen for a `with` block, and then exactly as before, even after an error."""
+    with ExitStack() as undo:
+        yield warned(_freeze_here(parts, exclude, live_stats, undo), depth=4)
+
+
+@keeps_nothing_on_failure
+def _freeze_here(parts: Sequence[Part], exclude: Part | Sequence[Part], live_stats: bool, undo: ExitStack) -> Change:
     around = surroundings_of(Workspace.of_caller())
-    change, restore = freeze_for_now(around, select(around, parts, exclude), live_stats, None)
-    del around
-    try:
-        yield warned(change, depth=4)
-    finally:
-        restore()
+    return freeze_for_now(around, select(around, parts, exclude), live_stats, None, undo)
 
 
 def select(around: Surroundings, parts: Sequence[Part], exclude: Part | Sequence[Part]) -> Selection:
@@ -86,9 +90,9 @@ def unfreeze_in(around: Surroundings, selection: Selection, everything: bool, op
 
 
 def freeze_for_now(
-    around: Surroundings, selection: Selection, live_stats: bool, rhythm: Rhythm | None
-) -> tuple[Change, Callable[[], None]]:
-    """With the function that ends it. Only what was selected is put back, so other changes in between stay."""
+    around: Surroundings, selection: Selection, live_stats: bool, rhythm: Rhythm | None, undo: ExitStack
+) -> Change:
+    """Closing `undo` ends it. Only what was selected is put back, so other changes in between stay."""
     loose = [each.value for each in selection.targets if not each.modules_above()]
     before = flags.Snapshot(descendants(model.value for model in selection.models), loose)
     ids = {*selection.weights, *map(id, selection.members)}
@@ -102,7 +106,8 @@ def freeze_for_now(
             schedules.start(schedule)
         flags.notify()
 
-    return freeze_in(around, selection, live_stats, rhythm), restore
+    undo.callback(restore)
+    return freeze_in(around, selection, live_stats, rhythm)
 
 
 def _context(around: Surroundings, selection: Selection) -> actions.Context:

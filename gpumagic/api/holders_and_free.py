@@ -9,12 +9,13 @@ from typing import overload
 
 import torch
 
+from gpumagic.api.failures import keeps_nothing_on_failure
 from gpumagic.api.workspace import Workspace
 from gpumagic.diagnose.holder_list import list_holders
 from gpumagic.display import html, text
 from gpumagic.display.message import Message
 from gpumagic.display.shown import Shown
-from gpumagic.internals import collector, cuda, tensors
+from gpumagic.internals import collector, cuda, other_threads, tensors
 from gpumagic.record.census import Census
 from gpumagic.record.report import HOST, Holder
 from gpumagic.record.units import listing, size
@@ -67,11 +68,13 @@ class Freed(Message):
     """The bytes that went back to the driver, by card."""
 
 
+@keeps_nothing_on_failure
 def holders() -> Holders:
     """Who holds tensor memory now, by the path that you would type."""
     return holders_in(Workspace.of_caller())
 
 
+@keeps_nothing_on_failure
 def free(*names: str) -> Freed:
     """Release what IPython holds and the named global variables, collect garbage, and empty CUDA's cache."""
     return free_in(Workspace.of_caller(), names)
@@ -117,11 +120,12 @@ def _check_names(workspace: Workspace, names: Sequence[str]) -> None:
 
 
 def _holds_tensors(value: object) -> bool:
-    return bool(Walk().run([Root("", value, "output")], with_hooks=False).leaves)
+    with other_threads.held_back(), tensors.undisturbed():
+        return bool(Walk().run([Root("", value, "output")], with_hooks=False).leaves)
 
 
 def _storages_of(value: object) -> dict[tuple[str, int], int]:
-    with tensors.undisturbed():
+    with other_threads.held_back(), tensors.undisturbed():
         leaves = (
             leaf.value for group in Walk().run([Root("", value)], with_hooks=False).leaves.values() for leaf in group
         )

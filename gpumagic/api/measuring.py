@@ -3,12 +3,12 @@
 import dataclasses
 import gc
 import sys
-import traceback
 from collections.abc import Sequence
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager
 from types import FrameType, TracebackType
 from typing import Literal
 
+from gpumagic.api.failures import keeps_nothing_on_failure
 from gpumagic.api.report import Report
 from gpumagic.api.workspace import Workspace
 from gpumagic.capture import oom_errors
@@ -24,13 +24,14 @@ from gpumagic.capture.resident_memory import ResidentWatch, host_room
 from gpumagic.diagnose.assemble import diagnose
 from gpumagic.internals import accelerator, call_stack, collector, cuda
 from gpumagic.record.census import Census, Storage
-from gpumagic.record.gaps import Gaps
+from gpumagic.record.gaps import Gaps, faults_ignored
 from gpumagic.record.report import FORMAT, HOST, Record
 from gpumagic.record.trace import Trace
 from gpumagic.retention import heap, roots
 from gpumagic.retention.take_census import take_census
 
 _NO_CENSUS = Census()
+_INTERRUPTED = "The measurement was interrupted while it started or stopped, or this is a forked copy of its process."
 _RELEASED = (
     "The failed call's variables were released, so that a retry has the memory. `--keep-frames` keeps them for "
     "`%debug`."
@@ -77,24 +78,37 @@ class Measurement:
             self._recording = Recording(code, self._budget, meters, gaps, self._watch_host)
             self._recording.start(frame)
 
-    def stop(self, workspace: Workspace, error: BaseException | None) -> None:
-        gaps, recording, record, trace = self._gaps, self._recording, None, None
+    def abandon(self) -> None:
+        """After an interrupt, which may have come at any moment of starting or stopping."""
+        if self._recording is not None:
+            self._recording.abandon()
         self._recording = None
-        if recording is not None:
+        self.report._finished = self.report._finished or _empty_record(self._gaps, _INTERRUPTED)
+
+    @keeps_nothing_on_failure
+    def stop(self, workspace: Workspace, error: BaseException | None) -> None:
+        try:
+            self._stop(workspace, error)
+        finally:
+            self.abandon()
+
+    def _stop(self, workspace: Workspace, error: BaseException | None) -> None:
+        gaps, recording, record, trace = self._gaps, self._recording, None, None
+        if recording is not None and recording.is_running:
             # The collector would hide leaks through cycles.
             with gaps.guard("everything"), collector.collector_paused():
                 recording.stop(error)
                 census = self._look(recording, workspace, error)
                 trace = self._with_host(recording.trace(census.modules, census.storages), census)
                 record = diagnose(trace, census, gaps)
-        record = record or Record(FORMAT, False, None, {}, (), (), gaps=tuple(gaps))
+        record = record or _empty_record(gaps, *([] if list(gaps) else [_INTERRUPTED]))
         if error is not None and oom_errors.refusal_in(error) and not self._keep_frames:
             release_frames(error)
             record = dataclasses.replace(record, notices=(*record.notices, _RELEASED))
         self.report._finished, self.report._trace = record, trace
 
     def _watch_host(self) -> None:
-        with suppress(Exception):
+        with faults_ignored():
             resident, recording = self._resident, self._recording
             if resident and recording and (warning := self._pressure.observe(resident.sample(), recording.steps.count)):
                 print(warning, file=sys.stderr, flush=True)
@@ -129,6 +143,10 @@ class Measurement:
         return dataclasses.replace(trace, devices=trace.devices | {HOST: host})
 
 
+def _empty_record(gaps: Gaps, *notes: str) -> Record:
+    return Record(FORMAT, False, None, {}, (), (), gaps=(*gaps, *notes), faults=tuple(gaps.faults))
+
+
 def _total(storages: Sequence[Storage]) -> int:
     return sum(storage.size for storage in storages)
 
@@ -136,9 +154,7 @@ def _total(storages: Sequence[Storage]) -> int:
 def release_frames(error: BaseException) -> None:
     """The traceback still prints, but its frames no longer hold tensors."""
     for each in call_stack.causes(error):
-        traceback.clear_frames(each.__traceback__)
-        for frame, _ in call_stack.frames_of(each):
-            call_stack.read_locals(frame)  # Before Python 3.13, a snapshot of them stays until it is read again.
+        call_stack.clear_frames(each)
     gc.collect()
 
 
@@ -147,14 +163,23 @@ class _Block(AbstractContextManager[Report]):
         self._measurement = measurement
         self._is_used = False
 
+    @keeps_nothing_on_failure
     def __enter__(self) -> Report:
         if self._is_used:
             raise RuntimeError("This measurement has been used. Call `gpumagic.measure()` again for each block.")
         self._is_used = True
         workspace = Workspace.of_caller()
-        if workspace.frame:
-            self._measurement.start(MeasuredCode.around(workspace.frame, workspace.read), workspace.frame)
-        return self._measurement.report
+        try:
+            if workspace.frame:
+                self._measurement.start(MeasuredCode.around(workspace.frame, workspace.read), workspace.frame)
+            return self._measurement.report
+        except BaseException:
+            self._measurement.abandon()
+            raise
 
+    @keeps_nothing_on_failure
     def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None) -> None:
-        self._measurement.stop(Workspace.of_caller(), error)
+        try:
+            self._measurement.stop(Workspace.of_caller(), error)
+        finally:
+            self._measurement.abandon()

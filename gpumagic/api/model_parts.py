@@ -70,7 +70,7 @@ def as_change(outcome: Outcome) -> Change:
     return Change(outcome.headline, outcome.details, outcome.warnings, outcome.parameters, outcome.gradient_bytes)
 
 
-def warned(change: Change, depth: int = 3) -> Change:
+def warned(change: Change, depth: int = 4) -> Change:
     """A script does not display results, and must not miss a warning."""
     for warning in change.warnings:
         warnings.warn(warning, stacklevel=depth)

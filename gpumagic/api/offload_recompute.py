@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
+from gpumagic.api.failures import keeps_nothing_on_failure
 from gpumagic.api.model_parts import Change, Part, as_change, find, split, surroundings_of, warned
 from gpumagic.api.workspace import Workspace
 from gpumagic.control.find_models import Surroundings
@@ -12,6 +13,7 @@ from gpumagic.control.offload_recompute import class_swap, commands
 from gpumagic.control.paths import Target
 
 
+@keeps_nothing_on_failure
 def offload(
     *parts: Part, to: str | torch.device = "cpu", keep_output: bool = False, saved: bool = False, undo: bool = False
 ) -> Change:
@@ -22,6 +24,7 @@ def offload(
     return warned(offload_in(surroundings_of(Workspace.of_caller()), parts, to, keep_output, saved, undo))
 
 
+@keeps_nothing_on_failure
 def recompute(*parts: Part, undo: bool = False) -> Change:
     """Keep only each module's inputs, and run it again during backward."""
     return warned(recompute_in(surroundings_of(Workspace.of_caller()), parts, undo))

@@ -12,6 +12,7 @@ from typing import Any, Literal
 import torch
 from tqdm.auto import tqdm
 
+from gpumagic.api.failures import keeps_nothing_on_failure
 from gpumagic.api.report import Report
 from gpumagic.api.workspace import Workspace
 from gpumagic.capture import nvml
@@ -36,6 +37,7 @@ _NO_CARD_USED = (
 )
 
 
+@keeps_nothing_on_failure
 def simulate(
     function: Callable[[], object],
     *,
@@ -200,6 +202,7 @@ def record_of(setting: Setting, result: Result) -> Record:
         )
     gaps = Gaps()
     gaps.add(*result.gaps)
+    gaps.faults += result.faults
     record = diagnose(result.trace, result.census, gaps)
     notices += () if record.devices else (_NO_CARD_USED,)
     holders = tuple(holder for holder in record.holders if holder.bytes)

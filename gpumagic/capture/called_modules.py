@@ -1,8 +1,10 @@
 """The modules that a cell calls, and which storages are their weights, gradients and optimizer state."""
 
+import threading
 import time
 import weakref
 from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -10,10 +12,13 @@ import torch
 from torch import nn
 
 from gpumagic.capture.ledger import UNKNOWN
-from gpumagic.internals import call_stack, distributed, modules, tensors, user_code
+from gpumagic.internals import call_stack, distributed, modules, other_threads, tensors, user_code
 from gpumagic.record.census import ModuleNames
+from gpumagic.record.gaps import UnavailableError
 from gpumagic.record.report import Category
 from gpumagic.record.trace import NO_MODULE, Label, ModuleName
+
+_SECONDS_FOR_OTHER_THREADS = 0.5
 
 
 class Tag(NamedTuple):
@@ -41,6 +46,8 @@ class Models:
         """The parameters that had one when the latest backward pass ended."""
         self.owners: dict[int, int] = {}
         """Each parameter's module."""
+        self._patience = _SECONDS_FOR_OTHER_THREADS
+        self._registering = threading.RLock()
         self._seen: list[_Seen] = []
         self._indices: dict[int, int] = {}
         self._roots: dict[int, tuple[weakref.ref[nn.Module], int]] = {}
@@ -48,7 +55,10 @@ class Models:
     def index(self, module: nn.Module, frame: FrameType | None = None) -> int:
         """`frame` is the caller's, whose variables may name a module that will be gone by the end of the cell."""
         found = self._known(module)
-        return self._register(module, frame) if found is None else found
+        if found is not None:
+            return found
+        with self._registering:
+            return self._register(module, frame)
 
     def weight(self, module: nn.Module, index: int) -> int:
         """The bytes of an outermost module's parameters. The first call labels them."""
@@ -71,8 +81,8 @@ class Models:
 
     def label_gradients(self) -> None:
         self.had_gradients = set()
-        with tensors.undisturbed():
-            for root in self._live_roots():
+        with self._alone() as is_alone, tensors.undisturbed():
+            for root in self._live_roots() if is_alone else ():
                 for module, index in self._members(root):
                     if distributed.is_wrapper(module):
                         device, sizes, _ = distributed.buckets(module)
@@ -86,11 +96,11 @@ class Models:
                             self._tag(gradient, "gradients", index)
 
     def label_optimizer(self, optimizer: torch.optim.Optimizer) -> None:
-        with tensors.undisturbed():
+        with self._alone() as is_alone, tensors.undisturbed():
             for weight in modules.parameters_of(optimizer):
                 index = self.owners.get(id(weight), NO_MODULE)
                 self._tag(weight, "parameters", index)
-                self._tag(tensors.gradient(weight), "gradients", index)
+                self._tag(tensors.gradient(weight) if is_alone else None, "gradients", index)
             for weight, state in list(dict.items(vars(optimizer).get("state", {}))):
                 for value in _leaves(state):
                     self._tag(value, "optimizer", self.owners.get(id(weight), NO_MODULE))
@@ -126,6 +136,17 @@ class Models:
             from_variables(identity)
         return [from_calls(row) for row in range(len(self._seen))] + table[len(self._seen) :]
 
+    @contextmanager
+    def _alone(self) -> Iterator[bool]:
+        """Whether gradients may be read. Waiting for other threads slows the cell, so there is only so much of it."""
+        with ExitStack() as holding:
+            began, is_alone = time.monotonic(), False
+            with suppress(UnavailableError):
+                holding.enter_context(other_threads.held_back(self._patience))
+                is_alone = True
+            self._patience = max(0, self._patience - (time.monotonic() - began))
+            yield is_alone
+
     def _known(self, module: nn.Module) -> int | None:
         identity = modules.identity(module)
         found = self._indices.get(id(identity))
@@ -147,7 +168,7 @@ class Models:
         return ((module, self.index(module)) for _, _, module in modules.tree(root))
 
     def _live_roots(self) -> list[nn.Module]:
-        return [root for reference, _ in self._roots.values() if (root := reference()) is not None]
+        return [root for reference, _ in list(self._roots.values()) if (root := reference()) is not None]
 
     def _tag(self, tensor: Any, category: Category, module: int) -> int:
         places = tensors.places(tensor) if tensors.is_tensor(tensor) else ()

@@ -3,6 +3,8 @@
 import time
 from contextlib import ExitStack
 
+import torch
+
 from gpumagic.capture.cuda_replay import Replay
 from gpumagic.capture.ledger import Ledger
 from gpumagic.internals import cuda
@@ -49,7 +51,7 @@ class History:
             self._switch(on=True)
 
     def _release(self) -> None:
-        if self._owned:
+        if self._owned and torch.cuda.is_initialized():  # In a forked child it is not, and must not be touched.
             self._switch(on=False)
 
     def _switch(self, on: bool) -> None:

@@ -1,5 +1,6 @@
 """The detailed window: the first steps of a cell, in which every line and module call is followed."""
 
+import functools
 import gc
 import sys
 from collections.abc import Callable
@@ -15,12 +16,13 @@ from gpumagic.record.gaps import Gaps
 from gpumagic.record.trace import NEVER, Activity, ModuleName, Span
 
 _SUBJECT = "lines, modules and backward passes"
+_DISPLACED = "when a debugger took over, or a signal interrupted the tracing"
 _ONE_OFF_WORK = ("<frozen importlib", "_dynamo", "_inductor")
 
 
 class Window:
     def __init__(self, sites: Sites, budget: Budget, gaps: Gaps, before_backward: Callable[[], None]) -> None:
-        self.tracer = Tracer(sites, budget, before_backward)
+        self.tracer = Tracer(sites, budget, before_backward, functools.partial(gaps.fault, _SUBJECT))
         self.is_open = True
         self.ended: str | None = None
         self.end = NEVER
@@ -46,11 +48,11 @@ class Window:
     def reason_to_close(self, events: int) -> str | None:
         if len(self.step_times) >= self._budget.steps:
             return f"after step {len(self.step_times)}"
-        if self.tracer.fault:
+        if self.tracer.has_failed:
             return "at a fault in gpumagic"
         if self._following:
             if self._following.was_displaced():
-                return "when a debugger took over"
+                return _DISPLACED
             seen, self._calls_seen = self._calls_seen, self._following.calls_seen()
             files = (frame.f_code.co_filename for frame in call_stack.stack(sys._getframe()))
             # Importing and compiling make millions of calls, once. They should not use up the window.
@@ -62,16 +64,18 @@ class Window:
         self.is_open, self.ended, self.end = False, reason, time_ns()
         # An interrupt that lands in the tracer removes it too, but then the cell is over.
         if self._following and self._following.was_displaced() and not interrupted:
-            self.ended, self.end, self.cut_short = "when a debugger took over", self.tracer.last_mark, True
+            self.ended, self.end, self.cut_short = _DISPLACED, self.tracer.last_mark, True
         self._undo.close()
         with self._gaps.guard(_SUBJECT):
             self.tracer.finish()
-        if self.tracer.fault:
-            self._gaps.fault(_SUBJECT, self.tracer.fault)
         if self.tracer.muted:
             self._gaps.add(
                 f"A loop ran over {LINES_PER_FUNCTION:,} lines, and the rest count as the line that began it."
             )
+
+    def abandon(self) -> None:
+        self.is_open = False
+        self._undo.close()
 
     def activity(self, modules: list[ModuleName]) -> Activity:
         tracer, times = self.tracer, self._collections
@@ -85,5 +89,5 @@ class Window:
             sites=tracer.sites(),
             listings=frozenset(tracer.listings),
             end=self.end,
-            traced=self._following is not None and not tracer.fault,
+            traced=self._following is not None and not tracer.has_failed,
         )

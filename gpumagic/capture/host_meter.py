@@ -1,12 +1,9 @@
 """Host memory: every allocation and free of PyTorch's CPU allocator."""
 
-import functools
-import os
 import threading
 import time
 from bisect import bisect_right
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from itertools import accumulate
 from operator import indexOf
 from typing import ClassVar, Literal
@@ -19,7 +16,7 @@ from gpumagic.capture.meter import Meter
 from gpumagic.capture.series import Series
 from gpumagic.internals import collector, cuda, interrupts, profiler
 from gpumagic.record.census import Storage
-from gpumagic.record.gaps import Gaps
+from gpumagic.record.gaps import Gaps, UnavailableError
 from gpumagic.record.report import HOST
 from gpumagic.record.trace import DeviceTrace
 
@@ -58,15 +55,17 @@ class HostMeter(Meter):
         self._series = Series()
         self._outer: HostMeter | None = None
         self._yielded = self._is_busy = False
+        self._profiling_threads: set[int] = set()
 
     def start(self) -> None:
-        _stop_in_forked_children()
         self._outer, HostMeter._innermost = HostMeter._innermost, self
         self.undo.callback(self._hand_back)
         if self._outer:
             self._outer._pause()
         self.undo.callback(profiler.silence_unknown_frees())
         for undo in profiler.watch_other_profilers(self._yield_to_user, self._take_over_again):
+            self.undo.callback(undo)
+        for undo in profiler.watch_execution_traces():
             self.undo.callback(undo)
         self.undo.callback(self._threads.watch())
         self.undo.callback(self._pause)
@@ -102,6 +101,16 @@ class HostMeter(Meter):
         if self._yielded:
             self._recount()
 
+    def abandon(self) -> None:
+        mode, self._mode, self._outer = self._mode, None, None
+        if mode and profiler.is_running():
+            profiler.stop_sizes_only() if mode == "sizes" else profiler.stop_with_addresses()
+        super().abandon()
+
+    def can_close_window(self) -> bool:
+        """Kineto has one session for all threads, so stopping ours would end the user's too."""
+        return self._mode != "addresses" or not self._profiling_threads
+
     def devices(self) -> dict[str, DeviceTrace]:
         if self.ledgers and self.ledgers[HOST].guessed:
             self.gaps.add(
@@ -123,6 +132,8 @@ class HostMeter(Meter):
 
     def _drain(self, closing: bool = False) -> None:
         if threading.get_ident() != self._thread:  # A profiler belongs to the thread that started it.
+            return
+        if not (closing or self.can_close_window()):
             return
         with interrupts.interrupts_deferred(), collector.collector_paused():
             running = self._mode is not None
@@ -149,7 +160,7 @@ class HostMeter(Meter):
         if mode is None:
             return
         if not profiler.is_running():
-            raise RuntimeError("something in the cell stopped PyTorch's profiler")
+            raise UnavailableError("Something in the cell stopped PyTorch's profiler.")
         sizes = profiler.stop_sizes_only(self._is_busy) if mode == "sizes" else None
         self._is_busy = sizes is not None and len(sizes.sizes) > _MANY_EVENTS and profiler.prepare_for_many_events()
         others = self._threads.take()
@@ -200,7 +211,13 @@ class HostMeter(Meter):
         return self._steps - len(self._step_times) + bisect_right(self._step_times, at)
 
     def _yield_to_user(self) -> None:
-        if self._yielded or threading.get_ident() != self._thread or HostMeter._innermost is not self:
+        if threading.get_ident() != self._thread:
+            with self.gaps.guard(self.subject):
+                self._profiling_threads.add(threading.get_ident())
+                self._threads.make_way()
+                self._approximate("A thread ran your own profiler, so the CPU's figures lack its later allocations.")
+            return
+        if self._yielded or HostMeter._innermost is not self:
             return
         with self.gaps.guard(self.subject):
             self._yielded = True
@@ -209,6 +226,7 @@ class HostMeter(Meter):
             self._approximate("PyTorch's profiler was in your hands for part of the cell: the CPU's peak is a minimum.")
 
     def _take_over_again(self) -> None:
+        self._profiling_threads.discard(threading.get_ident())
         if self._yielded and threading.get_ident() == self._thread and not profiler.is_running():
             with self.gaps.guard(self.subject):
                 self._yielded = False
@@ -229,18 +247,3 @@ class HostMeter(Meter):
             outer._count([rise, self._level - self._peak], lambda _: time.time_ns())
             outer._exact &= self._exact
             outer._resume()
-
-
-@functools.cache
-def _stop_in_forked_children() -> None:
-    """A DataLoader's workers would inherit the profiler, and its events would pile up in them."""
-
-    def stop() -> None:
-        meter, HostMeter._innermost = HostMeter._innermost, None
-        if meter and meter._mode and profiler.is_running():
-            with suppress(Exception):
-                profiler.stop_sizes_only() if meter._mode == "sizes" else profiler.stop_with_addresses()
-            meter._mode = None
-
-    if hasattr(os, "register_at_fork"):
-        os.register_at_fork(after_in_child=stop)

@@ -5,7 +5,6 @@ import sys
 import threading
 from collections import deque
 from collections.abc import Callable
-from contextlib import suppress
 from itertools import repeat
 from operator import methodcaller
 from types import FrameType
@@ -13,6 +12,7 @@ from typing import Any
 
 from gpumagic.internals import autograd, collector, profiler
 from gpumagic.internals.dynamo import hide_from_compiler
+from gpumagic.record.gaps import faults_ignored
 
 Event = tuple[int, int, int]
 """Time, signed size and address."""
@@ -26,6 +26,7 @@ class ThreadRecorders:
     def __init__(self) -> None:
         self._batches: deque[list[Event]] = deque()
         self._active = True
+        self._recording = threading.local()
         self._collection_calls, self._records_collection = 0, False
 
     def watch(self) -> Callable[[], None]:
@@ -50,13 +51,18 @@ class ThreadRecorders:
     def _around_collection(self) -> None:
         """Called twice before a collection and twice after it."""
         self._collection_calls += 1
-        with suppress(Exception):
+        with faults_ignored():
             if self._collection_calls % 4 == 1 and not profiler.is_running():
                 profiler.start_sizes_only()
                 self._records_collection = True
             elif self._collection_calls % 4 == 0 and self._records_collection:
                 self._records_collection = False
                 self._batches.append(profiler.stop_sizes_only().timed())
+
+    def make_way(self) -> None:
+        """Stop this thread's recorder, since the user is starting a profiler in it."""
+        if getattr(self._recording, "is_on", False):
+            self._hand_in(last=True)
 
     def take(self) -> list[Event]:
         return [event for _ in range(len(self._batches)) for event in self._batches.popleft()]
@@ -67,8 +73,9 @@ class ThreadRecorders:
         target = getattr(threading.current_thread(), "_target", None)
         # DataParallel starts threads for every batch, and they work on cards.
         if self._active and not str(getattr(target, "__module__", "")).startswith(("torch.nn.parallel", "gpumagic")):
-            with suppress(Exception):
+            with faults_ignored():
                 profiler.start_sizes_only()
+                self._recording.is_on = True
                 sys.setprofile(self._recorder(id(frame)))
 
     def _recorder(self, outermost: int) -> Callable[[FrameType, str, Any], None]:
@@ -93,6 +100,7 @@ class ThreadRecorders:
         if events := profiler.stop_sizes_only().timed():
             self._batches.append(events)
         if last:
+            self._recording.is_on = False
             sys.setprofile(None)
         else:
             profiler.start_sizes_only()

@@ -45,6 +45,13 @@ class Meter(ABC):
     def devices(self) -> dict[str, DeviceTrace]:
         """The figures, without detail."""
 
+    def abandon(self) -> None:
+        """Stop without reading anything."""
+        self.undo.close()
+
+    def can_close_window(self) -> bool:
+        return True
+
     def events(self) -> int:
         """How many allocations and frees the window has seen."""
         return sum(map(len, self.ledgers.values()))

@@ -2,6 +2,7 @@
 
 import dataclasses
 import sys
+import threading
 import weakref
 from collections import deque
 from collections.abc import Callable
@@ -26,6 +27,11 @@ class _Run:
         self.steps = self.idle_steps = 0
 
 
+class _Thread(threading.local):
+    depth = 0
+    had_gradients = True
+
+
 class Steps:
     def __init__(self, sites: Sites, gaps: Gaps, on_step: Callable[[torch.optim.Optimizer], None]) -> None:
         self.count = 0
@@ -34,8 +40,7 @@ class Steps:
         """The parameters of every optimizer that stepped."""
         self._sites, self._gaps, self._on_step = sites, gaps, on_step
         self._runs: dict[int, _Run] = {}
-        self._depth = 0
-        self._had_gradients = True
+        self._thread = _Thread()
 
     def watch(self) -> Callable[[], None]:
         """Returns the undo."""
@@ -48,17 +53,17 @@ class Steps:
         return undo
 
     def runs(self) -> list[OptimizerRun]:
-        runs = self._runs.values()
+        runs = list(self._runs.values())
         return [dataclasses.replace(run.record, steps=run.steps, idle_steps=run.idle_steps) for run in runs]
 
     def live_optimizers(self) -> list[torch.optim.Optimizer]:
-        return [optimizer for run in self._runs.values() if (optimizer := run.reference()) is not None]
+        return [optimizer for run in list(self._runs.values()) if (optimizer := run.reference()) is not None]
 
     @hide_from_compiler
     def _before(self, optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
         if not torch.compiler.is_compiling():
-            self._depth += 1
-            self._had_gradients = _has_gradients(optimizer)
+            self._thread.depth += 1
+            self._thread.had_gradients = _has_gradients(optimizer)
 
     @hide_from_compiler
     def _after(self, optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
@@ -66,11 +71,11 @@ class Steps:
             return
         try:
             # One optimizer may wrap another. A step that raised also leaves the depth too high, hence the stack.
-            if self._depth > 1 and self._nesting() > 1:
-                self._depth -= 1
+            if self._thread.depth > 1 and self._nesting() > 1:
+                self._thread.depth -= 1
                 self._note(optimizer, counts=False)
                 return
-            self._depth = 0
+            self._thread.depth = 0
             self._note(optimizer, counts=True)
             self.count += 1
             self.nodes.append(autograd.next_node_number())
@@ -88,7 +93,7 @@ class Steps:
             self.optimized.update(map(id, modules.parameters_of(optimizer)))
         if counts:
             run.steps += 1
-            if not (self._had_gradients or _has_gradients(optimizer)):  # A closure makes them during the step.
+            if not (self._thread.had_gradients or _has_gradients(optimizer)):  # A closure makes them during the step.
                 run.idle_steps += 1
                 if run.idle_steps == 1:
                     site, cause = self._sites.of_stack(running(sys._getframe())), self._why_idle(optimizer)
@@ -114,6 +119,6 @@ def _has_gradients(optimizer: torch.optim.Optimizer) -> bool:
             for parameter in reversed(group["params"]):
                 if parameter.grad is not None:
                     return True
-    except Exception:
+    except (AttributeError, KeyError, TypeError):
         return True
     return False

@@ -25,7 +25,7 @@ from gpumagic.capture.ticker import Ticker
 from gpumagic.internals import autograd, call_stack, collector, interrupts, user_code
 from gpumagic.internals.dynamo import hide_from_compiler
 from gpumagic.record.census import ModuleNames, Storage
-from gpumagic.record.gaps import Gaps, describe
+from gpumagic.record.gaps import Gaps, describe, faults_ignored
 from gpumagic.record.trace import BEFORE, NEVER, DeviceTrace, Label, Shortage, Site, Trace
 
 
@@ -48,7 +48,7 @@ class Recording:
         self._window = Window(self._sites, budget, gaps, lambda: self._tell("before_backward"))
         self.steps = Steps(self._sites, gaps, self._on_step)
         self._first_node = autograd.next_node_number()
-        self._process, self._thread = os.getpid(), threading.get_ident()
+        self._thread = threading.get_ident()
         self._undo = ExitStack()
         self._ticker: Ticker | None = None
         self._shortages: dict[str, Shortage] = {}
@@ -62,7 +62,7 @@ class Recording:
 
     @classmethod
     def check_thread(cls) -> None:
-        if any(other._thread != threading.get_ident() and other._process == os.getpid() for other in cls._running):
+        if any(other._thread != threading.get_ident() for other in cls._running):
             raise RuntimeError(
                 "Another thread is already measuring, and PyTorch has one peak counter per device. "
                 "Measure once around both threads, or wait for that measurement to end."
@@ -102,6 +102,22 @@ class Recording:
                     meter.failed = self._shortage.device if self._shortage else None
                     self._devices |= meter.devices()
                     self._idle_cards |= meter.idle_cards() if self._shortage else {}
+
+    @property
+    def is_running(self) -> bool:
+        return self in self._running
+
+    def abandon(self) -> None:
+        """Take everything away, from whatever state it is in, and read nothing."""
+        with interrupts.interrupts_deferred():
+            for undo in (self._window.abandon, *(meter.abandon for meter in self._meters[::-1]), self._undo.close):
+                with faults_ignored():
+                    undo()
+
+    @classmethod
+    def abandon_all(cls) -> None:
+        for recording in cls._running[::-1]:
+            recording.abandon()
 
     def figures(self, device: str) -> DeviceTrace | None:
         return self._devices.get(device)
@@ -164,11 +180,9 @@ class Recording:
                 self._gaps.fault(meter.subject, error)
                 self._meters = [other for other in self._meters if other is not meter]
                 with self._gaps.guard(meter.subject):
-                    meter.undo.close()
+                    meter.abandon()
 
     def _on_step(self, optimizer: torch.optim.Optimizer) -> None:
-        if os.getpid() != self._process:
-            return
         self._tell("step")
         if self._window.is_open:
             self._window.step_times.append(time.time_ns())
@@ -181,7 +195,7 @@ class Recording:
     def _on_tick(self) -> None:
         # The call arrives between any two bytecodes: perhaps our own, or those of code that ours has called.
         frames = call_stack.stack(sys._getframe(2))
-        if any(_is_recording(frame) for frame in frames) or autograd.is_in_backward() or os.getpid() != self._process:
+        if any(_is_recording(frame) for frame in frames) or autograd.is_in_backward():
             return
         with self._gaps.guard("readings between optimizer steps"):
             self._tell("tick")
@@ -191,7 +205,7 @@ class Recording:
     def _review_window(self) -> None:
         if threading.get_ident() == self._thread and not autograd.is_in_backward():
             reason = self._window.reason_to_close(sum(meter.events() for meter in self._meters))
-            if reason:
+            if reason and all(meter.can_close_window() for meter in self._meters):
                 self._close_window(reason)
 
     def _close_window(self, reason: str | None, interrupted: bool = False) -> None:
@@ -221,6 +235,10 @@ class Recording:
         seen = self._shortages.get(refusal.device) if refusal.requested else None
         told = Shortage(refusal.device, NEVER, site, self.steps.count, refusal.requested, refusal.free)
         self._shortage = seen or told
+
+
+if hasattr(os, "register_at_fork"):  # A DataLoader's workers would keep the tracer and the profiler for life.
+    os.register_at_fork(after_in_child=Recording.abandon_all)
 
 
 def _is_recording(frame: FrameType) -> bool:

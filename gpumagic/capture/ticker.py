@@ -1,5 +1,6 @@
 """A heartbeat for work that cannot wait for an optimizer step, since a cell may never take one."""
 
+import os
 import threading
 from collections.abc import Callable
 
@@ -17,15 +18,16 @@ class Ticker:
             main_thread_calls.functions.append(in_main_thread)
         self.may_ease = False
         """Set it to make the next pause longer. Each beat takes the interpreter's lock from the cell."""
-        self._stopped = threading.Event()
+        self._stopped, self._process = threading.Event(), os.getpid()
         self._thread = threading.Thread(target=self._run, name="gpumagic-ticker", daemon=True)
         self._thread.start()
 
     def stop(self) -> None:
         if self._in_main_thread:
             main_thread_calls.functions.remove(self._in_main_thread)
-        self._stopped.set()
-        self._thread.join()
+        if os.getpid() == self._process:  # A forked child has no such thread, and its lock may be taken for good.
+            self._stopped.set()
+            self._thread.join()
 
     def _run(self) -> None:
         pause = _SECONDS

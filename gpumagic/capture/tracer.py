@@ -51,13 +51,16 @@ class _Thread(threading.local):
 class Tracer:
     """Lines are followed in the cell's thread and in DataParallel's; backward passes and module calls in all."""
 
-    def __init__(self, sites: Sites, budget: Budget, before_backward: Callable[[], None]) -> None:
+    def __init__(
+        self, sites: Sites, budget: Budget, before_backward: Callable[[], None], on_fault: Callable[[Exception], None]
+    ) -> None:
         self.interest: dict[int, int] = {}
         self.backwards: list[Backward] = []
         self.calls: list[Call] = []
         self.listings: set[tuple[Site, int]] = set()
         self.epochs = array("q")
-        self.fault: Exception | None = None
+        self.has_failed = False
+        self._on_fault = on_fault
         self.muted = False
         self._stopped_at: int | None = None
         self._sites, self._models, self._before_backward = sites, sites.models, before_backward
@@ -147,7 +150,8 @@ class Tracer:
                 level.finish()
 
     def fail(self, error: Exception) -> None:
-        self.fault = self.fault or error.with_traceback(None)
+        self._on_fault(error)  # It raises what is not ours to swallow.
+        self.has_failed = True
 
     def _mute(self, level: _Level, code: CodeType) -> bool:
         """Tracing a busy Python loop costs more than the loop. Its lines count as the line that began it."""

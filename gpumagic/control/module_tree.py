@@ -1,13 +1,15 @@
 """Quick walks over a model, and the wrappers that a path may leave out."""
 
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import nn
 from torch.nn.parameter import is_lazy
 
-from gpumagic.internals import modules
+from gpumagic.internals import modules, other_threads
+from gpumagic.record.gaps import UnavailableError
 
 _INNER = {
     "DataParallel": "module",
@@ -26,6 +28,16 @@ _INNER = {
 
 class ControlError(ValueError):
     """Raised before anything has changed."""
+
+
+@contextmanager
+def between_backward_passes() -> Iterator[None]:
+    """For work on gradients, while another thread may be training."""
+    try:
+        with other_threads.held_back():
+            yield
+    except UnavailableError as error:
+        raise ControlError(str(error)) from None
 
 
 def inner_name(module: nn.Module) -> str | None:

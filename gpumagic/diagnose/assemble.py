@@ -75,7 +75,7 @@ def diagnose(trace: Trace, census: Census, gaps: Gaps) -> Record:
             findings.insert(0, out_of_memory(evidence, trace.shortage, failure, findings))
     gaps.add(*census.gaps)
     facts = (kind, trace.seconds, trace.error, trace.cell, trace.detail_ended, tuple(gaps), failure)
-    return Record(FORMAT, False, steps, entries, holders, tuple(findings), *facts)
+    return Record(FORMAT, False, steps, entries, holders, tuple(findings), *facts, faults=tuple(gaps.faults))
 
 
 def _is_beside_the_point(evidence: Evidence, finding: Finding, findings: list[Finding]) -> bool:

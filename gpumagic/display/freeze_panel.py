@@ -10,7 +10,7 @@ import ipywidgets
 from gpumagic.control.find_models import Surroundings
 from gpumagic.control.freeze import actions, flags, schedules
 from gpumagic.control.freeze.panel_rows import Row
-from gpumagic.control.module_tree import ControlError
+from gpumagic.control.module_tree import ControlError, between_backward_passes
 from gpumagic.control.selection import Selection
 from gpumagic.display import html
 from gpumagic.display.freeze_tree import LOOKS, FreezeTree, More, saving
@@ -141,7 +141,8 @@ class FreezePanel(Panel):
 
     def _on_undo(self) -> None:
         def undo() -> tuple[str, ...]:
-            self._undos.pop().restore()
+            with between_backward_passes():
+                self._undos.pop().restore()
             flags.notify()
             return ()
 

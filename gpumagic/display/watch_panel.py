@@ -2,7 +2,6 @@
 
 import threading
 from collections.abc import Callable
-from contextlib import suppress
 
 import ipywidgets
 
@@ -10,6 +9,7 @@ from gpumagic.display import html
 from gpumagic.display.dials import Dials
 from gpumagic.display.shown import Shown
 from gpumagic.display.widgets import Panel, button
+from gpumagic.record.gaps import faults_ignored
 from gpumagic.record.live import Dial
 
 _SECONDS = 0.5
@@ -46,6 +46,6 @@ class WatchPanel(Panel):
     def _run(self) -> None:
         while not self._stopped.wait(_SECONDS):
             if not self._is_paused:
-                with suppress(Exception):  # The next reading may work, and a thread's traceback would land in any cell.
+                with faults_ignored():  # The next reading may work, and a thread's traceback would land in any cell.
                     self._dials.update(self._read())
                     self._view.value = self._dials.body()

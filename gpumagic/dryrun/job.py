@@ -68,3 +68,4 @@ class Result:
     is_complete: bool = True
     obstacle: str | None = None
     """Why the cell could not be simulated. There are no figures then."""
+    faults: tuple[str, ...] = ()

@@ -51,7 +51,7 @@ def run(setting: Setting, trial: Trial, meter: SimulatedMeter) -> Result:
             census = take_census(found, live_blocks(), 0, recording.steps.optimized) if trial.explain else census
         trace = recording.trace(census.modules, census.storages)
     is_complete = world.is_complete and (failed is None or refusal is not None)
-    return Result(trace, _cards_only(census), _notices(), tuple(gaps), is_complete)
+    return Result(trace, _cards_only(census), _notices(), tuple(gaps), is_complete, faults=tuple(gaps.faults))
 
 
 def _set_limits(setting: Setting, trial: Trial) -> None:

@@ -1,17 +1,21 @@
 """Frames and their variables, read without keeping anything alive."""
 
 import ctypes
+import dis
+import gc
 import inspect
 import sys
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from types import FrameType
 from typing import Any
 
+RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 _HAS_SNAPSHOTS = sys.version_info < (3, 13)
 TRACING_TAKES_SNAPSHOTS = sys.version_info < (3, 11)
 _SNAPSHOT_OFFSET = 7 * ctypes.sizeof(ctypes.c_void_p)
-"""Of `f_locals`, in 3.10's frameobject.h."""
+"""Of `f_locals`, in 3.10's frameobject.h. It is read within the frame's own bytes, and checked before a write."""
 
 
 def stack(frame: FrameType | None) -> Iterator[FrameType]:
@@ -34,6 +38,26 @@ def frames_of(error: BaseException) -> list[tuple[FrameType, int]]:
     return list(traceback.walk_tb(error.__traceback__))
 
 
+def clear_frames(error: BaseException, is_wanted: Callable[[str], bool] = bool, until_kept: bool = False) -> None:
+    """Drop the variables of an error's finished frames, in the files that are wanted. The traceback still prints."""
+    for frame, _ in frames_of(error):
+        if is_wanted(frame.f_code.co_filename):
+            # Clearing a suspended generator's frame would close the generator.
+            if not frame.f_code.co_flags & RESUMABLE or not _is_suspended(frame):
+                with suppress(RuntimeError):  # It is still running.
+                    frame.clear()
+                    read_locals(frame)  # Before Python 3.13, a snapshot of them stays until it is read again.
+        elif until_kept:
+            return
+
+
+def _is_suspended(frame: FrameType) -> bool:
+    """From Python 3.11 the collector tracks a frame only once it has ended."""
+    if sys.version_info >= (3, 11):
+        return not gc.is_tracked(frame)
+    return "YIELD" in dis.opname[frame.f_code.co_code[frame.f_lasti]]
+
+
 def read_locals(frame: FrameType) -> dict[str, Any]:
     """Copy a frame's variables, without keeping them alive."""
     variables = dict(frame.f_locals)
@@ -51,6 +75,8 @@ def drop_snapshot(frame: FrameType) -> None:
     names = (*code.co_varnames, *code.co_cellvars, *code.co_freevars)
     if TRACING_TAKES_SNAPSHOTS:
         # 3.10 writes a snapshot back after each trace event, so an empty one would delete the variables.
+        if sys.implementation.name != "cpython" or FrameType.__basicsize__ <= _SNAPSHOT_OFFSET:
+            return
         slot = ctypes.c_void_p.from_address(id(frame) + _SNAPSHOT_OFFSET)
         if slot.value == id(snapshot) and not snapshot.keys() - names:
             slot.value = None

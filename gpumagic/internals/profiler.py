@@ -12,12 +12,14 @@ from typing import Any
 
 import torch
 
-from gpumagic.internals import raw_events
+from gpumagic.internals import cuda, raw_events
 from gpumagic.internals.patches import surround
 
 _C: Any = torch._C
 _ERRORS_ONLY = 2
-_references_without_sessions: list[int] = []
+_references_without_instances: dict[type, int] = {}
+_execution_trace: list[bool] = [False]
+"""Whether the user's execution trace is running. It sees operators only while the profiler does too."""
 _REPORTER, _REPORT_NEW = (
     (
         "?profiledCPUMemoryReporter@c10@@YAAEAVProfiledCPUMemoryReporter@1@XZ",
@@ -41,9 +43,23 @@ def start_with_addresses() -> None:
         if "KINETO_LOG_LEVEL" not in os.environ:  # Read at first use. Without it Kineto prints into the notebook.
             os.environ["KINETO_LOG_LEVEL"] = "6"
             restore.callback(os.environ.pop, "KINETO_LOG_LEVEL")
+        _initialise_kineto()
         _C._autograd._prepare_profiler(config, activities)
         # No operator runs in this scope, so only allocations are recorded.
         _C._autograd._enable_profiler(config, activities, {_C._profiler.RecordScope.STATIC_RUNTIME_MODEL})
+
+
+@functools.cache
+def _initialise_kineto() -> None:
+    """Kineto is set up once in a process, for the devices of its first session. Ours has none, and the user's may."""
+    if cuda.has_driver() and torch.cuda.is_available():
+        config, kinds = _config("KINETO"), _C._profiler.ProfilerActivity
+        try:  # A C function of two flags. Unlike a session with the GPU, it does not slow later kernel launches.
+            ctypes.CDLL(_library("torch_cpu")).libkineto_init(ctypes.c_bool(False), ctypes.c_bool(True))
+        except (OSError, AttributeError):
+            _C._autograd._prepare_profiler(config, {kinds.CPU, kinds.CUDA})
+            _C._autograd._enable_profiler(config, {kinds.CPU, kinds.CUDA})
+            _C._autograd._disable_profiler()
 
 
 def stop_with_addresses() -> list[tuple[int, int, int]]:
@@ -63,7 +79,7 @@ def stop_with_addresses() -> list[tuple[int, int, int]]:
 def start_sizes_only() -> None:
     """Start the legacy profiler in this thread: much cheaper, and it leaves CUDA alone, but it has no addresses."""
     _C._autograd._enable_profiler_legacy(_config("CPU"))
-    _C._autograd._enable_record_function(False)
+    _C._autograd._enable_record_function(_execution_trace[0])
 
 
 class SizeEvents:
@@ -107,13 +123,31 @@ def is_running() -> bool:
 
 def is_in_use() -> bool:
     """Whether the user's profiler is running or warming up. Starting Kineto during a warm-up crashes the process."""
-    kind = torch.autograd.profiler.profile
-    # Each instance refers to its class, so the slow search is needed only when that count has changed.
-    if (references := sys.getrefcount(kind)) in _references_without_sessions:
-        return is_running()
-    sessions = [vars(found) for found in gc.get_referrers(kind) if type(found) is kind]
-    _references_without_sessions[:] = [] if sessions else [references]
+    sessions = _states_of(torch.autograd.profiler.profile)
     return is_running() or any(state.get("entered") and state.get("kineto_results") is None for state in sessions)
+
+
+def _states_of(kind: type) -> list[dict[str, Any]]:
+    """Each instance refers to its class, so the slow search is needed only when that count has changed."""
+    if (references := sys.getrefcount(kind)) == _references_without_instances.get(kind):
+        return []
+    states = [vars(found) for found in gc.get_referrers(kind) if type(found) is kind]
+    if not states:  # The table's own key is one more reference.
+        _references_without_instances[kind] = references + (kind not in _references_without_instances)
+    return states
+
+
+def watch_execution_traces() -> Iterator[Callable[[], None]]:
+    """Let operators be seen for as long as the user's execution trace runs. Yields the undo of each patch."""
+    owner = sys.modules["torch.profiler.profiler"]
+    _execution_trace[0] = any(each.get("_execution_trace_running") for each in _states_of(owner.ExecutionTraceObserver))
+
+    def began() -> None:
+        _execution_trace[0] = True
+        _C._autograd._enable_record_function(True)
+
+    yield surround(owner, "_enable_execution_trace_observer", after=began)
+    yield surround(owner, "_disable_execution_trace_observer", after=lambda: _execution_trace.__setitem__(0, False))
 
 
 def watch_other_profilers(starting: Callable[[], None], stopped: Callable[[], None]) -> Iterator[Callable[[], None]]:
@@ -132,8 +166,12 @@ def watch_other_profilers(starting: Callable[[], None], stopped: Callable[[], No
 
 @functools.cache
 def _c10() -> ctypes.CDLL:
-    name = {"win32": "c10.dll", "darwin": "libc10.dylib"}.get(sys.platform, "libc10.so")
-    return ctypes.CDLL(str(Path(torch.__file__).parent / "lib" / name))
+    return ctypes.CDLL(_library("c10"))
+
+
+def _library(name: str) -> str:
+    form = {"win32": "{}.dll", "darwin": "lib{}.dylib"}.get(sys.platform, "lib{}.so")
+    return str(Path(torch.__file__).parent / "lib" / form.format(name))
 
 
 def silence_unknown_frees() -> Callable[[], None]:

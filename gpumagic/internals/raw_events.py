@@ -1,7 +1,7 @@
 """The legacy profiler's events, read in place. Making a Python object of each costs a quarter of a small model's step.
 
-The C++ symbol spells out its signature and its standard library, and the events' layout is found by experiment. Where
-either is not as expected, `is_available` is false and the Python binding does the work.
+The call itself rests on how C++ passes its result, which nothing can check beforehand, so it is made only on tested
+builds. On any other, `is_available` is false and the Python binding does the work.
 """
 
 import ctypes
@@ -12,6 +12,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+
+from gpumagic.internals import tested_builds
 
 _DISABLE = "_ZN5torch8autograd8profiler21disableProfilerLegacyESt8optionalINS1_22ProfilerDisableOptionsEE"
 _DELETE = "_ZdlPv"
@@ -36,7 +38,7 @@ _layouts: list[_Layout | None] = []
 def is_available(start: Callable[[], None]) -> bool:
     """`start` starts the legacy profiler. None may be running at the first call."""
     if not _layouts:
-        _layouts.append(_find_layout(start) if _functions() else None)
+        _layouts.append(_find_layout(start) if tested_builds.is_tested() and _functions() else None)
     return _layouts[0] is not None
 
 

@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 
+from gpumagic.internals import tested_builds
+
 _C: Any = torch._C
 _WORD = ctypes.sizeof(ctypes.c_void_p)
 _WRAPPED, _HOOKS, _UNPACK_HOOK, _PACKED = 2, 7, 2, 3
@@ -17,6 +19,12 @@ def can_save(node: Any) -> bool:
     return bool(_names(node.__class__))
 
 
+@functools.cache
+def is_readable() -> bool:
+    """PyTorch 2.9 has no accessors, so there it takes a build whose layout is known."""
+    return hasattr(_C._autograd.SavedTensor, "data") or tested_builds.is_tested()
+
+
 def values_of(node: Any) -> Iterator[Any]:
     """Tensors, and for those that a hook packed, what it returned and its unpack hook."""
     for name in _names(node.__class__):
@@ -25,7 +33,9 @@ def values_of(node: Any) -> Iterator[Any]:
         except RuntimeError:  # Released by backward.
             continue
         for entry in saved if isinstance(saved, tuple) else (saved,):
-            if entry is not None:
+            if entry is not None and not is_readable():
+                yield NotImplemented  # Something is saved, but what?
+            elif entry is not None:
                 found = (entry.data, entry.unpack_hook) if hasattr(type(entry), "data") else _read_in_place(entry)
                 yield from (value for value in found if value is not None)
 

@@ -87,8 +87,15 @@ def has_graph(tensor: Any) -> bool:
 
 
 def gradient(tensor: Any) -> Any:
-    """`.grad`, without the warning that non-leaves give."""
+    """`.grad`, without the warning that non-leaves give. Other threads must be `held_back`."""
     return None if has_graph(tensor) and not _retains_grad(tensor) else _grad(tensor)
+
+
+def drop_gradient(tensor: Any) -> None:
+    """Freeing it only after the assignment means that no other thread can find it half freed."""
+    kept = tensor.grad
+    tensor.grad = None
+    del kept
 
 
 def requires_grad(tensor: Any) -> bool:

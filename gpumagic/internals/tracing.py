@@ -1,6 +1,5 @@
 """Follow calls and lines: through `sys.monitoring` from Python 3.12, and through `sys.settrace` before it."""
 
-import inspect
 import itertools
 import sys
 import threading
@@ -12,7 +11,6 @@ from gpumagic.internals import call_stack
 from gpumagic.internals.dynamo import hide_from_compiler
 
 IGNORE, CALLS, LINES = range(3)
-_RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 
 
 class Listener(Protocol):
@@ -115,7 +113,7 @@ def _dropping_snapshots(callback: Callable[..., Any]) -> Callable[..., Any]:
     @hide_from_compiler
     def tidy(frame: FrameType, event: str, argument: Any) -> Any:
         following = callback(frame, event, argument)
-        if event != "call" or frame.f_code.co_flags & _RESUMABLE:
+        if event != "call" or frame.f_code.co_flags & call_stack.RESUMABLE:
             call_stack.drop_snapshot(frame)
         return following
 

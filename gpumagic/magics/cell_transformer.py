@@ -29,7 +29,9 @@ class RunningCell:
 
 
 Ending = Callable[[BaseException | None], None]
-Beginnings = dict[str, tuple[Callable[[str], bool], Callable[[str, RunningCell], Ending]]]
+Work = tuple[Callable[[], None], Ending]
+"""What starts a magic's work, and what ends it. The end is called even if the start was interrupted."""
+Beginnings = dict[str, tuple[Callable[[str], bool], Callable[[str, RunningCell], Work]]]
 
 
 @dataclass
@@ -40,7 +42,7 @@ class _Open:
 
 
 class CellWrapper:
-    """`beginnings` has, for each magic, whether a line is one to wrap, and what starts its work."""
+    """`beginnings` has, for each magic, whether a line is one to wrap, and what prepares its work."""
 
     has_side_effects = True
     """Keeps IPython from calling this to see whether input is complete."""
@@ -82,7 +84,9 @@ class CellWrapper:
             (number for number, text in enumerate(lines, 1) if text.lstrip().startswith(magic)), frame.f_lineno
         )
         cell = RunningCell(frame.f_code.co_filename, lines, shown_at - frame.f_lineno, result, frame)
-        self._open.append(_Open(result, self._beginnings[magic[2:]][1](line, cell)))
+        start, end = self._beginnings[magic[2:]][1](line, cell)
+        self._open.append(_Open(result, end))
+        start()
 
     def _before_cell(self) -> None:
         for each in self._open:
@@ -93,8 +97,11 @@ class CellWrapper:
         for each in self._open:
             each.nested -= 1
         while self._open and (self._open[-1].nested < 0 or self._open[-1].result is self._shell.last_execution_result):
-            ended = self._open.pop()
-            ended.end(ended.result and (ended.result.error_in_exec or ended.result.error_before_exec))
+            ended = self._open[-1]
+            try:
+                ended.end(ended.result and (ended.result.error_in_exec or ended.result.error_before_exec))
+            finally:
+                self._open.pop()
 
 
 def _is_indented(lines: list[str]) -> bool:

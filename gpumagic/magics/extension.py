@@ -3,7 +3,7 @@
 import functools
 import sys
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from typing import Any
 
 from IPython.core.magic import needs_local_scope, no_var_expand
@@ -11,9 +11,11 @@ from IPython.display import display
 from traitlets import Bool
 from traitlets.config import Configurable
 
+from gpumagic.api.failures import keeps_nothing_on_failure
 from gpumagic.magics import freezing, gpumem, gpuwatch, gpuwho_gpufree, offload_recompute, simulating
 from gpumagic.magics.cell_transformer import Beginnings, CellWrapper
 from gpumagic.magics.options import Parser
+from gpumagic.record.gaps import faults_ignored
 
 
 class GpuMagic(Configurable):
@@ -54,14 +56,16 @@ class Extension:
         self._listen("post_run_cell", lambda result: _tell_panels("after_cell"))
         self._undo.callback(_tell_panels, "close")
 
+    @keeps_nothing_on_failure
     def __call__(self, magic: str, line: str) -> None:
         """What the first line of a wrapped cell calls."""
-        self._cells.begin(magic, line, sys._getframe(1))
+        self._cells.begin(magic, line, sys._getframe(2))
 
     def close(self) -> None:
         self._undo.close()
 
     def _register(self, parser: Parser, function: Callable[..., object], *kinds: str) -> None:
+        @keeps_nothing_on_failure
         def magic(*args: Any, **kwargs: Any) -> object:
             return function(*args, **kwargs)
 
@@ -86,7 +90,7 @@ class Extension:
         if error is None or id(error) == explained or "torch" not in sys.modules or not self._settings.explain_errors:
             return
         if isinstance(error, RuntimeError | MemoryError) or error.__cause__:
-            with suppress(Exception):
+            with faults_ignored():
                 from gpumagic.api.explain_oom import explain
                 from gpumagic.magics.notebook import Notebook
 
@@ -97,5 +101,5 @@ class Extension:
 def _tell_panels(method: str) -> None:
     widgets = sys.modules.get("gpumagic.display.widgets")
     for panel in list(widgets.Panel.open_panels) if widgets else ():
-        with suppress(Exception):  # A panel that cannot follow must not fail somebody's cell.
+        with faults_ignored():  # A panel that cannot follow must not fail somebody's cell.
             getattr(panel, method)()

@@ -1,13 +1,14 @@
 """`%freeze`, `%%freeze` and `%unfreeze`."""
 
 import argparse
+from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
 
 from IPython.core.error import UsageError
 from IPython.display import display
 
 from gpumagic.magics import statements
-from gpumagic.magics.cell_transformer import Ending, RunningCell
+from gpumagic.magics.cell_transformer import RunningCell, Work
 from gpumagic.magics.options import Parser, as_usage_error, deliver, is_engine, positive
 from gpumagic.record.units import listing
 
@@ -90,8 +91,9 @@ def _selection(around: "Surroundings", options: argparse.Namespace) -> "Selectio
 def freeze(shell: Any, line: str, cell: str | None = None) -> object:
     if cell is not None:
         run = statements.prepare(shell, cell, 2, None)[1]
-        end = begin(shell, line, None)
+        start, end = begin(shell, line, None)
         try:
+            start()
             return run()
         finally:
             end(None)
@@ -110,16 +112,18 @@ def freeze(shell: Any, line: str, cell: str | None = None) -> object:
     return None
 
 
-def begin(shell: Any, line: str, cell: RunningCell | None) -> Ending:
-    options = FREEZE.read(line)
+def begin(shell: Any, line: str, cell: RunningCell | None) -> Work:
+    options, undo = FREEZE.read(line), ExitStack()
     from gpumagic.api.freezing import freeze_for_now, rhythm_of
 
-    around = surroundings(shell)
-    with as_usage_error(ValueError):
-        rhythm = rhythm_of(options.steps, options.alternate)
-        change, restore = freeze_for_now(around, _selection(around, options), options.live_stats, rhythm)
-    deliver(shell, options, change)
-    return lambda error: restore()
+    def start() -> None:
+        around = surroundings(shell)
+        with as_usage_error(ValueError):
+            rhythm = rhythm_of(options.steps, options.alternate)
+            change = freeze_for_now(around, _selection(around, options), options.live_stats, rhythm, undo)
+        deliver(shell, options, change)
+
+    return start, lambda error: undo.close()
 
 
 def unfreeze(shell: Any, line: str) -> None:

@@ -1,7 +1,6 @@
 """`%%gpumem` and `%gpumem`."""
 
 import argparse
-import re
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -11,8 +10,9 @@ from IPython.core.error import UsageError
 from IPython.display import display
 
 from gpumagic.magics import simulating, statements
-from gpumagic.magics.cell_transformer import Ending, RunningCell
+from gpumagic.magics.cell_transformer import RunningCell, Work
 from gpumagic.magics.options import Parser, as_usage_error, deliver, positive
+from gpumagic.record.gaps import Gaps
 
 if TYPE_CHECKING:
     from gpumagic.api.report import Report
@@ -67,9 +67,12 @@ class GpuMem:
 
     def wraps(self, line: str) -> bool:
         """A simulated cell must not run here, so that one goes to the magic proper."""
-        return not re.search(r"(^|\s)--on\b", line.partition("#")[0])
+        try:
+            return PARSER.read(line).on is None
+        except UsageError:  # The magic proper says what is wrong, and runs nothing.
+            return False
 
-    def begin(self, line: str, cell: RunningCell) -> Ending:
+    def begin(self, line: str, cell: RunningCell) -> Work:
         return self._begin(PARSER.read(line), cell, 1)
 
     def __call__(self, line: str, cell: str | None = None, local_ns: dict[str, Any] | None = None) -> object:
@@ -85,8 +88,9 @@ class GpuMem:
             finish(simulating.predict(self._shell, options, lines, source))
             return None
         filename, run = statements.prepare(self._shell, source, first + (cell is not None), local_ns)
-        end = self._begin(options, RunningCell(filename, lines, 0, None), first)
+        start, end = self._begin(options, RunningCell(filename, lines, 0, None), first)
         try:
+            start()
             value = run()
         except BaseException as error:
             end(error)
@@ -99,7 +103,7 @@ class GpuMem:
         lines = running.info.raw_cell.splitlines() if running else []
         return next((number for number, text in enumerate(lines, 1) if "%gpumem " in text and line in text), 1)
 
-    def _begin(self, options: argparse.Namespace, cell: RunningCell, first: int) -> Ending:
+    def _begin(self, options: argparse.Namespace, cell: RunningCell, first: int) -> Work:
         if options.after or options.context or options.time_limit:
             raise UsageError(
                 "`--after`, `--context` and `--time-limit` are for simulations. Add `--on`, as in `--on T4`."
@@ -107,6 +111,7 @@ class GpuMem:
         from gpumagic.api.measuring import Measurement
         from gpumagic.capture.budget import Budget
         from gpumagic.capture.measured_code import MeasuredCode
+        from gpumagic.capture.recording import Recording
         from gpumagic.magics.notebook import Notebook
         from gpumagic.record.report import CellText
 
@@ -115,16 +120,19 @@ class GpuMem:
         number = cell.result.execution_count if cell.result else None
         measurement = Measurement(Budget.of(options.detail), options.keep_frames)
 
+        code = MeasuredCode(CellText(cell.filename, first, cell.lines), cell.shift, number, notebook.read)
+        with as_usage_error(RuntimeError):
+            Recording.check_thread()
+
         def end(error: BaseException | None) -> None:
-            measurement.stop(notebook, error)
+            try:
+                measurement.stop(notebook, error)
+            finally:
+                measurement.abandon()
             self.explained = id(error)
             finish(measurement.report)
 
-        with as_usage_error(RuntimeError):
-            measurement.start(
-                MeasuredCode(CellText(cell.filename, first, cell.lines), cell.shift, number, notebook.read), cell.frame
-            )
-        return end
+        return lambda: measurement.start(code, cell.frame), end
 
     def _finisher(self, options: argparse.Namespace) -> Callable[["Report"], None]:
         """Files and names are checked now: before the cell runs, and before it can change the folder."""
@@ -136,14 +144,18 @@ class GpuMem:
             earlier = options.vs and self._earlier(options.vs)
 
         def finish(report: "Report") -> None:
-            try:
+            gaps = Gaps()
+            with gaps.guard("its display"):
                 if earlier and not options.quiet:
                     display(Comparison(earlier._record, report._record, options.vs))
                 deliver(self._shell, options, report)
+            for fault in gaps.faults:
+                print(f"gpumagic could not show the report.\n{fault}", file=sys.stderr)
+            try:
                 if target:
                     report.save(target)
-            except Exception as error:
-                print(f"gpumagic could not {'save' if target else 'show'} the report: {error}", file=sys.stderr)
+            except (OSError, ValueError) as error:
+                print(f"gpumagic could not save the report: {error}", file=sys.stderr)
 
         return finish
 

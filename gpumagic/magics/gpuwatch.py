@@ -1,12 +1,13 @@
 """`%gpuwatch`."""
 
 from collections import deque
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from typing import Any
 
 from IPython.display import display
 
 from gpumagic.magics.options import Parser, deliver, is_engine
+from gpumagic.record.gaps import faults_ignored
 
 WATCH = Parser(
     "%gpuwatch",
@@ -70,14 +71,14 @@ class GpuWatch:
     def _before(self, info: Any) -> None:
         from gpumagic.capture.cell_counters import CellCounters
 
-        with suppress(Exception):
+        with faults_ignored():
             self._running.append(CellCounters())
 
     def _after(self, result: Any) -> None:
         from gpumagic.display.cell_movements import CellLine
         from gpumagic.record.live import CellMovement
 
-        with suppress(Exception):
+        with faults_ignored():
             if self._running and (movements := self._running.pop().finish()) and not self._running:
                 self._cells.append(
                     CellMovement(result.execution_count, result.info.raw_cell.strip().partition("\n")[0], movements)

@@ -3,6 +3,7 @@
 from typing import Any
 
 from gpumagic.magics.options import Parser, as_usage_error, deliver
+from gpumagic.record.gaps import UnavailableError
 
 WHO = Parser(
     "%gpuwho",
@@ -30,7 +31,9 @@ def gpuwho(shell: Any, line: str) -> None:
     from gpumagic.api.holders_and_free import holders_in
     from gpumagic.magics.notebook import Notebook
 
-    deliver(shell, options, holders_in(Notebook(shell)))
+    with as_usage_error(UnavailableError):
+        holders = holders_in(Notebook(shell))
+    deliver(shell, options, holders)
 
 
 def gpufree(shell: Any, line: str) -> None:
@@ -38,6 +41,6 @@ def gpufree(shell: Any, line: str) -> None:
     from gpumagic.api.holders_and_free import free_in
     from gpumagic.magics.notebook import Notebook
 
-    with as_usage_error(NameError):
+    with as_usage_error(NameError, UnavailableError):
         freed = free_in(Notebook(shell), options.names)
     deliver(shell, options, freed)

@@ -50,6 +50,13 @@ def _checked(record: Record) -> Record:
     for name, device in record.devices.items():
         if device.at_peak and device.at_peak.total != device.peak:
             raise MalformedError(f"the parts of the peak on {name} do not add up to it")
+        if device.at_peak and device.fullest_seen is None:
+            raise MalformedError(f"{name} has the parts of its peak, but no fullest moment")
+        if (device.lines or device.modules) and device.fullest_seen is None:
+            raise MalformedError(f"{name} has lines or modules, but no fullest moment")
         if any(len(point.parts) != len(CATEGORIES) for point in device.timeline.detail):
             raise MalformedError(f"a point in the timeline of {name} does not have {len(CATEGORIES)} parts")
+    for shares in (each.modules for each in (*record.devices.values(), record.failure) if each):
+        if any(share.depth > position for position, share in enumerate(shares)):
+            raise MalformedError("a module lies deeper than the modules before it allow")
     return record

@@ -1,18 +1,39 @@
 """The list of what a report lacks. A fault in gpumagic ends here, and never in the user's cell."""
 
+import os
+import traceback
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
+from itertools import pairwise
+
+STRICT = "GPUMAGIC_STRICT"
+"""With this environment variable set to 1, a fault in gpumagic raises."""
+_MOST_FAULTS = 20
+
+
+class UnavailableError(RuntimeError):
+    """Something cannot be had just now, through no fault of gpumagic's. The message says why."""
 
 
 class Gaps:
     def __init__(self) -> None:
         self._notes: dict[str, None] = {}
+        self.faults: list[str] = []
+        """The traceback of each fault."""
 
     def add(self, *notes: str) -> None:
         self._notes.update(dict.fromkeys(notes))
 
     def fault(self, missing: str, error: BaseException) -> None:
-        self.add(f"Missing from this report: {missing} ({describe(error)}).")
+        if isinstance(error, UnavailableError):
+            return self.add(f"Missing from this report: {missing}. {error}")
+        if is_from_signal_handler(error) or os.environ.get(STRICT) == "1":
+            raise error
+        lines = traceback.format_tb(error.__traceback__)
+        note = f"Missing from this report: {missing} ({describe(error)}). `to_dict()['faults']` has the traceback."
+        if note not in self._notes and len(self.faults) < _MOST_FAULTS:
+            self.faults.append("".join(["Traceback (most recent call last):\n", *lines, describe(error)]))
+        return self.add(note)
 
     @contextmanager
     def guard(self, missing: str) -> Iterator[None]:
@@ -23,6 +44,23 @@ class Gaps:
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._notes)
+
+
+def faults_ignored() -> AbstractContextManager[None]:
+    """For work that has no report to tell."""
+    return Gaps().guard("")
+
+
+def is_from_signal_handler(error: BaseException) -> bool:
+    """A handler runs inside whatever code it interrupts, and is handed that frame. What it raises is for the cell."""
+    for caller, called in pairwise(frame for frame, _ in traceback.walk_tb(error.__traceback__)):
+        if not str(called.f_globals.get("__name__")).startswith("gpumagic."):
+            given = [
+                each for value in called.f_locals.values() for each in (value if type(value) is tuple else [value])
+            ]
+            if any(each is caller for each in given):
+                return True
+    return False
 
 
 def describe(error: BaseException) -> str:

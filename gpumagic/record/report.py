@@ -220,3 +220,5 @@ class Record:
     """What gpumagic did, or what the reader must know to trust the figures."""
     is_complete: bool = True
     """False for a prediction that did not see the whole cell."""
+    faults: tuple[str, ...] = ()
+    """The traceback of each fault in gpumagic that left a gap."""

@@ -2,7 +2,7 @@
 
 import weakref
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,9 +12,10 @@ from gpumagic.retention.roots import Root
 from gpumagic.retention.walk import Walk
 
 MOST_NODES = 400_000
-MOST_WRAPPED_NODES = 3_000
+LONGEST_CHAIN = 2_500
 """Python wrappers of nodes outlive the walk, and freeing a chain of 10,000 can overflow a thread's stack."""
 _OBJECTS_PER_NODE = 2_000
+_MARK = "gpumagic"
 _CASTS = ("ToCopyBackward0", "TBackward0")
 
 Place = tuple[str, int, int]
@@ -31,26 +32,42 @@ class Walked:
     is_opaque: bool
 
 
-class _Lease:
-    """Every node that one walk wrapped holds this, so the allowance comes back when the last of them is freed."""
-
-    wrapped = 0
+class _Mark:
+    """A long graph that has been looked into holds this, for as long as it lives."""
 
 
-_leases: weakref.WeakSet[_Lease] = weakref.WeakSet()
+_long_graphs: weakref.WeakSet[_Mark] = weakref.WeakSet()
 
 
 def walk_graphs(groups: Sequence[Sequence[Any]]) -> list[Walked]:
-    """Walk each group's graphs: here if they are small, and otherwise in a forked copy of this process."""
-    if not groups:
-        return []
-    lease = _Lease()
-    allowance = MOST_WRAPPED_NODES - sum(other.wrapped for other in _leases)
-    _leases.add(lease)
-    found = _Walker(allowance, lease).all(groups)
-    if all(walked.complete for walked in found):
-        return found
-    return forked.in_fork(lambda: _Walker(MOST_NODES, None).all(groups)) or found
+    """Walk each group's graphs: here if they are short, and otherwise in a forked copy of this process."""
+    with tensors.undisturbed():
+        if not groups or (not _long_graphs and _are_short(tensor for group in groups for tensor in group)):
+            return _Walker(lambda node: True).all(groups)
+        found = forked.in_fork(lambda: _Walker(lambda node: True).all(groups))
+        return found or _Walker(lambda node: _MARK in node.metadata).all(groups)
+
+
+def _are_short(held: Iterable[Any]) -> bool:
+    """Whether no path through their graphs is too long. Finding out wraps nodes, so it is not done again if one is."""
+    heights: dict[int, tuple[Any, int]] = {}
+    for start in filter(None, map(autograd.node_of, held)):
+        path = [(start, autograd.next_nodes(start))]
+        while path and len(heights) < MOST_NODES:
+            node, children = path[-1]
+            unseen = next((child for child in children if id(child) not in heights), None)
+            height = 1 + max((heights[id(child)][1] for child in children), default=0) if unseen is None else 0
+            if len(path) + height > LONGEST_CHAIN:
+                _long_graphs.add(mark := _Mark())
+                for each, _ in (*path, *heights.values()):
+                    if autograd.leaf_of(each) is None:  # A weight's own node outlives the graph.
+                        each.metadata[_MARK] = mark if any(each is known for known in (node, start)) else None
+                return False
+            if unseen is None:
+                heights[id(node)] = (path.pop()[0], height)
+            else:
+                path.append((unseen, autograd.next_nodes(unseen)))
+    return True
 
 
 @dataclass(slots=True)
@@ -64,22 +81,21 @@ class _Facts:
 
 
 class _Walker:
-    def __init__(self, allowance: int, lease: _Lease | None) -> None:
-        self._allowance, self._lease = allowance, lease
+    def __init__(self, may_wrap: Callable[[Any], bool]) -> None:
+        self._may_wrap = may_wrap
         self._facts: dict[int, _Facts] = {}
         self._visits_left = 5 * MOST_NODES
         self._opened: dict[int, tuple[object, list[Any]]] = {}
 
     def all(self, groups: Sequence[Sequence[Any]]) -> list[Walked]:
-        with tensors.undisturbed():
-            return [self._group(group) for group in groups]
+        return [self._group(group) for group in groups]
 
     def _group(self, group: Sequence[Any]) -> Walked:
         visited: dict[int, _Facts] = {}
         complete = all(self._visit(autograd.node_of(tensor), visited) for tensor in group)
         saving, released = (sum(getattr(facts, flag) for facts in visited.values()) for flag in ("saves", "released"))
         places = frozenset(place for facts in visited.values() for place in facts.places)
-        is_opaque = any(autograd.is_opaque(facts.node) for facts in visited.values())
+        is_opaque = not saved.is_readable() or any(autograd.is_opaque(facts.node) for facts in visited.values())
         uses = _typical_uses(visited)
         return Walked(places, len(visited), uses, saving > 0, released * 4 > saving, complete, is_opaque)
 
@@ -97,7 +113,7 @@ class _Walker:
 
     def _read(self, node: Any) -> _Facts | None:
         leaf = autograd.leaf_of(node)
-        if leaf is None and not self._may_wrap(node):
+        if len(self._facts) >= MOST_NODES or (leaf is None and not self._may_wrap(node)):
             return None
         children = autograd.next_nodes(node)
         kept = list(saved.values_of(node))
@@ -113,15 +129,6 @@ class _Walker:
         facts = _Facts(node, children, places, leaf, bool(kept), saved.can_save(node) and not kept)
         self._facts[id(node)] = facts
         return facts
-
-    def _may_wrap(self, node: Any) -> bool:
-        if self._lease is not None and "gpumagic" in node.metadata:
-            return True
-        self._allowance -= 1
-        if self._allowance >= 0 and self._lease is not None:
-            node.metadata["gpumagic"] = self._lease
-            self._lease.wrapped += 1
-        return self._allowance >= 0
 
     def _tensors_in(self, objects: list[object]) -> Iterator[Any]:
         for value in objects:

@@ -5,6 +5,7 @@ import os
 import pickle
 import select
 import signal
+import sys
 import time
 import warnings
 from collections.abc import Callable
@@ -13,12 +14,13 @@ from typing import TypeVar
 
 T = TypeVar("T")
 
+CAN_FORK = sys.platform == "linux"
 _SECONDS = 30
 
 
 def in_fork(function: Callable[[], T]) -> T | None:
-    """None where there is no fork, or the copy fails or takes too long."""
-    if not hasattr(os, "fork"):
+    """None where the copy fails or takes too long, and outside Linux, where forking with threads is not safe."""
+    if not CAN_FORK:
         return None
     reader, writer = os.pipe()
     with open(reader, "rb", buffering=0) as inbox, open(writer, "wb") as outbox:

@@ -5,31 +5,32 @@ import itertools
 import sys
 import types
 from collections import Counter
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 
-from gpumagic.internals import collector, distributed, modules, tensors, user_code
+from gpumagic.internals import collector, distributed, modules, other_threads, tensors, user_code
 from gpumagic.record.census import Link, Storage
 from gpumagic.record.report import HOST, Category
 from gpumagic.retention import object_layout
 from gpumagic.retention.autograd_graphs import walk_graphs
 from gpumagic.retention.overlaps import counted_once
 
-_BATCH = 1024
 
-
-def take_tensors(objects: list[Any], *also: type) -> list[Any]:
-    """The tensors and storages. It empties `objects` in batches, so that each is fetched from memory only once."""
+def tensors_among(objects: list[Any], *also: type) -> Iterator[Any]:
+    """The tensors and storages."""
     kinds: list[type] = [torch._C.TensorBase, torch.UntypedStorage, *also]
     for kind in kinds:  # Looking up ids is several times quicker than `issubclass`, and asks no metaclass.
         kinds += type.__subclasses__(kind)
-    wanted, found = set(map(id, kinds)), list[Any]()
-    while batch := objects[: -_BATCH - 1 : -1]:
-        del objects[-_BATCH:]
-        if not wanted.isdisjoint(map(id, map(type, batch))):
-            found += itertools.compress(batch, map(wanted.__contains__, map(id, map(type, batch))))
-    return found[::-1]
+    return itertools.compress(objects, map(set(map(id, kinds)).__contains__, map(id, map(type, objects))))
+
+
+def all_tensors(*also: type) -> list[Any]:
+    """In one call into C, since another thread cannot finish building a tuple while our list refers to it."""
+    objects: list[Any] = []
+    fill, empty = map(objects.extend, itertools.starmap(gc.get_objects, [()])), map(list.clear, [objects])
+    return list(itertools.chain(filter(None, fill), tensors_among(objects, *also), filter(None, empty)))
 
 
 def with_gradients(found: list[Any]) -> list[Any]:
@@ -58,8 +59,8 @@ def host_buckets(wrapper: Any) -> list[Storage]:
 
 def survey() -> list[Storage]:
     """Each storage that Python can reach, once: those of tensors, of their gradients, and of their graphs."""
-    with collector.collector_paused(), tensors.undisturbed():
-        found = take_tensors(gc.get_objects(), torch.nn.parallel.DistributedDataParallel)
+    with other_threads.held_back(), collector.collector_paused(), tensors.undisturbed():
+        found = all_tensors(torch.nn.parallel.DistributedDataParallel)
         wrappers = list(filter(distributed.is_wrapper, found))
         found = [value for value in found if not modules.is_module(value)]
         held = list(filter(tensors.is_tensor, found))

@@ -1,12 +1,11 @@
 """Who holds tensor memory now."""
 
 import dataclasses
-import gc
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
-from gpumagic.internals import collector, cuda, distributed, modules, tensors
+from gpumagic.internals import collector, cuda, distributed, modules, other_threads, saved, tensors
 from gpumagic.record.census import GARBAGE, UNREACHABLE, Census, Holding, Optimizer, Storage, Weights
 from gpumagic.record.report import HOST
 from gpumagic.record.units import KiB, MiB
@@ -32,7 +31,7 @@ def take_census(
 
     `optimized` has the ids of the parameters of optimizers that may be gone by now.
     """
-    with collector.collector_paused(), tensors.undisturbed():
+    with other_threads.held_back(), collector.collector_paused(), tensors.undisturbed():
         return _census(roots, blocks, host_total, optimized, limit)
 
 
@@ -51,11 +50,13 @@ def _census(
     if not walk.complete:
         gaps.append(f"The list of holders is partial: the search stopped after {limit:,} objects.")
     if host_total is None or _is_much_unexplained(table, blocks, host_total):
-        holdings += _nameless(table, search_garbage=walk.complete)
+        holdings += _nameless(table, search_garbage=walk.complete and not other_threads.are_working())
     table.storages = counted_once(table.storages)
     holdings = _with_remainder(holdings, table, blocks, host_total)
     if any(holding.graphs and not holding.graphs.complete for holding in holdings):
-        gaps.append(f"Some graphs were too long to follow to the end ({MOST_NODES:,} nodes; fewer without fork).")
+        gaps.append(f"Some graphs were too long to follow to the end ({MOST_NODES:,} nodes; fewer outside Linux).")
+    if not saved.is_readable() and any(holding.graphs for holding in holdings):
+        gaps.append("This build of PyTorch 2.9 does not show what graphs have saved. PyTorch 2.10 and later do.")
     optimizers = _optimizers(walk)
     weights = _weights(
         walk, table, {*optimized, *(id(p) for node in walk.optimizers for p in modules.parameters_of(node.value))}
@@ -95,21 +96,21 @@ def _is_much_unexplained(table: StorageTable, blocks: dict[str, dict[int, int]],
     return on_cards + max(0, on_host) >= _WORTH_A_SEARCH
 
 
-def _strays(objects: list[Any], table: StorageTable) -> list[Any]:
-    unseen = heap.with_gradients(table.unknown_among(heap.take_tensors(objects)))
+def _strays(found: Iterable[Any], table: StorageTable) -> list[Any]:
+    unseen = heap.with_gradients(table.unknown_among(found))
     return [value for value in unseen if any(storage[:2] not in table for storage in heap.storages_of(value))]
 
 
 def _nameless(table: StorageTable, search_garbage: bool) -> list[Holding]:
     holdings: list[Holding] = []
-    strays = _strays(gc.get_objects(), table)
+    strays = _strays(heap.all_tensors(), table)
     if search_garbage and _is_worth_a_search(strays):
         del strays  # Or the search would take them for alive.
         kept = heap.garbage()
         holding = Holding(GARBAGE, GARBAGE, "garbage", frozenset(), through=heap.culprit(kept))
-        kept += (found := _strays(kept[:], table))
+        kept += (found := _strays(heap.tensors_among(kept), table))
         holdings = with_graphs([draft(holding, found, table, {})], table)
-        strays = _strays(gc.get_objects(), table)
+        strays = _strays(heap.all_tensors(), table)
     holding = Holding(UNREACHABLE, UNREACHABLE, "unreachable", frozenset())
     return holdings + with_graphs([draft(holding, strays, table, {})], table)
 

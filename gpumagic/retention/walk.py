@@ -171,7 +171,8 @@ class Walk:
             self._attributes(node, shape, object_layout.attributes(value, shape), cut=True)
 
     def _open_mapping(self, node: Node, shape: Shape) -> None:
-        keys, values = list(dict.keys(node.value)), list(dict.values(node.value))
+        views: Any = (dict.keys(node.value), dict.values(node.value))
+        keys, values = map(list[Any], views)  # In one step, so that no other thread gets in between.
         if any(key is _BUILTINS for key in keys[:8]):  # A module's globals.
             return
         # A few named entries, like {"train": [...], "val": [...]}, are separate things. Numbered ones are siblings.

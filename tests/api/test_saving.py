@@ -73,6 +73,30 @@ def test_a_bad_file_gets_a_message_that_says_which(tmp_path, spoil, words):
         Report.load(tmp_path / "r.json")
 
 
+@pytest.mark.parametrize("path", SAVED, ids=lambda path: path.stem)
+def test_every_field_that_is_emptied_or_huge_is_refused_or_displays(tmp_path, path):
+    def places(value):
+        keys = value if isinstance(value, dict) else range(min(1, len(value))) if isinstance(value, list) else ()
+        for key in keys:
+            yield value, key
+            yield from places(value[key])
+
+    report = json.loads(path.read_text())
+    for device in report["devices"].values():
+        del device["timeline"]["detail"][3:], device["modules"][3:], device["lines"][3:]
+    for parent, key in list(places(report)):
+        kept = parent[key]
+        for parent[key] in (None, 2**62) if isinstance(kept, int) else (None, type(kept)()):
+            (tmp_path / "r.json").write_text(json.dumps(report))
+            try:
+                loaded = Report.load(tmp_path / "r.json")
+            except ValueError as error:
+                assert "r.json is" in str(error)
+            else:
+                assert repr(loaded) and loaded._repr_html_()
+        parent[key] = kept
+
+
 def test_a_pickle_is_never_loaded(tmp_path):
     class Trap:
         def __reduce__(self):

@@ -1,4 +1,3 @@
-import sys
 import time
 
 import pytest
@@ -7,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import gpumagic
-from gpumagic.internals import profiler, raw_events
+from gpumagic.internals import profiler, raw_events, tested_builds
 from tests.notebook import MLP, MiB, rise
 
 
@@ -132,9 +131,16 @@ def test_events_read_in_place_equal_those_from_the_binding():
         assert all(before - 1000 <= at <= after + 1000 for at, _, _ in events)
         return [size for _, size, _ in events]
 
-    assert profiler.prepare_for_many_events() == (sys.platform == "linux")
+    assert profiler.prepare_for_many_events() == tested_builds.is_tested()
     assert sizes_and_times(True) == sizes_and_times(False) == [1000, 77, -77, -1000]
     assert raw_events.stop() is None  # No profiler is running.
+
+
+def test_an_untested_build_is_never_read_in_place(nb, monkeypatch):
+    monkeypatch.setattr(torch.version, "git_version", "another")
+    monkeypatch.setattr(raw_events, "_functions", lambda: pytest.fail("It called into C++."))
+    nb.run(MLP)
+    assert nb.measure("for _ in range(200):\n    train_step(8)", gaps=True)["steps"] == 200
 
 
 def test_a_brief_peak_late_in_a_busy_loop_is_exact(nb):

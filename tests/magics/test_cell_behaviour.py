@@ -268,10 +268,12 @@ def test_a_fault_in_gpumagic_never_reaches_the_cell(nb, monkeypatch, target):
 
     nb.run(MLP + "\nkept = []")
     monkeypatch.setattr(target, broken)
+    monkeypatch.delenv("GPUMAGIC_STRICT")
     report = nb.measure(
         "for _ in range(5):\n    train_step()\n    kept.append(torch.ones(2**18))\ndone = True", gaps=True
     )
     assert nb.ns["done"]
     assert any("AttributeError: gone" in gap for gap in report["gaps"])
+    assert any("in broken" in fault and "gpumagic" in fault for fault in report["faults"])
     assert "Missing from this report" in nb.ns["measured"]._repr_html_()
     assert not torch.autograd._profiler_enabled()

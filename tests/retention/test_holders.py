@@ -145,7 +145,7 @@ def test_past_the_limit_the_list_says_it_is_partial_and_still_adds_up():
 @pytest.mark.parametrize("can_fork", [True, False])
 def test_a_long_chain_can_be_deleted_after_many_looks(nb, monkeypatch, can_fork):
     if not can_fork:
-        monkeypatch.delattr(os, "fork")
+        monkeypatch.setattr("gpumagic.retention.forked.CAN_FORK", False)
     nb.run("w = torch.ones(1, requires_grad=True)\ntotal = w * 1\nparts = []")
     for _ in range(16):
         report = nb.measure("for _ in range(1200):\n    total = total + w\n    parts.append(total)", gaps=not can_fork)
@@ -157,7 +157,15 @@ def test_a_long_chain_can_be_deleted_after_many_looks(nb, monkeypatch, can_fork)
     thread = threading.Thread(target=doomed.clear)
     thread.start()
     thread.join()
-    assert sum(lease.wrapped for lease in autograd_graphs._leases) == 0
+    assert not autograd_graphs._long_graphs
+
+
+def test_many_short_graphs_need_no_fork(nb, monkeypatch):
+    monkeypatch.setattr(os, "fork", lambda: pytest.fail("It forked."))
+    nb.run("w = torch.ones(1, requires_grad=True)\nkept = []")
+    for _ in range(3):
+        report = nb.measure("for _ in range(1500):\n    kept.append(w.exp().exp().exp())")
+    assert "4,500 passes" in findings(report, "graph-retained")[0]["message"]
 
 
 def test_free_releases_the_traceback_outputs_garbage_and_cache(nb, device):

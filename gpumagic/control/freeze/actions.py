@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 
 from gpumagic.control.freeze import flags, freeze_warnings, running_stats, schedules
 from gpumagic.control.freeze.schedules import Rhythm, Schedule
-from gpumagic.control.module_tree import ControlError, count, paths_in, size_of
+from gpumagic.control.module_tree import ControlError, between_backward_passes, count, paths_in, size_of
 from gpumagic.control.path_names import in_words
 from gpumagic.control.paths import Target
 from gpumagic.control.selection import Selection
@@ -38,9 +38,10 @@ class Context:
 def freeze(selection: Selection, context: Context, live_stats: bool = False, rhythm: Rhythm | None = None) -> Outcome:
     models = {model: selection.everything_in(model) for model in selection.models}
     changed = {key: weight for key, weight in selection.weights.items() if weight.requires_grad}
-    freed = sum(size_of(weight.grad) for weight in selection.weights.values() if weight.grad is not None)
-    ended = schedules.cancel([*selection.weights, *map(id, selection.members)])
-    flags.freeze(selection.weights.values(), selection.members, not live_stats)
+    with between_backward_passes():
+        freed = sum(size_of(weight.grad) for weight in selection.weights.values() if weight.grad is not None)
+        ended = schedules.cancel([*selection.weights, *map(id, selection.members)])
+        flags.freeze(selection.weights.values(), selection.members, not live_stats)
     flags.settle(module for members in models.values() for module in members)
     total, names = sum(map(count, changed.values())), _named(selection)
     headline = (

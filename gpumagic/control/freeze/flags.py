@@ -9,7 +9,7 @@ from torch import nn
 
 from gpumagic.control.freeze import running_stats
 from gpumagic.control.module_tree import can_train
-from gpumagic.internals import modules
+from gpumagic.internals import modules, tensors
 
 _NOTE = "_gpumagic_freeze"
 Note = Literal["was trainable", "was frozen", "restored", "thawed"]
@@ -36,7 +36,7 @@ def freeze(weights: Iterable[Any], members: Iterable[nn.Module], hold_statistics
             weight.requires_grad, weight.__dict__[_NOTE] = False, "was trainable"
         elif weight.__dict__.get(_NOTE) != "was trainable":
             weight.__dict__[_NOTE] = "was frozen"
-        weight.grad = None  # Optimizers and clipping look at the gradient, not at the flag.
+        tensors.drop_gradient(weight)  # Optimizers and clipping look at the gradient, not at the flag.
     for module in filter(running_stats.can_hold, members):
         running_stats.hold(module) if hold_statistics else running_stats.release(module)
 
@@ -100,5 +100,7 @@ class Snapshot:
 
 def _put_back(weight: Any, flag: bool | None, note: Note | None) -> None:
     if (weight.requires_grad, note_of(weight)) != (flag, note):
-        weight.requires_grad, weight.grad = flag, weight.grad if flag else None
+        weight.requires_grad = flag
+        if not flag:
+            tensors.drop_gradient(weight)
         weight.__dict__.update({_NOTE: note}) if note else weight.__dict__.pop(_NOTE, None)
