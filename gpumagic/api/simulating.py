@@ -46,8 +46,9 @@ def simulate(
     time_limit: float = DEFAULT_SECONDS,
     detail: int | Literal["all"] = DEFAULT_STEPS,
 ) -> Report:
-    """Predict what `function()` would need on the cards `on`, such as "T4" or "2x11GiB". Nothing really runs.
+    """Predict what `function()` would need on the cards `on`, such as "T4" or "2x11GiB".
 
+    The function runs in a child process, on tensors without contents. What it writes goes to a scratch folder.
     A predicted out-of-memory error is a finding, and does not raise. `context` is what CUDA itself takes on each card.
     """
     trial = Trial(checked_seconds(time_limit), Budget.of(detail).steps)

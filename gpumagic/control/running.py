@@ -1,5 +1,5 @@
-"""Pickled models name this module. The code is in `offload_recompute.forwards`."""
+"""Pickled models name this module. The code is in `offload_recompute.offloading`."""
 
-from gpumagic.control.offload_recompute.forwards import Offload
+from gpumagic.control.offload_recompute.offloading import Offload
 
 __all__ = ["Offload"]

@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from gpumagic.control.offload_recompute.forwards import map_tensors
-from gpumagic.dryrun.file_guards import name_of
+from gpumagic.control.offload_recompute.containers import map_tensors
+from gpumagic.dryrun.files.python_calls import name_of
 from gpumagic.dryrun.tensor import for_real
 from gpumagic.dryrun.world import HOST, world
 from gpumagic.internals.patches import replace

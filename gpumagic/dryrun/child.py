@@ -8,20 +8,29 @@ import sys
 import threading
 import time
 import warnings
+from dataclasses import replace
 from pathlib import Path
 from typing import IO, NoReturn
 
 import torch
 
 from gpumagic.dryrun import machine, trial
+from gpumagic.dryrun.files import confinement, downloads, native_calls, python_calls
+from gpumagic.dryrun.files.overlay import Overlay
 from gpumagic.dryrun.job import Result, Setting, Trial
 from gpumagic.dryrun.simulated_meter import SimulatedMeter
 from gpumagic.internals import quick_imports
 from gpumagic.record.census import Census
 from gpumagic.record.gaps import describe
+from gpumagic.record.units import listing
 from gpumagic.retention.object_layout import is_users_module
 
 _IMPORTED = "imported"
+_UNCONFINED = (
+    "This system cannot confine a simulation to its scratch folder. Other programs were not allowed to start, and the "
+    f"writes of Python, {listing(native_calls.KNOWN_LIBRARIES, 99)} were redirected. Any other library that writes "
+    "files from native code is not stopped."
+)
 
 
 def main() -> None:
@@ -35,21 +44,44 @@ def main() -> None:
     setting, will_repeat = pickle.load(requests)
     if will_repeat:
         _import(["torch._dynamo"])  # Optimizers need it.
+    scratch = Path(sys.argv[1])
+    overlay, is_confined = Overlay(scratch), confinement.confine(scratch)
+    python_calls.install(overlay, is_confined)
+    native_calls.install(overlay)
+    downloads.install(overlay, publisher := _Publisher(requests, answers))
     gc.freeze()  # No scan of the heap need look at PyTorch's own objects, and no fork need copy them.
     gc.enable()
-    scratch = Path(sys.argv[1])
     try:
-        meter = machine.install(setting, scratch)
+        meter = machine.install(setting)
     except Exception as error:
         _answer(answers, _not_with_this_pytorch(error))
     with contextlib.suppress(EOFError):
         while True:
             asked = pickle.load(requests)
             if not will_repeat or os.fork() == 0:
-                _answer(answers, _try(setting, asked, meter, scratch / _IMPORTED))
+                overlay.start_afresh()
+                publisher.process = os.getpid()
+                result = _try(setting, asked, meter, scratch / _IMPORTED)
+                _answer(answers, result if is_confined else replace(result, notices=(*result.notices, _UNCONFINED)))
             if os.wait()[1]:
                 os._exit(1)
             _import((scratch / _IMPORTED).read_text().split())
+
+
+class _Publisher:
+    """Asks the notebook's process to keep a download, and waits until it has."""
+
+    def __init__(self, requests: IO[bytes], answers: IO[bytes]) -> None:
+        self._requests, self._answers, self._lock = requests, answers, threading.Lock()
+        self.process: int | None = None
+        """The trial's. A process that the cell forks must keep off the pipes."""
+
+    def __call__(self, files: list[downloads.Download]) -> None:
+        if os.getpid() == self.process:
+            with self._lock:
+                pickle.dump(files, self._answers)
+                self._answers.flush()
+                pickle.load(self._requests)
 
 
 def _import(libraries: list[str]) -> None:

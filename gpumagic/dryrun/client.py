@@ -67,6 +67,8 @@ class Simulator:
             "HF_DEACTIVATE_ASYNC_LOAD": "1",
         }
         environment |= {"USE_HUB_KERNELS": "NO", "OMP_NUM_THREADS": "1"}
+        # Xet writes its downloads from Rust, and a model's own code is imported from where it was written.
+        environment |= {"HF_HUB_DISABLE_XET": "1", "HF_MODULES_CACHE": os.path.join(scratch, "modules")}
         command = [sys.executable, "-c", _START, scratch]
         self._child = enter(
             subprocess.Popen(
@@ -101,5 +103,9 @@ def _exchange(child: Any, messages: list[object]) -> Result:
     for message in messages:
         pickle.dump(message, child.stdin)
     child.stdin.flush()
-    result: Result = pickle.load(child.stdout)
-    return result
+    while not isinstance(answer := pickle.load(child.stdout), Result):
+        for download in answer:
+            download.publish()
+        pickle.dump(None, child.stdin)
+        child.stdin.flush()
+    return answer

@@ -1,7 +1,7 @@
 """Turn this process into the simulated machine, for good."""
 
 import linecache
-from pathlib import Path, PureWindowsPath
+from pathlib import PureWindowsPath
 from typing import Any
 
 import torch
@@ -9,7 +9,6 @@ import torch
 from gpumagic.dryrun import (
     checkpoints,
     cuda_api,
-    file_guards,
     inference,
     kernels,
     loops,
@@ -28,7 +27,7 @@ from gpumagic.record.gaps import Gaps
 from gpumagic.record.trace import SourceFile
 
 
-def install(setting: Setting, scratch: Path) -> SimulatedMeter:
+def install(setting: Setting) -> SimulatedMeter:
     meter = SimulatedMeter(Gaps())
     world.models = setting.cards
     world.cards = [Allocator(index, card.capacity - setting.context) for index, card in enumerate(setting.cards)]
@@ -60,6 +59,5 @@ def install(setting: Setting, scratch: Path) -> SimulatedMeter:
         part.install()
     replace(torch, compile=ignore_compile)
     torch.distributions.Distribution.set_default_validate_args(False)
-    file_guards.install(scratch)
     mode.__enter__()
     return meter

@@ -11,7 +11,8 @@ import cloudpickle
 import torch
 from torch import nn
 
-from gpumagic.control.freeze import running_stats
+from gpumagic.control.freeze import eval_mode
+from gpumagic.dryrun.arrays import reduce_array
 from gpumagic.dryrun.tensor import META, Memory, for_real, simulated
 from gpumagic.dryrun.world import HOST, world
 from gpumagic.internals import tensors
@@ -82,7 +83,9 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return _same, (value._orig_mod,)
         if issubclass(kind, nn.Module) and nn.utils.parametrize.is_parametrized(value):  # It refuses to be pickled.
             return object.__new__, (kind,), vars(value)
-        if reduced := running_stats.reduce_hold(value):
+        if reduced := eval_mode.reduce_hold(value):
+            return reduced
+        if reduced := reduce_array(value):
             return reduced
         if tensors.is_tensor(value) and not nn.parameter.is_lazy(value) and not value.is_meta:
             return self._tensor(value)

@@ -110,6 +110,8 @@ def _obstacle(error: BaseException, when: str) -> Result:
     )
     where = ", ".join(filter(None, [when, f"at {users[-1]}" if users else "", library and f"in `{library}`"]))
     cause = "it ran out of time" if isinstance(error, OutOfTime) else describe(error)
+    if isinstance(error, PermissionError) or "permission denied" in " ".join(map(str, error.args)).lower():
+        cause += ". A simulation may not change your files, so leave that line out of it"
     return Result(None, Census(), _notices(), obstacle=f"The simulation stopped {where}: {cause}".replace(" :", ":"))
 
 

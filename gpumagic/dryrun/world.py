@@ -31,15 +31,22 @@ class World:
         self.deadline = self.cut_loops_at = math.inf
         self.is_complete = True
         self.notes: dict[str, Counter[str]] = {}
+        self._noted_at: Counter[str] = Counter()
         self.name_place: Callable[[str, int], str] = lambda file, line: f"line {line}"
 
-    def note(self, what: str) -> None:
-        """Record an assumption, with the user's line that led to it."""
+    def note(self, what: str, most_of_a_line: int | None = None) -> None:
+        """Record an assumption, with the user's line that led to it.
+
+        One line may write hundreds of files. With `most_of_a_line` only so many are noted, and none without a line.
+        """
         frames = call_stack.stack(sys._getframe())
         frame = next((each for each in frames if user_code.is_user_file(each.f_code.co_filename)), None)
-        self.notes.setdefault(what, Counter())[
-            self.name_place(frame.f_code.co_filename, frame.f_lineno) if frame else ""
-        ] += 1
+        place = self.name_place(frame.f_code.co_filename, frame.f_lineno) if frame else ""
+        if most_of_a_line is not None and what not in self.notes:
+            self._noted_at[place] += 1
+            if not place or self._noted_at[place] > most_of_a_line:
+                return
+        self.notes.setdefault(what, Counter())[place] += 1
 
     def check_time(self) -> None:
         if time.monotonic() > self.deadline:

@@ -19,6 +19,11 @@ def next_node_number() -> int:
     return int(_C._autograd._get_sequence_nr())
 
 
+def saved_tensor_hooks() -> Any:
+    """The pack and unpack hooks that are in force, or None."""
+    return _C._autograd._top_saved_tensors_default_hooks(False)
+
+
 def node_number(node: Any) -> int:
     return int(node._sequence_nr())
 

@@ -1,7 +1,7 @@
 """A module's parts, read from its tables so that no override runs, and their paths as the user would type them."""
 
 import keyword
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, TypeGuard
 
 import torch
@@ -108,6 +108,18 @@ def weights(module: nn.Module) -> list[Any]:
 def parameters_of(optimizer: torch.optim.Optimizer) -> list[Any]:
     groups = object.__getattribute__(optimizer, "__dict__").get("param_groups", ())
     return [parameter for group in groups for parameter in group["params"]]
+
+
+def remove_forward_hooks(module: nn.Module, numbers: Iterable[int]) -> None:
+    """By number, since a handle does not follow its module into a copy."""
+    for number in numbers:
+        for name in (
+            "_forward_pre_hooks",
+            "_forward_hooks",
+            "_forward_hooks_with_kwargs",
+            "_forward_hooks_always_called",
+        ):
+            vars(module)[name].pop(number, None)
 
 
 def global_hooks() -> dict[str, object]:

@@ -41,6 +41,16 @@ def is_parameter(tensor: Any) -> bool:
     return issubclass(kind, torch.nn.Parameter) or (kind is not torch.Tensor and "_is_param" in _attributes(tensor))
 
 
+def is_weight(tensor: Any) -> bool:
+    """A parameter, or a view of one."""
+    return is_parameter(tensor if tensor._base is None else tensor._base)
+
+
+def version(tensor: Any) -> int:
+    """It goes up at each change in place. Tensors from inference mode have none."""
+    return 0 if tensor.is_inference() else int(tensor._version)
+
+
 def _attributes(tensor: Any) -> Any:
     return object.__getattribute__(tensor, "__dict__")
 

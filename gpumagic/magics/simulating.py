@@ -18,6 +18,9 @@ from IPython.core.interactiveshell import InteractiveShell
 from traitlets.config import Config
 shell = InteractiveShell.instance(user_ns=namespace, config=Config({"HistoryManager": {"enabled": False}}))
 shell.system = shell.getoutput = lambda *args, **kwargs: note("Skipped a shell command")
+scripts = shell.magics_manager.registry.get("ScriptMagics")
+for name in ("script", "sh", "bash", "cmd", "sx", "system", "!", *getattr(scripts, "script_magics", ())):
+    shell.magics_manager.magics["cell"][name] = shell.system
 shell.run_line_magic("load_ext", "gpumagic")
 """
 
@@ -47,8 +50,8 @@ def add_options(parser: Parser) -> None:
 
 FIT = Parser(
     "%%gpufit",
-    "Find the largest value of a variable with which the cell fits, and what each remedy would save. Nothing really "
-    "runs.",
+    "Find the largest value of a variable with which the cell fits, and what each remedy would save. The cell runs "
+    "in a simulation, which changes no variable.",
     """
 %%gpufit batch_size                         on this machine's cards
 %%gpufit batch_size --on T4 -q -v fit       on a T4; the answer is in `fit.largest`

@@ -40,6 +40,7 @@ _PLUMBING = frozenset(
         "pluggy",
     ]
 )
+_KEEPS_FOR_BACKWARD = "gpumagic.control.offload_recompute"
 _CHUNK = 1 << 16
 _HEAP = 1 << 9
 
@@ -120,7 +121,8 @@ def _form(kind: type, base: type | None, has_attributes: bool) -> Form:
         (_DEAD_ENDS, Form.NOTHING),
         (opaque, Form.OPAQUE),
     )
-    if id(kind) in ATOMS or (package_of(kind) in _PLUMBING and not issubclass(kind, (torch.nn.Module, torch.Tensor))):
+    is_plumbing = package_of(kind) in _PLUMBING and not _module_of(kind).startswith(_KEEPS_FOR_BACKWARD)
+    if id(kind) in ATOMS or (is_plumbing and not issubclass(kind, (torch.nn.Module, torch.Tensor))):
         return Form.NOTHING
     if form := next((form for bases, form in forms if issubclass(kind, bases)), None):
         return form

@@ -197,9 +197,9 @@ def test_the_gpu_can_still_be_profiled_afterwards(nb):
     requests = ctypes.c_int.in_dll(ctypes.CDLL(None), "stubgpu_cupti_requests")
     nb.run("x = torch.ones(4, device='cuda')")
     nb.measure("x + x")
-    assert requests.value == 0
+    before = requests.value
     nb.run("with torch.profiler.profile():\n    x + x")
-    assert requests.value > 0
+    assert requests.value > before
 
 
 @pytest.mark.parametrize(

@@ -170,8 +170,8 @@ def test_what_moves_without_gradients_is_held(nb, layer, inputs):
 
 def test_dropout_and_rnns_stay_in_training_mode():
     model = nn.ModuleList([nn.utils.spectral_norm(nn.LSTM(4, 4), "weight_hh_l0"), nn.Dropout(), nn.Linear(4, 4)])
-    with pytest.warns(UserWarning, match=r"`model\[0\]` can still change"):
-        gpumagic.freeze(model, "[:2]")
+    gpumagic.freeze(model, "[:2]")
+    assert not changed_by(lambda: model[0](torch.randn(2, 4)), model)
     assert model[0].training and model[1].training
 
 

@@ -1,5 +1,8 @@
 """Models that users pickled with a released gpumagic."""
 
+import pickle
+import pickletools
+
 import pytest
 import torch
 
@@ -25,6 +28,12 @@ def test_it_computes_what_it_did(saved):
     torch.testing.assert_close(output, saved["output"])
     torch.testing.assert_close(model[2][0].weight.grad, saved["gradient"])
     assert torch.equal(model[0].weight, rows) and torch.equal(model[5].scale, scale)
+
+
+def test_a_new_pickle_names_only_what_the_first_release_did(saved):
+    data = pickle.dumps(saved["model"])
+    names = {value for _, value, _ in pickletools.genops(data) if str(value).startswith("gpumagic")}
+    assert names == {f"gpumagic.control.{name}" for name in ("remedies", "running", "stillness")}
 
 
 def test_everything_is_still_in_force_and_can_be_undone(saved):

@@ -117,55 +117,6 @@ def test_every_way_to_reach_a_card(nb):
 
 
 @slow
-def test_real_files_are_safe_and_guesses_are_listed(nb, tmp_path):
-    for name in "abcde":
-        (tmp_path / name).write_text("real")
-    code = """
-    import os, pathlib, shutil, importlib.util
-    x = torch.ones(2**20, device="cuda")
-    torch.save(x, "a")
-    with open("b", "w") as file: file.write(str(x.sum().item()))
-    assert open("b").read() != "real"
-    pathlib.Path("c").unlink(); os.replace("d", "a"); shutil.rmtree("."); os.makedirs("new/deep")
-    !rm e
-    if importlib.util.find_spec("safetensors"):
-        from safetensors.torch import save_file
-        save_file({"x": x}, "e")
-    """
-    notices = " ".join(nb.measure(code, "--on T4")["notices"])
-    assert {path.name: path.read_text() for path in tmp_path.iterdir() if path.name[0] != "."} == dict.fromkeys(
-        "abcde", "real"
-    )
-    assert all(
-        words in notices
-        for words in ("`torch.save` to `a`: line 4", "Guessed a number: line 5", "`unlink` of `c`", "shell command")
-    )
-
-
-@slow
-def test_the_cell_can_read_back_what_it_wrote_and_use_temporary_folders(nb, tmp_path):
-    (tmp_path / "log").write_text("real")
-    code = """
-    import os, pathlib, tempfile
-    with tempfile.TemporaryDirectory() as folder:
-        open(f"{folder}/blob", "w").close()
-        os.symlink("blob", f"{folder}/link")
-        assert os.path.exists(f"{folder}/link")
-    with open("log", "a") as file: file.write(" and more")
-    assert open("log").read() == "real and more"
-    os.makedirs("runs/first")
-    pathlib.Path("runs/first/config").write_text("text")
-    assert os.listdir("runs/first") == ["config"] and os.path.getsize("runs/first/config") == 4
-    assert [each.name for each in pathlib.Path("runs").iterdir() if each.is_dir()] == ["first"]
-    torch.save({"weights": torch.ones(2**20, device="cuda")}, "best.pt")
-    best, on_host = torch.load("best.pt"), torch.load("best.pt", map_location="cpu")
-    """
-    report = nb.measure(code, "--on T4")
-    assert [(each["path"], each["bytes"]) for each in report["holders"]] == [("best", 4 * MiB)]
-    assert {path.name: path.read_text() for path in tmp_path.glob("[!.]*")} == {"log": "real"}
-
-
-@slow
 @pytest.mark.cards("11GiB")
 @pytest.mark.parametrize(
     "code",

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from gpumagic.control.freeze import flags, freeze_warnings, running_stats, schedules
+from gpumagic.control.freeze import adapters, flags, freeze_warnings, running_stats, schedules
 from gpumagic.control.freeze.schedules import Rhythm, Schedule
 from gpumagic.control.module_tree import ControlError, between_backward_passes, count, paths_in, size_of
 from gpumagic.control.path_names import in_words
@@ -79,23 +79,28 @@ def freeze(selection: Selection, context: Context, live_stats: bool = False, rhy
 def unfreeze(
     selection: Selection, context: Context, everything: bool = False, into: tuple[str, Optimizer] | None = None
 ) -> Outcome:
-    thawed = list(
-        {id(weight): weight for group in _by_target(selection) for weight in flags.to_thaw(group, everything)}.values()
-    )
+    found, advice = [], []
+    for target, weights in _by_target(selection):
+        is_new = not everything and flags.were_never_frozen_here(weights)
+        command = adapters.command_to_train(target) if is_new else None
+        advice += [command] if command else []
+        found += flags.to_thaw(weights, everything or (is_new and not command))
+    thawed = list({id(weight): weight for weight in found}.values())
     freeze_warnings.check_ranks_stay_together([*selection.models, *context.wrappers], thawed)
     if into and isinstance(into[1], torch.optim.LBFGS):
         raise ControlError(
             f"`{into[0]}` is an LBFGS, which cannot take more parameters. Unfreeze, and create it again."
         )
     ended = schedules.cancel([*selection.weights, *map(id, selection.members)])
-    held = sum(map(running_stats.is_held, selection.members))
+    held = sum(map(running_stats.would_move, selection.members))
     flags.unfreeze(selection.weights.values(), thawed, selection.members)
     flags.settle(module for model in selection.models for module in selection.everything_in(model))
     total, names = sum(map(count, thawed)), _named(selection)
     headline = f"Unfroze {names}: {plural(total, 'parameter')}." if thawed else f"{names}: nothing to unfreeze."
     details = [f"The running statistics of {plural(held, 'layer')} follow `train()` again."] if held else []
     details += ["Their schedule has ended."] if ended else []
-    if kept := flags.to_thaw(selection.weights.values(), everything=True):
+    details += advice
+    if not advice and (kept := flags.to_thaw(selection.weights.values(), everything=True)):
         details.append(
             f"{plural(sum(map(count, kept)), 'parameter')} that gpumagic did not freeze stay frozen. `--all` "
             "unfreezes them."
@@ -125,24 +130,24 @@ def _named(selection: Selection) -> str:
     return in_words(selection.paths)
 
 
-def _by_target(selection: Selection) -> list[list[Any]]:
+def _by_target(selection: Selection) -> list[tuple[Target, list[Any]]]:
     """Each path is unfrozen by its own history."""
     if len(selection.targets) == 1:
-        return [list(selection.weights.values())]
+        return [(selection.targets[0], list(selection.weights.values()))]
     outermost = set(selection.paths)
-    covers = (Selection.of([each]).weights for each in selection.targets if each.path in outermost)
-    return [[weight for key, weight in cover.items() if key in selection.weights] for cover in covers]
+    covers = ((each, Selection.of([each]).weights) for each in selection.targets if each.path in outermost)
+    return [(each, [weight for key, weight in cover.items() if key in selection.weights]) for each, cover in covers]
 
 
 def _statistics(members: Sequence[nn.Module], are_live: bool) -> list[str]:
-    if not (layers := sum(map(running_stats.can_hold, members))):
-        return []
-    if are_live:
-        return [f"The running statistics of {plural(layers, 'layer')} keep updating."]
-    return [
-        f"The running statistics of {plural(layers, 'layer')} are held still, even through `train()`. `--live-stats` "
-        "lets them update."
-    ]
+    holdable = list(filter(running_stats.can_hold, members))
+    layers = sum(map(running_stats.has_statistics, holdable))
+    how = "keep updating." if are_live else "are held still, even through `train()`. `--live-stats` lets them update."
+    found = [f"The running statistics of {plural(layers, 'layer')} {how}"] if layers else []
+    if (others := len(holdable) - layers) and not are_live:
+        which = plural(others, "other layer" if layers else "layer")
+        found.append(f"If a forward pass changes the buffers of {which}, that is undone.")
+    return found
 
 
 def _tied(selection: Selection, models: Mapping[Target, Sequence[nn.Module]], changed: Mapping[int, Any]) -> list[str]:

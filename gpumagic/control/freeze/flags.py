@@ -1,5 +1,6 @@
 """Freeze and unfreeze, remembering what was there before."""
 
+import copy
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from itertools import accumulate, pairwise
@@ -37,14 +38,20 @@ def freeze(weights: Iterable[Any], members: Iterable[nn.Module], hold_statistics
         elif weight.__dict__.get(_NOTE) != "was trainable":
             weight.__dict__[_NOTE] = "was frozen"
         tensors.drop_gradient(weight)  # Optimizers and clipping look at the gradient, not at the flag.
-    for module in filter(running_stats.can_hold, members):
-        running_stats.hold(module) if hold_statistics else running_stats.release(module)
+    for module in members:
+        running_stats.hold(module, _was_frozen) if hold_statistics else running_stats.release(module)
+
+
+def _was_frozen(weight: Any) -> bool:
+    return note_of(weight) == "was frozen"
+
+
+def were_never_frozen_here(weights: Iterable[Any]) -> bool:
+    return all(note_of(weight) in (None, "thawed") for weight in weights)
 
 
 def to_thaw(weights: Iterable[Any], everything: bool) -> list[Any]:
-    """Those that gpumagic froze; or where it never froze any, or with `everything`, all that can be trained."""
-    weights = list(weights)
-    everything = everything or all(note_of(weight) in (None, "thawed") for weight in weights)
+    """Those that gpumagic froze; or with `everything`, all that can be trained."""
     frozen = (weight for weight in weights if not weight.requires_grad and can_train(weight))
     return [weight for weight in frozen if everything or note_of(weight) == "was trainable"]
 
@@ -63,8 +70,34 @@ def unfreeze(weights: Iterable[Any], thawed: Iterable[Any], members: Iterable[nn
 
 def settle(members: Iterable[nn.Module]) -> None:
     """Call after flags changed, with every module of the model: a weight may be tied to an embedding's."""
-    for module in filter(running_stats.renormalises, members):
-        running_stats.follow_weight(module)
+    for module in members:
+        if running_stats.renormalises(module):
+            running_stats.follow_weight(module)
+        table = modules.parameters(module)
+        if table and type(module.__dict__.get(_NOTE)) is not _NoteCarrier and any(map(_has_note, table.values())):
+            module.__dict__[_NOTE] = _NoteCarrier(table)
+
+
+def _has_note(weight: Any) -> bool:
+    return weight is not None and _NOTE in weight.__dict__
+
+
+class _NoteCarrier:
+    """Lives on a module. A deep copy of a parameter drops its attributes, and this puts the note back."""
+
+    def __init__(self, table: dict[str, Any]) -> None:
+        self._table = table
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "_NoteCarrier":
+        twin = _NoteCarrier(copy.deepcopy(self._table, memo))
+        for name, weight in self._table.items():
+            if weight is not None and (note := note_of(weight)):
+                twin._table[name].__dict__[_NOTE] = note
+        return twin
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A pickle keeps the notes by itself, and must load where gpumagic is not installed."""
+        return tuple, ()
 
 
 class Snapshot:
@@ -91,7 +124,7 @@ class Snapshot:
                 members.append(module)
                 numbered += zip(range(*span), modules.parameters(module).values(), strict=False)
                 if was_held != running_stats.is_held(module) and (only is None or id(module) in only):
-                    running_stats.hold(module) if was_held else running_stats.release(module)
+                    running_stats.hold(module, _was_frozen) if was_held else running_stats.release(module)
         for number, weight in numbered:
             if weight is not None and self._flags[number] is not None and (only is None or id(weight) in only):
                 _put_back(weight, self._flags[number], self._notes[number])

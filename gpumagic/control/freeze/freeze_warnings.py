@@ -86,14 +86,16 @@ def after_freezing(
 def cannot_be_held(model: Target, members: Sequence[nn.Module]) -> Iterator[str]:
     reasons = {}
     for module in members:
-        if isinstance(module, nn.RNNBase) and running_stats.has_statistics(module):
-            reasons[id(module)] = (
-                "its spectral norm keeps updating, since an RNN must stay in training mode. Remove the norm"
-            )
-        elif modules.has_fixed_mode(module) and running_stats.has_statistics(module):
+        if modules.has_fixed_mode(module) and running_stats.has_statistics(module):
             reasons[id(module)] = (
                 "its statistics update if it was traced or exported in training mode. Convert it after `eval()`"
             )
+        elif (
+            isinstance(module, torch.jit.ScriptModule)
+            and modules.buffers(module)
+            and not running_stats.can_hold(module)
+        ):
+            reasons[id(module)] = "it is scripted, so gpumagic cannot watch its buffers. Call `eval()` on it"
         elif isinstance(module, nn.EmbeddingBag) and module.max_norm is not None:
             reasons[id(module)] = "`max_norm` rescales the rows that it looks up. Set `max_norm = None`"
     for path, module in paths_in(model.value, model.path) if reasons else ():

@@ -179,7 +179,7 @@ class Layout:
 
 
 def _marks(module: nn.Module) -> tuple[str, ...]:
-    marks = class_swap.describe(module) + ["statistics held"] * running_stats.is_held(module)
+    marks = class_swap.describe(module) + ["statistics held"] * running_stats.would_move(module)
     marks += [
         f"{each.rhythm.frozen}:{each.rhythm.trained} schedule" if each.rhythm.trained else "scheduled"
         for each in schedules.running

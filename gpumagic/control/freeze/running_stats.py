@@ -3,43 +3,23 @@
 The holds live on the modules, so that a deep copy is held too.
 """
 
-import re
-import weakref
+import functools
+import operator
+import warnings
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import nn
 
+from gpumagic.control.freeze import eval_mode
+from gpumagic.control.freeze.own_state import Watch
 from gpumagic.internals import modules
 
-_STATISTICS = re.compile(r"running_|moving_|(^|_)ema(_|$)|_avg$|cluster_size|num_batches_tracked")
-_OBSERVER, _MAX_NORM = "_gpumagic_observer_was", "_gpumagic_max_norm"
-
-
-class _StayInEval:
-    """Stands in for one module's `train`. A hook would be ignored once the model is compiled."""
-
-    def __init__(self, module: nn.Module, wanted: bool) -> None:
-        self._module = weakref.ref(module)  # A cycle would keep a deleted model's memory until the next collection.
-        self.wanted = wanted
-
-    def __call__(self, mode: bool = True) -> nn.Module | None:
-        if (module := self._module()) is not None:
-            type(module).train(module, mode)
-            module.training, self.wanted = False, mode
-        return module
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> "_StayInEval":
-        return _StayInEval(memo.get(id(self._module()), self._module()), self.wanted)  # type: ignore[arg-type]
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        """A pickled model must load where gpumagic is not installed, so it gets the plain method."""
-        return getattr, (self._module(), "train")
-
-
-def reduce_hold(value: object) -> tuple[Any, ...] | None:
-    """For a pickle that only gpumagic will read, in which the hold should survive."""
-    return (_StayInEval, (value._module(), value.wanted)) if type(value) is _StayInEval else None
+_WATCH, _MAX_NORM = "_gpumagic_watch", "_gpumagic_max_norm"
+_SCRIPTING = "__prepare_scriptable__"
+_OBSERVER = "_gpumagic_observer_was"
+"""Only in models that an earlier release pickled: what `observer_enabled` was before it was set to 0."""
 
 
 def _is_spectral_norm(value: object) -> bool:
@@ -47,45 +27,75 @@ def _is_spectral_norm(value: object) -> bool:
 
 
 def has_statistics(module: nn.Module) -> bool:
-    """Whether a forward pass in training mode changes its buffers."""
+    """Whether it is one of PyTorch's own layers that update their buffers in training mode, and only then."""
     if not (buffers := modules.buffers(module)):
         return False
-    named = any(_STATISTICS.search(name) for name, buffer in buffers.items() if buffer is not None)
-    return named or any(_is_spectral_norm(each) for each in (module, *module._forward_pre_hooks.values()))
+    if isinstance(module, nn.modules.batchnorm._NormBase | torch.jit.ScriptModule) or modules.has_fixed_mode(module):
+        return buffers.get("running_mean") is not None
+    is_normed = any(_is_spectral_norm(each) for each in (module, *module._forward_pre_hooks.values()))
+    return is_normed and not isinstance(module, nn.RNNBase)  # cuDNN refuses backward through an RNN in eval mode.
 
 
-def has_observer(module: nn.Module) -> bool:
-    return "observer_enabled" in modules.buffers(module)
+def _fixed_weights(module: nn.Module, is_fixed: Callable[[Any], bool]) -> tuple[str, ...]:
+    if not modules.parameters(module) or type(module).__module__.startswith("torch."):
+        return ()
+    return tuple(name for name, weight in modules.table(module, "_parameters") if is_fixed(weight))
 
 
-def is_held(module: nn.Module) -> bool:
-    return type(module.__dict__.get("train")) is _StayInEval or _OBSERVER in module.__dict__
+def takes_hooks(module: nn.Module) -> bool:
+    return not isinstance(module, torch.jit.ScriptModule) and not modules.has_fixed_mode(module)
 
 
 def can_hold(module: nn.Module) -> bool:
-    """cuDNN refuses backward through an RNN in eval mode."""
+    """Whether it has state that a forward pass might change."""
     if not modules.buffers(module) or modules.has_fixed_mode(module):
         return False
-    return has_observer(module) or (has_statistics(module) and not isinstance(module, nn.RNNBase))
+    return has_statistics(module) or (takes_hooks(module) and bool(modules.table(module, "_buffers")))
 
 
-def hold(module: nn.Module) -> None:
+def is_held(module: nn.Module) -> bool:
+    return eval_mode.is_kept(module) or type(module.__dict__.get(_WATCH)) is Watch or _OBSERVER in module.__dict__
+
+
+def would_move(module: nn.Module) -> bool:
+    """Whether it is held, and known to change otherwise."""
+    return eval_mode.is_kept(module) or bool(getattr(module.__dict__.get(_WATCH), "moving", False))
+
+
+def hold(module: nn.Module, is_fixed: Callable[[Any], bool] = lambda weight: False) -> None:
+    """`is_fixed` tells the parameters that were not trainable anyway."""
     if is_held(module):
         return
-    if has_observer(module):
-        switch = modules.buffers(module)["observer_enabled"]
-        module.__dict__[_OBSERVER] = int(switch[0])
-        switch[0] = 0
-    else:
-        module.__dict__["train"] = _StayInEval(module, module.training)
-        module.training = False
+    if can_hold(module) and has_statistics(module):
+        eval_mode.keep(module)
+    elif ((fixed := _fixed_weights(module, is_fixed)) and takes_hooks(module)) or can_hold(module):
+        release(module)  # An unpickled one has hooks that do nothing.
+        watch = module.__dict__[_WATCH] = Watch(fixed)
+        watch.attach(module)
+        if not hasattr(module, _SCRIPTING):
+            module.__dict__[_SCRIPTING] = _ReleaseForScripting(module)
+
+
+class _ReleaseForScripting(eval_mode.ModuleMethod):
+    """`torch.jit.script` calls this first. It cannot compile our hooks."""
+
+    def __call__(self) -> nn.Module | None:
+        if (module := self.module()) is not None:
+            warnings.warn(f"Scripting ends the hold on the buffers of this {type(module).__name__}.", stacklevel=2)
+            release(module)
+        return module
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return functools.partial, (operator.itemgetter(0), [self.module()])
 
 
 def release(module: nn.Module) -> None:
+    eval_mode.release(module)
     if _OBSERVER in module.__dict__:
         modules.buffers(module)["observer_enabled"][0] = module.__dict__.pop(_OBSERVER)
-    elif is_held(module):
-        module.training = module.__dict__.pop("train").wanted
+    if (watch := module.__dict__.pop(_WATCH, None)) is not None:
+        module.__dict__.pop(_SCRIPTING, None)
+        modules.remove_forward_hooks(module, watch if type(watch) is tuple else watch.hooks)
 
 
 def renormalises(module: nn.Module) -> bool:
@@ -108,3 +118,6 @@ def follow_weight(module: nn.Module) -> None:
 def _renormalise(module: Any, inputs: Any, rows: torch.Tensor) -> torch.Tensor:
     norms, limit = rows.norm(module.norm_type, dim=-1, keepdim=True), module.__dict__[_MAX_NORM][0]
     return torch.where(norms > limit, rows * (limit / (norms + 1e-7)), rows)
+
+
+_renormalise.__module__ = "gpumagic.control.stillness"  # The name that pickles use.

@@ -12,8 +12,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from gpumagic.control.offload_recompute import forwards
-from gpumagic.control.offload_recompute.forwards import Offload
+from gpumagic.control.offload_recompute import offloading, recomputing
+from gpumagic.control.offload_recompute.offloading import Offload
 
 _SETTINGS = "_gpumagic_remedies"
 _ORIGINAL = "_gpumagic_original"
@@ -24,6 +24,8 @@ class Remedies:
     offload: Offload | None = None
     saved_on: torch.device | None = None
     recompute: bool = False
+    path: str = dataclasses.field(default="", compare=False)
+    """What the user called the module, for errors."""
 
 
 def in_force(module: nn.Module) -> Remedies:
@@ -34,13 +36,12 @@ def in_force(module: nn.Module) -> Remedies:
 def change(module: nn.Module, **changes: Any) -> bool:
     """True if that made a difference."""
     before = in_force(module)
-    after, original = dataclasses.replace(before, **changes), _original(type(module))
+    after = dataclasses.replace(before, **changes)
     if after == _NONE:
         module.__dict__.pop(_SETTINGS, None)
-        module.__class__ = original
     else:
         module.__dict__[_SETTINGS] = after
-        module.__class__ = _remedied(original)
+    module.__class__ = _swapped(type(module), after != _NONE)
     return after != before
 
 
@@ -53,8 +54,17 @@ def describe(module: nn.Module) -> list[str]:
     return found
 
 
-def _original(kind: Any) -> Any:
-    return vars(kind).get(_ORIGINAL, kind)
+def _swapped(kind: Any, is_remedied: bool) -> Any:
+    """A parametrization makes a subclass too, and on removal expects its own to be the outermost."""
+    if kind.__module__ == "torch.nn.utils.parametrize" and kind.__name__.startswith("Parametrized"):
+        base = _swapped(kind.__base__, is_remedied)
+        return kind if base is kind.__base__ else type(kind)(kind.__name__, (base,), dict(vars(kind)))
+    original = vars(kind).get(_ORIGINAL, kind)
+    if original is kind and hasattr(
+        kind, _ORIGINAL
+    ):  # Another library's subclass of ours. Without settings it is inert.
+        return kind
+    return _remedied(original) if is_remedied else original
 
 
 def _blank(original: Any) -> nn.Module:
@@ -67,12 +77,13 @@ def _remedied(original: Any) -> type[nn.Module]:
     @functools.wraps(original.forward)
     def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
         remedies, call = in_force(self), functools.partial(original.forward, self)
+        name = f"`{remedies.path}` ({original.__name__})" if remedies.path else f"a {original.__name__}"
         if remedies.recompute:
-            call = functools.partial(forwards.recomputed, self, call)
+            call = functools.partial(recomputing.recomputed, name, self, call)
         if remedies.saved_on:
-            call = functools.partial(forwards.saving_on, remedies.saved_on, call)
+            call = functools.partial(offloading.saving_on, name, remedies.saved_on, call)
         if offload := remedies.offload:
-            call = functools.partial(forwards.elsewhere, self, offload, call)
+            call = functools.partial(offloading.elsewhere, self, offload, call)
         return call(*args, **kwargs)
 
     def apply(self: nn.Module, *args: Any, **kwargs: Any) -> nn.Module:
@@ -89,7 +100,10 @@ def _remedied(original: Any) -> type[nn.Module]:
 
     members = {"forward": forward, "_apply": apply, "__reduce_ex__": reduce, _ORIGINAL: original}
     members |= {"__module__": original.__module__, "__qualname__": original.__qualname__}
+    if becomes := getattr(original, "cls_to_become", None):  # A lazy module changes its class at its first call.
+        members["cls_to_become"] = _remedied(becomes)
     return type(original)(original.__name__, (original,), members)  # type: ignore[no-any-return]
 
 
 _NONE = Remedies()
+Remedies.__module__ = _blank.__module__ = "gpumagic.control.remedies"  # The name that pickles use.

@@ -14,7 +14,7 @@ from gpumagic.control.freeze import flags
 from gpumagic.control.freeze.actions import Outcome, state_bytes
 from gpumagic.control.module_tree import ControlError, descendants, is_a, paths_in, size_of, weights_of
 from gpumagic.control.offload_recompute import class_swap
-from gpumagic.control.offload_recompute.forwards import Offload
+from gpumagic.control.offload_recompute.offloading import Offload
 from gpumagic.control.path_names import in_words
 from gpumagic.control.paths import Target
 from gpumagic.control.selection import Selection
@@ -26,11 +26,11 @@ _PARALLEL = ("DataParallel", "DistributedDataParallel", "FullyShardedDataParalle
 
 def recompute(targets: Sequence[Target]) -> Outcome:
     chosen = _callable_parts(targets, "recompute")
-    changed = [each for each in chosen if class_swap.change(each.value, recompute=True)]
+    changed = [each for each in chosen if class_swap.change(each.value, recompute=True, path=each.path)]
     flags.notify()
     if not changed:
         return Outcome(f"{_named(chosen)}: already recomputed.")
-    detail = "Each keeps only its inputs, and runs forward again during backward. The gradients are the same."
+    detail = "Each keeps only its inputs, and runs forward again during backward. Backward checks that both runs agree."
     is_alone = len(chosen) == 1 and chosen[0].value is list(paths.through_wrappers(chosen[0].model))[-1].value
     warning = f"Recomputing a whole model at once saves next to nothing. Name its blocks, as in `{chosen[0].path}.*`."
     return Outcome(f"Recomputing {_named(chosen)}.", (detail,), (warning,) * is_alone)
@@ -39,7 +39,7 @@ def recompute(targets: Sequence[Target]) -> Outcome:
 def offload_saved(targets: Sequence[Target], to: str | torch.device) -> Outcome:
     device, chosen = _destination(to), _callable_parts(targets, "offload")
     for each in chosen:
-        class_swap.change(each.value, saved_on=device)
+        class_swap.change(each.value, saved_on=device, path=each.path)
     flags.notify()
     return Outcome(f"The activations that {_named(chosen)} saves for backward now wait on {device}.")
 

@@ -1,0 +1,60 @@
+"""Wrap a library's function for good, without importing the library. Only the simulation's child may do this."""
+
+import functools
+import importlib.abc
+import importlib.util
+import inspect
+import sys
+from collections import defaultdict
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+Wrap = Callable[[Callable[..., Any]], Callable[..., Any]]
+
+
+class _Finder(importlib.abc.MetaPathFinder):
+    def __init__(self) -> None:
+        self.waiting: defaultdict[str, list[tuple[str, Wrap]]] = defaultdict(list)
+        self._finding: set[str] = set()
+
+    def find_spec(self, name: str, *_: Any) -> Any:
+        if name not in self.waiting or name in self._finding:
+            return None
+        self._finding.add(name)
+        try:
+            spec: Any = importlib.util.find_spec(name)
+        finally:
+            self._finding.remove(name)
+        if spec and spec.loader:
+            run = spec.loader.exec_module
+
+            def run_and_wrap(module: Any) -> None:
+                run(module)
+                for attribute, wrap in self.waiting[name]:
+                    _wrap(sys.modules.get(name, module), attribute, wrap)
+
+            spec.loader.exec_module = run_and_wrap
+        return spec
+
+
+_finder = _Finder()
+
+
+def wrap_on_import(module: str, attribute: str, wrap: Wrap) -> None:
+    """`attribute` may have dots. A version of the library that lacks it is left as it is."""
+    if module in sys.modules:
+        return _wrap(sys.modules[module], attribute, wrap)
+    if _finder not in sys.meta_path:
+        sys.meta_path.insert(0, _finder)
+    return _finder.waiting[module].append((attribute, wrap))
+
+
+def _wrap(module: Any, attribute: str, wrap: Wrap) -> None:
+    *path, name = attribute.split(".")
+    with suppress(AttributeError, TypeError):
+        owner = functools.reduce(getattr, path, module)
+        original = getattr(owner, name)
+        wrapper = functools.wraps(original)(wrap(original))
+        is_static = isinstance(inspect.getattr_static(owner, name), staticmethod)
+        setattr(owner, name, staticmethod(wrapper) if is_static else wrapper)
