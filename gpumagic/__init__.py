@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from gpumagic import chunked
     from gpumagic.api.batch_search import largest_batch
+    from gpumagic.api.fixing import fix
     from gpumagic.api.freezing import freeze, frozen, unfreeze
     from gpumagic.api.gather_ranks import gather
     from gpumagic.api.holders_and_free import free, holders
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
 __all__ = [
     "Report",
     "chunked",
+    "fix",
     "free",
     "freeze",
     "frozen",
@@ -37,6 +39,7 @@ __all__ = [
 
 _HOMES = {
     "Report": "api.report",
+    "fix": "api.fixing",
     "measure": "api.measuring",
     "holders": "api.holders_and_free",
     "free": "api.holders_and_free",

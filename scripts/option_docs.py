@@ -3,10 +3,10 @@
 import re
 from pathlib import Path
 
-from gpumagic.magics import freezing, gpumem, gpuwatch, gpuwho_gpufree, offload_recompute, simulating
+from gpumagic.magics import freezing, gpufix, gpumem, gpuwatch, gpuwho_gpufree, offload_recompute, simulating
 
 PAGE = Path(__file__).parents[1] / "docs/magics.md"
-PARSERS = (gpumem.PARSER, simulating.FIT, gpuwho_gpufree.WHO, gpuwho_gpufree.FREE, gpuwatch.WATCH)
+PARSERS = (gpumem.PARSER, gpufix.PARSER, simulating.FIT, gpuwho_gpufree.WHO, gpuwho_gpufree.FREE, gpuwatch.WATCH)
 PARSERS += (freezing.FREEZE, freezing.UNFREEZE, offload_recompute.OFFLOAD, offload_recompute.RECOMPUTE)
 
 

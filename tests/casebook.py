@@ -1,10 +1,19 @@
-"""Read the files in `cases/`, and carry out a report's suggestion as a user would."""
+"""Read the files in `cases/`, and carry out a report's changes."""
 
 import re
+import zlib
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
+import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+from gpumagic.fixes.patching import patched
+from gpumagic.magics.notebook import Notebook
+from gpumagic.record.changes import Change
+from gpumagic.record.codec import decode
 
 FOLDER = Path(__file__).parent / "cases"
 RETENTION = {"graph-retained", "tensors-retained", "garbage-cycles", "unused-gradients"}
@@ -44,38 +53,37 @@ def measure(nb, cells, flags="", raises=None):
     return nb.measure(cells[-1], flags, raises)
 
 
-def follow(fix, cells, first_number):
-    """The cells with the fix's first sentence carried out, or None if it is advice and not an edit.
+def fixed_cells(nb, cells, change):
+    """The cells, with a change from the last report carried out on the last of them."""
+    record = nb.ns["measured"]._record
+    change = decode(Change, change) if isinstance(change, dict) else change
+    version = patched(record.cell, change.edits, Notebook(nb.shell).read)
+    assert version and not version.files, change
+    return [*cells[:-1], version.source]
 
-    `first_number` is the execution count of the first cell. The last cell was measured, so its lines start at 2.
-    """
-    edited = [code.split("\n") for code in cells]
-    sentence = re.match(r"(?:`[^`]*`|[^`])*?\.(?= [A-Z`]|$)", fix)[0]
-    place = r"lines? (?P<first>\d+)(?:-(?P<last>\d+))?(?: of cell (?P<cell>\d+))?"
 
-    def locate(found):
-        lines = edited[int(found["cell"]) - first_number] if found["cell"] else edited[-1]
-        start, end = (
-            int(number) - (1 if found["cell"] else 2) for number in (found["first"], found["last"] or found["first"])
-        )
-        return lines, start, end + 1, re.match(" *", lines[start])[0]
+def afresh(nb):
+    """As after a restart, and with the same random numbers."""
+    device = nb.ns["DEVICE"]
+    nb.run("%gpufree -q\n%reset -f\n%gpufree -q\nimport random, torch\nrandom.seed(0), torch.manual_seed(0);")
+    nb.ns["DEVICE"] = device
 
-    if found := re.search(rf"[Rr]eplace {place} with `(?P<code>[^`]*)`", sentence):
-        lines, start, end, indent = locate(found)
-        lines[start:end] = [indent + found["code"]]
-    elif found := re.search(rf"Add `(?P<code>[^`]*)` (?P<side>after|before) {place}", sentence):
-        lines, start, end, indent = locate(found)
-        lines.insert(end if found["side"] == "after" else start, indent + found["code"])
-    elif found := re.search(rf"Put (?:the loop on )?{place} under `(?P<code>[^`]*)`", sentence):
-        lines, start, end, indent = locate(found)
-        while end < len(lines) and (lines[end].startswith(indent + " ") or not lines[end]):
-            end += 1
-        lines[start:end] = [indent + found["code"], *(f"    {line}" for line in lines[start:end])]
-    elif sentence.startswith("Remove "):
-        for found in reversed(list(re.finditer(place, sentence))):
-            lines, start, end, indent = locate(found)
-            lines[start:end] = [indent + ("if True:" if end - start == 1 and lines[start].endswith(":") else "pass")]
-    if magic := re.search(r"[Rr]un `(%[^`]*)` first", sentence):
-        edited.insert(-1, [magic[1]])
-    result = ["\n".join(lines) for lines in edited]
-    return result if result != cells else None
+
+@contextmanager
+def training_seen():
+    """Every loss that a backward pass starts from, and a checksum of the weights after every step."""
+    losses, weights, backward = [], [], torch.Tensor.backward
+
+    def note_loss(loss, *args, **kwargs):
+        losses.append(float(loss.detach().sum()))
+        return backward(loss, *args, **kwargs)
+
+    def note_weights(optimizer, *_):
+        weights.append([zlib.crc32(each.detach().cpu().numpy()) for each in optimizer.param_groups[0]["params"]])
+
+    torch.Tensor.backward, handle = note_loss, register_optimizer_step_post_hook(note_weights)
+    try:
+        yield losses, weights
+    finally:
+        torch.Tensor.backward = backward
+        handle.remove()

@@ -23,8 +23,9 @@ MAY_IMPORT = {
     "chunked": set(),
     "dryrun": BASE | {"capture", "retention", "control"},
     "diagnose": {"record"},
+    "fixes": {"record", "diagnose"},
     "display": {"record", "control"},
-    "api": BASE | {"capture", "retention", "control", "dryrun", "diagnose", "display"},
+    "api": BASE | {"capture", "retention", "control", "dryrun", "diagnose", "fixes", "display"},
     "magics": {"record", "capture", "retention", "control", "dryrun", "display", "api"},
 }
 
@@ -45,8 +46,8 @@ def test_imports_go_one_way(folder):
             folder
         }, path
         libraries = {name.partition(".")[0] for name in names}
-        assert folder not in ("record", "diagnose") or "torch" not in libraries, path
-        assert folder == "magics" or path.name == "widgets.py" or "IPython" not in libraries, path
+        assert folder not in ("record", "diagnose", "fixes") or "torch" not in libraries, path
+        assert folder == "magics" or path.name in ("widgets.py", "shell.py") or "IPython" not in libraries, path
         assert (
             folder != "display"
             or path.name.startswith("freeze_")

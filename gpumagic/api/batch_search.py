@@ -14,11 +14,12 @@ from gpumagic.api.simulating import (
     simulator,
 )
 from gpumagic.diagnose.evidence import Evidence
-from gpumagic.diagnose.findings.dominance import loads, repeated_blocks
+from gpumagic.diagnose.module_loads import loads, repeated_blocks
 from gpumagic.diagnose.shares import lineage
 from gpumagic.display.batch_table import Fit, Option
 from gpumagic.dryrun.client import Simulator
 from gpumagic.dryrun.job import Remedy, Result, Setting, Trial
+from gpumagic.fixes.rules.submodules import patterns
 
 _SPARE = 0.015
 """The real allocator will not place every block just as the model does."""
@@ -189,7 +190,7 @@ def _remedies(setting: Setting, result: Result) -> list[tuple[Remedy, Option]]:
     )
     instant = evidence.critical(device)
     load = loads(names, instant.blocks if instant else [])
-    if pattern := repeated_blocks(names, load, within=root):
+    if pattern := " ".join(patterns(names, repeated_blocks(names, load, within=root))):
         paths = tuple(path.removeprefix(model) for path in pattern.split())
         found.append(
             (Remedy("recompute", kind, paths), Option("recompute the blocks", f"%recompute {pattern}", None, None))

@@ -34,6 +34,7 @@ def explain(error: BaseException, workspace: Workspace) -> Message | None:
         )
         details += [f"Process {each.pid} holds {size(each.bytes)} of it." for each in card.others[:3] if each.bytes]
     details.append(
-        "`%gpufree` releases the failed call's variables. Add `%%gpumem` to the cell for the cause and a fix."
+        "`%gpufree` releases the failed call's variables. `%gpufix` writes a version of the cell that fits, "
+        "and `%%gpumem` on the cell explains the cause."
     )
     return Message(f"Out of memory on {refusal.device}{asked}.", (*details, *census.gaps))

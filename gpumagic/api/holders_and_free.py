@@ -92,6 +92,7 @@ def free_in(workspace: Workspace, names: Sequence[str]) -> Freed:
     before, reserved = _allocated(), _reserved()
     released = ["the last traceback"] if _holds_tensors(workspace.last_errors()) else []
     workspace.forget_errors()
+    workspace.forget_script_variables()
     released += [f"`{name}`" for name in (*workspace.forget_outputs(_holds_tensors), *names)]
     for name in names:
         workspace.namespace.pop(name, None)

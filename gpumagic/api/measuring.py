@@ -19,16 +19,22 @@ from gpumagic.capture.host_meter import HostMeter
 from gpumagic.capture.host_warning import Pressure
 from gpumagic.capture.measured_code import MeasuredCode
 from gpumagic.capture.meter import Meter
-from gpumagic.capture.recording import Recording
+from gpumagic.capture.recording import Observers, Recording
 from gpumagic.capture.resident_memory import ResidentWatch, host_room
 from gpumagic.diagnose.assemble import diagnose
+from gpumagic.diagnose.program import parse, stored_names
+from gpumagic.fixes.advise import advise
 from gpumagic.internals import accelerator, call_stack, collector, cuda
-from gpumagic.record.census import Census, Storage
+from gpumagic.record.census import Census, Storage, owners
 from gpumagic.record.gaps import Gaps, faults_ignored
 from gpumagic.record.report import FORMAT, HOST, Record
 from gpumagic.record.trace import Trace
+from gpumagic.record.units import size
 from gpumagic.retention import heap, roots
-from gpumagic.retention.take_census import take_census
+from gpumagic.retention.loss_graph import read_loss_graph
+from gpumagic.retention.observers import Looks
+from gpumagic.retention.roots import Root
+from gpumagic.retention.take_census import quick_census, take_census
 
 _NO_CENSUS = Census()
 _INTERRUPTED = "The measurement was interrupted while it started or stopped, or this is a forked copy of its process."
@@ -60,22 +66,30 @@ class Measurement:
         self._resident: ResidentWatch | None = None
         self._pressure = Pressure(host_room)
         self._borrowed: list[Storage] = []
+        self._looks = Looks(list)
+        self._reassigned, self._notices = Census(), list[str]()
 
-    def start(self, code: MeasuredCode, frame: FrameType | None) -> None:
+    def start(self, code: MeasuredCode, frame: FrameType | None, workspace: Workspace) -> None:
         """`frame` is the measured code's, if that is already running."""
         Recording.check_thread()
-        gaps = self._gaps
+        gaps, namespace = self._gaps, workspace.without_frame()
+        looks = self._looks = Looks(lambda: [*namespace.variables(), *namespace.imported()])
+        with gaps.guard("what earlier runs left behind"):
+            self._notices = [] if self._keep_frames else release_earlier_failure(workspace)
+            self._reassigned = looks.before(stored_names(parse(code.text.lines)[1]))
         meters: list[Meter] = [CardMeter(gaps)]
         with gaps.guard(OtherAcceleratorMeter.subject):
             meters += [OtherAcceleratorMeter(gaps, kind)] if (kind := accelerator.kind()) else []
         with gaps.guard("the process's resident memory"):
             self._resident = ResidentWatch()
         with gaps.guard(HostMeter.subject):
-            older = heap.survey()
+            older = heap.survey(looks.frozen)
             self._borrowed = [storage for storage in older if storage.device == HOST and not storage.tracked]
             meters.append(HostMeter(gaps, older, heap.survey))
         with gaps.guard("everything"):
-            self._recording = Recording(code, self._budget, meters, gaps, self._watch_host)
+            observers = Observers(looks.while_running, read_loss_graph)
+            self._recording = Recording(code, self._budget, meters, gaps, observers, self._watch_host)
+            self._recording.undo.callback(looks.watch_optimizers())
             self._recording.start(frame)
 
     def abandon(self) -> None:
@@ -100,11 +114,13 @@ class Measurement:
                 recording.stop(error)
                 census = self._look(recording, workspace, error)
                 trace = self._with_host(recording.trace(census.modules, census.storages), census)
-                record = diagnose(trace, census, gaps)
+                trace = dataclasses.replace(trace, reassigned=self._reassigned)
+                record = advise(diagnose(trace, census, gaps), gaps)
         record = record or _empty_record(gaps, *([] if list(gaps) else [_INTERRUPTED]))
         if error is not None and oom_errors.refusal_in(error) and not self._keep_frames:
             release_frames(error)
-            record = dataclasses.replace(record, notices=(*record.notices, _RELEASED))
+            self._notices.append(_RELEASED)
+        record = dataclasses.replace(record, notices=(*record.notices, *self._notices))
         self.report._finished, self.report._trace = record, trace
 
     def _watch_host(self) -> None:
@@ -119,7 +135,9 @@ class Measurement:
             tracked = host.end - _total(self._borrowed) if host and host.end is not None and host.exact else None
             try:
                 found = [*roots.of_error(error, workspace.frame), *workspace.roots()]
-                return take_census(found, cuda.live_blocks(), tracked, recording.steps.optimized)
+                return take_census(
+                    found, cuda.live_blocks(), tracked, recording.steps.optimized, once_frozen=self._looks.frozen
+                )
             except KeyboardInterrupt:
                 self._gaps.add("Missing from this report: who holds the memory (the search was interrupted).")
         return _NO_CENSUS
@@ -158,6 +176,21 @@ def release_frames(error: BaseException) -> None:
     gc.collect()
 
 
+def release_earlier_failure(workspace: Workspace) -> list[str]:
+    """An out-of-memory error that IPython keeps still fills the device. Returns what to tell the user."""
+    errors = [
+        each for each in workspace.last_errors() if isinstance(each, BaseException) and oom_errors.refusal_in(each)
+    ]
+    held = quick_census([Root("", errors, "traceback"), *workspace.variables()]) if errors else Census()
+    count = sum(
+        held.storages[number].size for number, (holding, _) in owners(held).items() if holding.kind == "traceback"
+    )
+    for error in errors:
+        release_frames(error)
+    told = f"The traceback of an earlier out-of-memory error held {size(count)}, which was released first."
+    return [f"{told} `--keep-frames` keeps it."] if count else []
+
+
 class _Block(AbstractContextManager[Report]):
     def __init__(self, measurement: Measurement) -> None:
         self._measurement = measurement
@@ -171,7 +204,9 @@ class _Block(AbstractContextManager[Report]):
         workspace = Workspace.of_caller()
         try:
             if workspace.frame:
-                self._measurement.start(MeasuredCode.around(workspace.frame, workspace.read), workspace.frame)
+                self._measurement.start(
+                    MeasuredCode.around(workspace.frame, workspace.read), workspace.frame, workspace
+                )
             return self._measurement.report
         except BaseException:
             self._measurement.abandon()

@@ -28,6 +28,9 @@ class Report(Shown):
         self._trace: Trace | None = None
         self._cells: tuple[Any, ...] = ()
         """For a prediction: the cells that led to it, which `--after` replays."""
+        self._machine: tuple[str | None, int | str | None] | None = None
+        """For a prediction: its `on` and `context`."""
+        self._is_of_function = False
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Report":

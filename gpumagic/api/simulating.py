@@ -19,22 +19,28 @@ from gpumagic.capture import nvml
 from gpumagic.capture.budget import DEFAULT_STEPS, Budget
 from gpumagic.control.freeze import schedules
 from gpumagic.diagnose.assemble import diagnose
-from gpumagic.diagnose.holder_list import owners
 from gpumagic.dryrun.client import Simulator
 from gpumagic.dryrun.gpu_models import DEFAULT_CONTEXT, CardModel, parse_cards, parse_size
-from gpumagic.dryrun.job import FUNCTION, Cell, Result, Setting, Trial
+from gpumagic.dryrun.job import FUNCTION, Cell, Result, Segment, Setting, Trial
 from gpumagic.dryrun.transfer import Parcel
+from gpumagic.fixes.advise import advise
+from gpumagic.fixes.patching import IMPORTED
 from gpumagic.internals import cuda
+from gpumagic.record.census import owners
 from gpumagic.record.gaps import Gaps
 from gpumagic.record.report import FORMAT, CellText, Record
 from gpumagic.record.units import listing, size
 from gpumagic.retention.take_census import take_census
 
 DEFAULT_SECONDS = 60
-_NO_CARD_USED = (
+NO_CARD_USED = (
     "The cell put nothing on a card. If an earlier cell chose the device with `torch.cuda.is_available()`, it chose "
     "for this machine: repeat that line in this cell."
 )
+
+
+class UnsendableError(ValueError):
+    """The cell needs a variable that cannot be copied to the simulation."""
 
 
 @keeps_nothing_on_failure
@@ -52,7 +58,9 @@ def simulate(
     A predicted out-of-memory error is a finding, and does not raise. `context` is what CUDA itself takes on each card.
     """
     trial = Trial(checked_seconds(time_limit), Budget.of(detail).steps)
-    return predict(setting_for_function(function, "", on, context), trial, quiet=True)
+    report = predict(setting_for_function(function, "", on, context), trial, quiet=True)
+    report._is_of_function = True
+    return report
 
 
 def checked_seconds(seconds: float) -> float:
@@ -76,15 +84,26 @@ def setting_for_function(
     return make_setting(workspace, [Cell(text, f"{FUNCTION}({arguments})", number)], on, context, {FUNCTION: function})
 
 
+def cell_of(workspace: Workspace, text: CellText, number: int | None) -> Cell:
+    """A cell magic that only times the cell is left out, so that the lines keep their numbers."""
+    lines = ["" if line.startswith("%%time") else line for line in text.lines]
+    source = "\n".join(lines)
+    return Cell(
+        text, "\n" * (len(source) - len(source.lstrip("\n"))) + workspace.as_python(source.lstrip("\n")), number
+    )
+
+
 def make_setting(
     workspace: Workspace,
     cells: Sequence[Cell],
     on: str | None,
     context: int | str | None,
     extra: Mapping[str, Any] | None = None,
-    preamble: str = "",
 ) -> Setting:
-    cards, reserve = parse_cards(on) if on is not None else _own_cards(), _context(context)
+    cards, reserve = (
+        parse_cards(on) if on is not None else _own_cards(),
+        _context(context if on or context is not None else _own_context()),
+    )
     if too_small := [card for card in cards if card.capacity <= reserve]:
         raise ValueError(
             f"The CUDA context ({size(reserve)}) would fill a card of {size(too_small[0].capacity)}. Lower it with "
@@ -93,10 +112,11 @@ def make_setting(
     variables = {root.path: root.value for root in workspace.variables()} | dict(extra or {})
     # Names inside magics' lines count too, and those are strings by now.
     words = dict.fromkeys(word for cell in cells for word in re.findall(r"[^\W\d]\w*", cell.python))
+    words |= dict.fromkeys(IMPORTED)  # A fix may use them.
     parcel = Parcel(variables, words, workspace.namespace)
     if needed := [name for name in parcel.unsent if _is_read_first(name, cells)]:
         name = "the function, or something that it uses," if needed[0] == FUNCTION else f"`{needed[0]}`"
-        raise ValueError(
+        raise UnsendableError(
             f"Cannot send {name} to the simulation ({parcel.unsent[needed[0]]}). Create it inside the simulated code "
             "instead."
         )
@@ -107,8 +127,8 @@ def make_setting(
         tuple(cells),
         parcel.data,
         sources,
-        _bystanders(workspace, parcel, set(words), len(cards)),
-        preamble,
+        _bystanders(workspace, parcel, len(cards)),
+        _own_segments() if on is None else (),
     )
 
 
@@ -117,6 +137,23 @@ def _context(given: int | str | None) -> int:
     if type(found) is not int or found < 0:
         raise ValueError(f"The context should be a size such as 300MiB, not {given!r}.")
     return found
+
+
+def _own_context() -> int | None:
+    """What CUDA takes on this machine, once it has started."""
+    cards = (nvml.describe(index, Gaps()) for index in filter(cuda.has_context, range(cuda.card_count())))
+    return max((card.context for card in cards if card and card.context), default=None)
+
+
+def _own_segments() -> tuple[Segment, ...]:
+    large = (each for each in cuda.segments() if each["segment_type"] == "large" and not each.get("is_expandable"))
+    return tuple(
+        (
+            each["device"],
+            tuple((b["address"] if b["state"] == "active_allocated" else None, b["size"]) for b in each["blocks"]),
+        )
+        for each in large
+    )
 
 
 def _own_cards() -> tuple[CardModel, ...]:
@@ -141,21 +178,17 @@ def _is_read_first(name: str, cells: Sequence[Cell]) -> bool:
     return False
 
 
-def _bystanders(workspace: Workspace, parcel: Parcel, taken: set[str], cards: int) -> tuple[tuple[str, int, int], ...]:
+def _bystanders(workspace: Workspace, parcel: Parcel, cards: int) -> tuple[tuple[str, int, int, int], ...]:
     """What is on a real card and did not travel still takes up room there."""
     if not cuda.card_count():
         return ()
-    census, sizes = take_census(workspace.roots(), cuda.live_blocks()), Counter[tuple[str, int]]()
+    census, found = take_census(workspace.roots(), cuda.live_blocks()), []
     for number, (holding, _) in owners(census).items():
         storage = census.storages[number]
         if storage.device.startswith("cuda") and storage[:2] not in parcel.places and storage.role != "other":
-            name = (
-                holding.root
-                if holding.root.isidentifier() and holding.root not in taken
-                else f"what {holding.root} holds now"
-            )
-            sizes[name, int(storage.device[5:])] += storage.size
-    return tuple((name, card, count) for (name, card), count in sizes.items() if card < cards)
+            name = holding.root if holding.root.isidentifier() else f"what {holding.root} holds now"
+            found.append((name, int(storage.device[5:]), storage.address, storage.size))
+    return tuple(each for each in found if each[1] < cards)
 
 
 @contextmanager
@@ -204,8 +237,8 @@ def record_of(setting: Setting, result: Result) -> Record:
     gaps = Gaps()
     gaps.add(*result.gaps)
     gaps.faults += result.faults
-    record = diagnose(result.trace, result.census, gaps)
-    notices += () if record.devices else (_NO_CARD_USED,)
+    record = advise(diagnose(result.trace, result.census, gaps), gaps)
+    notices += () if record.devices else (NO_CARD_USED,)
     holders = tuple(holder for holder in record.holders if holder.bytes)
     findings = tuple(each for each in record.findings if each.device != "cpu" or each.code == "graph-retained")
     return dataclasses.replace(

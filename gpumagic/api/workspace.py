@@ -1,6 +1,7 @@
 """The user's variables and source, and what the interpreter keeps behind their back."""
 
 import contextlib
+import copy
 import sys
 from collections.abc import Callable
 from types import FrameType
@@ -39,8 +40,16 @@ class Workspace:
 
     def roots(self) -> list[Root]:
         errors = Root("sys.last_traceback", self.last_errors(), "traceback")
-        imported = [root for root in roots.users_modules() if vars(root.value) is not self.namespace]
-        return [*self.visible(), *imported, *self.hidden_roots(), errors]
+        return [*self.visible(), *self.imported(), *self.hidden_roots(), errors]
+
+    def imported(self) -> list[Root]:
+        return [root for root in roots.users_modules() if vars(root.value) is not self.namespace]
+
+    def without_frame(self) -> "Workspace":
+        """One that is safe to keep: a frame keeps its variables alive."""
+        twin = copy.copy(self)
+        twin.frame = None
+        return twin
 
     def hidden_roots(self) -> list[Root]:
         return []
@@ -55,6 +64,17 @@ class Workspace:
     def forget_outputs(self, holds_tensors: Callable[[object], bool]) -> list[str]:
         """Returns the names of what was dropped."""
         return []
+
+    def forget_script_variables(self) -> None:
+        """Those that IPython keeps of scripts that `%run` ran."""
+
+    def last_cell(self) -> Any:
+        """The last measured or simulated report, or the text of a later cell that ran out of memory."""
+        return None
+
+    def as_python(self, source: str) -> str:
+        """With magics turned into calls."""
+        return source
 
     def read(self, filename: str) -> SourceFile:
         return read_file(filename)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 DEFAULT_STEPS = 3
 EVENTS, LINES, CALLS = 100_000, 1_000_000, 10_000_000
 LINES_PER_FUNCTION = 100_000
+MOST_REOPENINGS = 8
 
 
 @dataclass(frozen=True)
@@ -13,6 +14,8 @@ class Budget:
     """The window closes after `steps` optimizer steps, or when one of the counts is spent. They grow with `steps`."""
 
     steps: float = DEFAULT_STEPS
+    share: float = 1
+    """Of the counts. A window that opens again gets less."""
 
     @classmethod
     def of(cls, detail: object) -> "Budget":
@@ -24,7 +27,7 @@ class Budget:
 
     @property
     def scale(self) -> float:
-        return max(1, self.steps / DEFAULT_STEPS)
+        return self.share * max(1, self.steps / DEFAULT_STEPS)
 
     def spent(self, events: int, lines: int, calls: int) -> str | None:
         """The count that ran out, in words."""

@@ -81,7 +81,7 @@ class Models:
 
     def label_gradients(self) -> None:
         self.had_gradients = set()
-        with self._alone() as is_alone, tensors.undisturbed():
+        with self.alone() as is_alone, tensors.undisturbed():
             for root in self._live_roots() if is_alone else ():
                 for module, index in self._members(root):
                     if distributed.is_wrapper(module):
@@ -96,7 +96,7 @@ class Models:
                             self._tag(gradient, "gradients", index)
 
     def label_optimizer(self, optimizer: torch.optim.Optimizer) -> None:
-        with self._alone() as is_alone, tensors.undisturbed():
+        with self.alone() as is_alone, tensors.undisturbed():
             for weight in modules.parameters_of(optimizer):
                 index = self.owners.get(id(weight), NO_MODULE)
                 self._tag(weight, "parameters", index)
@@ -137,7 +137,7 @@ class Models:
         return [from_calls(row) for row in range(len(self._seen))] + table[len(self._seen) :]
 
     @contextmanager
-    def _alone(self) -> Iterator[bool]:
+    def alone(self) -> Iterator[bool]:
         """Whether gradients may be read. Waiting for other threads slows the cell, so there is only so much of it."""
         with ExitStack() as holding:
             began, is_alone = time.monotonic(), False
@@ -166,6 +166,15 @@ class Models:
 
     def _members(self, root: nn.Module) -> Iterator[tuple[nn.Module, int]]:
         return ((module, self.index(module)) for _, _, module in modules.tree(root))
+
+    def members(self) -> Iterator[tuple[nn.Module, int]]:
+        """Of every model that was called."""
+        return (pair for root in self._live_roots() for pair in self._members(root))
+
+    def weighted_roots(self) -> list[tuple[int, nn.Module]]:
+        """The heaviest first."""
+        roots = sorted(self._roots.items(), key=lambda pair: -pair[1][1])
+        return [(index, root) for index, (reference, weight) in roots if weight and (root := reference()) is not None]
 
     def _live_roots(self) -> list[nn.Module]:
         return [root for reference, _ in list(self._roots.values()) if (root := reference()) is not None]

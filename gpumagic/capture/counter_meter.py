@@ -19,6 +19,7 @@ class CounterMeter(Meter):
         self.steps = 0
         self._in_window = True
         self._stepped = False
+        self._peaks_before: dict[str, int] = {}
 
     def in_use(self) -> Iterable[Gauge]:
         return self.gauges.values()
@@ -40,7 +41,22 @@ class CounterMeter(Meter):
     def close_window(self) -> None:
         self._read(None, sample=False)
         self._in_window = False
-        self.window_peaks = {device: gauge.peak for device, gauge in self.gauges.items()}
+        self.window_peaks = {
+            device: gauge.peak if gauge.peak > self._peaks_before.get(device, -1) else None
+            for device, gauge in self.gauges.items()
+        }
+
+    def reopen(self, time: int) -> bool:
+        self._read(None, sample=False)
+        self._in_window, self._peaks_before = True, {device: gauge.peak for device, gauge in self.gauges.items()}
+        return True
+
+    def level(self) -> int:
+        self._read(None, sample=False)
+        return sum(gauge.last.allocated for gauge in self.gauges.values())
+
+    def rise(self) -> int:
+        return sum([gauge.peak - gauge.first.allocated for gauge in self.gauges.values()])
 
     def stop(self) -> None:
         self._read(self.steps or None)
@@ -69,6 +85,9 @@ class OtherAcceleratorMeter(CounterMeter):
         super().__init__(gaps)
         self._kind = kind
         self._in_window = False
+
+    def reopen(self, time: int) -> bool:
+        return False
 
     def start(self) -> None:
         for index in range(accelerator.device_count()):

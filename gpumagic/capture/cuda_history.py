@@ -1,6 +1,7 @@
 """The CUDA allocator's history during the detailed window. There is only one, and the user's wishes come first."""
 
 import time
+from collections.abc import Mapping
 from contextlib import ExitStack
 
 import torch
@@ -16,7 +17,7 @@ _SUBJECT = "what the peaks on the cards are made of"
 class History:
     """Records while the user's history is off, and reads theirs while it is on."""
 
-    def __init__(self, cards: int, gaps: Gaps) -> None:
+    def __init__(self, cards: int, gaps: Gaps, earlier: Mapping[str, Ledger], now: int) -> None:
         self._gaps = gaps
         self._owned = self._switching = False
         self._undo = ExitStack()
@@ -24,7 +25,12 @@ class History:
         self._read_at = time.time_ns() // 1000
         settings = snapshot.get("allocator_settings", {})
         self._replays = [
-            Replay([segment for segment in snapshot["segments"] if segment["device"] == card], settings)
+            Replay(
+                [segment for segment in snapshot["segments"] if segment["device"] == card],
+                settings,
+                earlier.get(f"cuda:{card}"),
+                now,
+            )
             for card in range(cards)
         ]
         for undo in cuda.watch_history_changes(self._before_change, self._after_change):

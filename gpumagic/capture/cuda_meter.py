@@ -94,9 +94,18 @@ class CardMeter(CounterMeter):
         with self.gaps.guard("the moment of an out-of-memory error"):
             self.undo.callback(cuda.watch_shortages(self._observe_shortage))
         if self._in_window:
-            with self.gaps.guard(_DETAIL):
-                self._history = History(len(self.gauges), self.gaps)
-                self.undo.callback(self._history.close)
+            self._follow_history(0)
+
+    def reopen(self, time: int) -> bool:
+        super().reopen(time)
+        if self.gauges:
+            self._follow_history(time)
+        return True
+
+    def _follow_history(self, time: int) -> None:
+        with self.gaps.guard(_DETAIL):
+            self._history = History(len(self.gauges), self.gaps, self.ledgers, time)
+            self.undo.callback(self._history.close)
 
     def _observe_shortage(self, card: int, requested: int, allowed: int, free: int) -> None:
         with self.gaps.guard("the moment of an out-of-memory error"):

@@ -16,7 +16,9 @@ _SMALL_POOL = MiB
 class Replay:
     """The allocator hands out a free block whole unless the remainder is worth keeping, so follow the free gaps."""
 
-    def __init__(self, segments: Iterable[dict[str, Any]], settings: dict[str, Any]) -> None:
+    def __init__(
+        self, segments: Iterable[dict[str, Any]], settings: dict[str, Any], earlier: Ledger | None, time: int
+    ) -> None:
         self._edges: list[int] = []
         """Where each occupied block starts and each segment ends: a gap runs to the next of these."""
         older = []
@@ -28,7 +30,9 @@ class Replay:
                 if block["state"] == "active_allocated":
                     older.append((block["address"], block["size"]))
         self._edges.sort()
-        self.ledger = Ledger(older)
+        self.ledger = Ledger(older) if earlier is None else earlier
+        if earlier is not None:
+            earlier.catch_up(time, older)
         self._expandable = bool(settings.get("expandable_segments"))
         self._largest_split = limit if (limit := settings.get("max_split_size", -1)) > 0 else None
         self._divisions = {int(key): count for key, count in settings.get("roundup_power2_divisions", {}).items()}

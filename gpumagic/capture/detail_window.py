@@ -1,52 +1,73 @@
-"""The detailed window: the first steps of a cell, in which every line and module call is followed."""
+"""The detailed window: the first steps of a cell, and a few later ones, in which every line and call is followed."""
 
-import functools
 import gc
 import sys
-from collections.abc import Callable
+from collections.abc import Sequence
 from contextlib import ExitStack
 from time import time_ns
 from types import FrameType
 
-from gpumagic.capture.budget import LINES_PER_FUNCTION, Budget
+from gpumagic.capture.budget import LINES_PER_FUNCTION, MOST_REOPENINGS, Budget
 from gpumagic.capture.sites import Sites
-from gpumagic.capture.tracer import Tracer
+from gpumagic.capture.tracer import Listeners, Tracer
 from gpumagic.internals import call_stack, collector, tracing
 from gpumagic.record.gaps import Gaps
-from gpumagic.record.trace import NEVER, Activity, ModuleName, Span
+from gpumagic.record.trace import NEVER, Activity, FreezeFault, ModuleName, Span
 
-_SUBJECT = "lines, modules and backward passes"
+SUBJECT = "lines, modules and backward passes"
 _DISPLACED = "when a debugger took over, or a signal interrupted the tracing"
 _ONE_OFF_WORK = ("<frozen importlib", "_dynamo", "_inductor")
 
 
 class Window:
-    def __init__(self, sites: Sites, budget: Budget, gaps: Gaps, before_backward: Callable[[], None]) -> None:
-        self.tracer = Tracer(sites, budget, before_backward, functools.partial(gaps.fault, _SUBJECT))
+    def __init__(self, sites: Sites, budget: Budget, gaps: Gaps, listeners: Listeners) -> None:
+        self.tracer = Tracer(sites, budget, listeners)
         self.is_open = True
         self.ended: str | None = None
         self.end = NEVER
         self.cut_short = False
         """Whether `end` is earlier than the meters' last event, because the tracer was lost without notice."""
         self.step_times: list[int] = []
-        self._budget, self._gaps = budget, gaps
+        self._sites, self._budget, self._gaps = sites, budget, gaps
         self._following: tracing.Following | None = None
         self._collections: list[int] = []
         self._calls = self._calls_seen = 0
         self._undo = ExitStack()
+        self._pauses: list[Span] = []
+        self._steps_at_reopening: list[int] = []
+        self._spent = (0, 0, 0)
+        """The steps, events and lines when it last opened."""
 
-    def open(self, running: FrameType | None) -> None:
+    def open(self, running: Sequence[FrameType]) -> None:
         gc.callbacks.append(clock := collector.collection_callback(map(self._collections.append, iter(time_ns, None))))
         self._undo.callback(gc.callbacks.remove, clock)
-        with self._gaps.guard(_SUBJECT):
+        with self._gaps.guard(SUBJECT):
             try:
                 self._following = tracing.follow(self.tracer, running)
                 self._undo.callback(self._following.stop)
             except tracing.TakenError:
-                self._gaps.add(f"Missing from this report: {_SUBJECT}. A debugger or a coverage tool is tracing.")
+                self._gaps.add(f"Missing from this report: {SUBJECT}. A debugger or a coverage tool is tracing.")
+
+    @property
+    def can_reopen(self) -> bool:
+        is_sound = self._following is not None and not self.cut_short and not self.tracer.has_failed
+        return not self.is_open and is_sound and len(self._pauses) < MOST_REOPENINGS and sys.gettrace() is None
+
+    def reopen(self, time: int, steps_so_far: int, events: int, budget: Budget) -> None:
+        self._pauses.append(Span(self.end, time))
+        self._steps_at_reopening.append(steps_so_far)
+        self._budget, self._spent = budget, (len(self.step_times), events, self.tracer.marks)
+        self.is_open, self.end, self._calls, self._calls_seen = True, NEVER, 0, 0
+        frames = [each for each in call_stack.stack(sys._getframe()) if self.tracer.classify(each.f_code)][::-1]
+        frames = frames[
+            next((at for at, each in enumerate(frames) if self._sites.code.shift_of(each.f_code) is not None), 0) :
+        ]
+        self.tracer.calls.reopen()
+        self.tracer.resume(frames)
+        self.open(frames)
 
     def reason_to_close(self, events: int) -> str | None:
-        if len(self.step_times) >= self._budget.steps:
+        if len(self.step_times) - self._spent[0] >= self._budget.steps:
             return f"after step {len(self.step_times)}"
         if self.tracer.has_failed:
             return "at a fault in gpumagic"
@@ -58,15 +79,15 @@ class Window:
             # Importing and compiling make millions of calls, once. They should not use up the window.
             if not any(part in file for file in files for part in _ONE_OFF_WORK):
                 self._calls += self._calls_seen - seen
-        return self._budget.spent(events, self.tracer.marks, self._calls)
+        return self._budget.spent(events - self._spent[1], self.tracer.marks - self._spent[2], self._calls)
 
     def close(self, reason: str | None, interrupted: bool = False) -> None:
-        self.is_open, self.ended, self.end = False, reason, time_ns()
+        self.is_open, self.ended, self.end = False, self.ended or reason, time_ns()
         # An interrupt that lands in the tracer removes it too, but then the cell is over.
         if self._following and self._following.was_displaced() and not interrupted:
             self.ended, self.end, self.cut_short = _DISPLACED, self.tracer.last_mark, True
         self._undo.close()
-        with self._gaps.guard(_SUBJECT):
+        with self._gaps.guard(SUBJECT):
             self.tracer.finish()
         if self.tracer.muted:
             self._gaps.add(
@@ -77,12 +98,12 @@ class Window:
         self.is_open = False
         self._undo.close()
 
-    def activity(self, modules: list[ModuleName]) -> Activity:
+    def activity(self, modules: list[ModuleName], freeze_faults: Sequence[FreezeFault]) -> Activity:
         tracer, times = self.tracer, self._collections
         return Activity(
             optimizer_steps=[time for time in self.step_times if time <= self.end],
-            backwards=sorted(tracer.backwards),
-            calls=sorted(tracer.calls, key=lambda call: call.start),
+            backwards=sorted(tracer.calls.backwards, key=lambda each: each.start),
+            calls=sorted(tracer.calls.calls, key=lambda call: call.start),
             collections=[Span(*pair) for pair in zip(times[::4], times[3::4], strict=False)],
             epochs=sorted(tracer.epochs),
             modules=modules,
@@ -90,4 +111,10 @@ class Window:
             listings=frozenset(tracer.listings),
             end=self.end,
             traced=self._following is not None and not tracer.has_failed,
+            pauses=self._pauses,
+            steps_at_reopening=self._steps_at_reopening,
+            used=frozenset(tracer.calls.used),
+            forms=frozenset(tracer.calls.forms),
+            deeds=frozenset(tracer.deeds),
+            freeze_faults=freeze_faults,
         )

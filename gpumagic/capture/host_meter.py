@@ -25,6 +25,7 @@ _EVERY_STEP_UNTIL = 32
 _NANOSECONDS_UNREAD = 50_000_000
 _TICKS_BETWEEN_SLOW_READS = 5
 _MANY_EVENTS = 500
+_NO_ADDRESS = 1
 
 
 class HostMeter(Meter):
@@ -44,6 +45,11 @@ class HostMeter(Meter):
         self._lenders = [storage for storage in self._older if storage.lent]
         self._start = self._level = self._peak = self._ledger.level
         self._peak_after_steps = 0
+        self._peak_before: int | None = None
+        """The peak when the window last opened again.
+
+        From then on the ledger may lack a block, so it is not counted.
+        """
         self._exact = True
         self._mode: Literal["addresses", "sizes"] | None = None
         self._thread = threading.get_ident()
@@ -96,6 +102,26 @@ class HostMeter(Meter):
     def close_window(self) -> None:
         self._drain(closing=True)
 
+    def reopen(self, time: int) -> bool:
+        if self._mode is None or any(cuda.counters(card).allocated for card in range(cuda.card_count())):
+            return False  # The GPU is what matters then, and finding the CPU's blocks takes a scan of the heap.
+        self._pause()
+        try:
+            blocks = [(each.address, each.size) for each in self._survey() if each.device == HOST]
+            unseen = self._level - sum(size for _, size in blocks)
+            self.ledgers[HOST].catch_up(time, [*blocks, *([(_NO_ADDRESS, unseen)] if unseen > 0 else [])])
+            self._ledger, self._peak_before, self._lenders = self.ledgers[HOST], self._peak, []
+        finally:
+            self._resume()
+        return True
+
+    def level(self) -> int:
+        self._drain()
+        return self._level
+
+    def rise(self) -> int:
+        return self._peak - self._start
+
     def stop(self) -> None:
         self.undo.close()
         if self._yielded:
@@ -139,7 +165,10 @@ class HostMeter(Meter):
             running = self._mode is not None
             self._pause()
             if closing and self._ledger is not None:
-                self._ledger, self.window_peaks[HOST] = None, self._peak
+                self._ledger, self.window_peaks[HOST] = (
+                    None,
+                    self._peak if self._peak > (self._peak_before or -1) else None,
+                )
             if running:
                 self._resume()
 
@@ -176,17 +205,19 @@ class HostMeter(Meter):
             if min(others)[0] < self._read_at:
                 self._approximate("A thread's CPU allocations were counted late, so the CPU's peak may be off.")
             events = sorted(events + others, key=lambda event: event[0])
-        if (ledger := self._ledger) is None:
+        is_counted = (ledger := self._ledger) is None or self._peak_before is not None
+        if is_counted:
             self._count([size for _, size, _ in events], lambda index: events[index][0])
+        if ledger is None:
             return
         for at, size, address in events:
             if size > 0:
                 ledger.allocate(at, size, address)
-                if ledger.level > self._peak:
+                if ledger.level > self._peak and not is_counted:
                     self._raise_peak(ledger.level, at)
             elif not (self._lenders and self._free_lender(ledger, at, -size, address)):
                 ledger.free(at, -size, address)
-        self._level = ledger.level
+        self._level = self._level if is_counted else ledger.level
 
     def _free_lender(self, ledger: Ledger, at: int, size: int, address: int) -> bool:
         """A block from before the cell takes the storages that lay inside it along."""

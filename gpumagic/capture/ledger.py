@@ -23,6 +23,7 @@ class Ledger:
         self._by_size: defaultdict[int, list[int]] = defaultdict(list)
         self._labels: list[tuple[int, int, int, Label | None]] = []
         self._labelled: dict[int, Label] = {}
+        self._caught_up_at = {BEFORE}
         self.level = 0
         self.guessed = False
         """Whether a free without an address could have meant any of several blocks."""
@@ -47,9 +48,32 @@ class Ledger:
         index = self._by_address.pop(address, None)
         if index is None and (index := self._match(size, address)) is None:
             return
+        self._release(index, time)
+
+    def _release(self, index: int, time: int) -> None:
         self._freed[index] = time
         self.level -= self._sizes[index]
         self._events.append(~index)
+
+    def catch_up(self, time: int, blocks: Iterable[tuple[int, int]]) -> None:
+        """After a pause, these are the blocks that exist. One that is where it was keeps its history."""
+        wanted = dict(blocks)
+        for candidates in self._by_size.values():
+            for index in candidates:
+                if self._addresses[index]:
+                    self._by_address[self._addresses[index]] = index
+            for index in (each for each in candidates if self._by_address.get(self._addresses[each]) != each):
+                self._release(index, time)
+        self._by_size.clear()
+        self._uncertain.clear()
+        for address, index in list(self._by_address.items()):
+            if wanted.get(address) == self._sizes[index]:
+                del wanted[address]
+            else:
+                self.free(time, 0, address)
+        for address, size in wanted.items():
+            self.allocate(time, size, address)
+        self._caught_up_at.add(time)
 
     def label(self, time: int, address: int, size: int, label: Label | None) -> None:
         """Label, for its whole life, the block that is at `address` at `time`. None only tells it its address."""
@@ -63,7 +87,14 @@ class Ledger:
         labels = self._resolve_labels()
         rows = zip(self._addresses, self._sizes, self._born, self._freed, strict=True)
         blocks = [
-            Block(address or None, size, born, freed, None if born == BEFORE else site_at(born), labels.get(index))
+            Block(
+                address or None,
+                size,
+                born,
+                freed,
+                None if born in self._caught_up_at else site_at(born),
+                labels.get(index),
+            )
             for index, (address, size, born, freed) in enumerate(rows)
         ]
         events = [

@@ -18,8 +18,10 @@ class Meter(ABC):
         self.gaps = gaps
         self.undo = ExitStack()
         self.ledgers: dict[str, Ledger] = {}
-        self.window_peaks: dict[str, int] = {}
-        """Each ledger's device's true peak during the detailed window, set by `close_window`."""
+        self.window_peaks: dict[str, int | None] = {}
+        """Each ledger's device's true peak during the detailed window, where `close_window` can tell."""
+        self.closed_at: int | None = None
+        """When its part of the window closed, unless that was at the end of the cell."""
         self.failed: str | None = None
         """The device that the cell ran out of memory on, set before `devices` is asked."""
         self.on_shortage: Callable[..., None] = lambda *_, **__: None
@@ -37,6 +39,18 @@ class Meter(ABC):
 
     @abstractmethod
     def close_window(self) -> None: ...
+
+    @abstractmethod
+    def reopen(self, time: int) -> bool:
+        """Follow every block again, from now. False if it will not."""
+
+    @abstractmethod
+    def level(self) -> int:
+        """The bytes that are allocated now, on all its devices."""
+
+    @abstractmethod
+    def rise(self) -> int:
+        """How far the peaks are above the start, as of the last reading."""
 
     @abstractmethod
     def stop(self) -> None: ...

@@ -18,6 +18,7 @@ from gpumagic.record.gaps import Gaps
 from gpumagic.record.trace import IdleCause, OptimizerRun
 
 _REMEMBERED = 4096
+Listener = Callable[[torch.optim.Optimizer], None]
 
 
 class _Run:
@@ -33,12 +34,12 @@ class _Thread(threading.local):
 
 
 class Steps:
-    def __init__(self, sites: Sites, gaps: Gaps, on_step: Callable[[torch.optim.Optimizer], None]) -> None:
+    def __init__(self, sites: Sites, gaps: Gaps, before_step: Listener, on_step: Listener) -> None:
         self.count = 0
         self.nodes = deque([autograd.next_node_number()], maxlen=_REMEMBERED)
         self.optimized: set[int] = set()
         """The parameters of every optimizer that stepped."""
-        self._sites, self._gaps, self._on_step = sites, gaps, on_step
+        self._sites, self._gaps, self._before_step, self._on_step = sites, gaps, before_step, on_step
         self._runs: dict[int, _Run] = {}
         self._thread = _Thread()
 
@@ -64,6 +65,7 @@ class Steps:
         if not torch.compiler.is_compiling():
             self._thread.depth += 1
             self._thread.had_gradients = _has_gradients(optimizer)
+            self._before_step(optimizer)
 
     @hide_from_compiler
     def _after(self, optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:

@@ -9,28 +9,49 @@ import time
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
 from types import FrameType
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 
 from gpumagic.capture import oom_errors
 from gpumagic.capture.budget import Budget
 from gpumagic.capture.called_modules import Models
-from gpumagic.capture.detail_window import Window
+from gpumagic.capture.detail_window import SUBJECT, Window
+from gpumagic.capture.failure_scene import read_scene
+from gpumagic.capture.freeze_faults import FreezeFaults
+from gpumagic.capture.late_calls import LateCalls
 from gpumagic.capture.measured_code import MeasuredCode
 from gpumagic.capture.meter import Meter
 from gpumagic.capture.optimizer_steps import Steps
+from gpumagic.capture.probes import Probes
 from gpumagic.capture.sites import Sites, running
 from gpumagic.capture.ticker import Ticker
+from gpumagic.capture.tracer import Listeners
 from gpumagic.internals import autograd, call_stack, collector, interrupts, user_code
-from gpumagic.internals.dynamo import hide_from_compiler
-from gpumagic.record.census import ModuleNames, Storage
+from gpumagic.internals.dynamo import has_compiled, hide_from_compiler
+from gpumagic.record.census import Census, ModuleNames, Storage
 from gpumagic.record.gaps import Gaps, describe, faults_ignored
-from gpumagic.record.trace import BEFORE, NEVER, DeviceTrace, Label, Shortage, Site, Trace
+from gpumagic.record.trace import BEFORE, NEVER, Boundary, DeviceTrace, Label, LossGraph, Scene, Shortage, Site, Trace
+from gpumagic.record.units import MiB
+
+_LATER_STEP, _LATER_STEPS = Budget(1, 0.3), Budget(2, 0.3)
+_MOST_RISES, _RISE, _LEAST_RISE = 3, 1.5, 8 * MiB
+_STEPS_CHECKED = 3
+_STEP = Boundary("step")
+
+
+class Observers(NamedTuple):
+    """Looks at the program's objects, from the frame that is running and from a backward pass's losses."""
+
+    look: Callable[[FrameType], Census]
+    read_graph: Callable[[Sequence[Any]], LossGraph | None]
 
 
 class Recording:
-    """`in_background` is called from another thread a few times a second. Without it, meters get no ticks either."""
+    """`in_background` is called from another thread a few times a second. Without it, meters get no ticks either.
+
+    Without `observers` it only counts, and the detailed window does not open again.
+    """
 
     _running: ClassVar[list["Recording"]] = []
 
@@ -40,16 +61,28 @@ class Recording:
         budget: Budget,
         meters: Iterable[Meter],
         gaps: Gaps,
+        observers: Observers | None,
         in_background: Callable[[], None] | None = None,
     ) -> None:
         self._code, self._meters, self._gaps, self._in_background = code, list(meters), gaps, in_background
         self._models = Models()
         self._sites = Sites(code, self._models)
-        self._window = Window(self._sites, budget, gaps, lambda: self._tell("before_backward"))
-        self.steps = Steps(self._sites, gaps, self._on_step)
+        listeners = Listeners(
+            lambda: self._tell("before_backward"),
+            self._after_backward,
+            self._on_boundary,
+            functools.partial(gaps.fault, SUBJECT),
+            observers.read_graph if observers else lambda losses: None,
+        )
+        self._window = Window(self._sites, budget, gaps, listeners)
+        self.steps = Steps(self._sites, gaps, self._before_step, self._on_step)
+        self._probes = observers and Probes(observers.look, self._level, lambda: self.steps.count)
+        self._late_calls, self._freeze_faults = LateCalls(self._on_late_call), FreezeFaults(self._models)
+        self._rises_left, self._rise_to_beat = _MOST_RISES, 0.0
+        self._scene = Scene()
         self._first_node = autograd.next_node_number()
         self._thread = threading.get_ident()
-        self._undo = ExitStack()
+        self.undo = ExitStack()
         self._ticker: Ticker | None = None
         self._shortages: dict[str, Shortage] = {}
         self._shortage: Shortage | None = None
@@ -74,26 +107,28 @@ class Recording:
             for outer in self._running:
                 outer._close_window("when a measurement inside this one began")
             self._running.append(self)
-            self._undo.callback(self._running.remove, self)
+            self.undo.callback(self._running.remove, self)
             with self._gaps.guard("optimizer steps"):
-                self._undo.callback(self.steps.watch())
+                self.undo.callback(self.steps.watch())
             with self._gaps.guard("readings between optimizer steps"):
                 is_main = threading.current_thread() is threading.main_thread()
                 if self._in_background:
                     self._ticker = Ticker(self._in_background, self._on_tick if is_main else None)
-                    self._undo.callback(self._ticker.stop)
+                    self.undo.callback(self._ticker.stop)
             for meter in self._meters:
                 meter.on_shortage = self._on_shortage
             self._tell("start")
             self._seconds = -time.perf_counter()
-            self._window.open(frame)
+            self.undo.callback(self._late_calls.stop)
+            self.undo.callback(self._freeze_faults.stop)
+            self._window.open([frame] if frame else [])
 
     def stop(self, error: BaseException | None) -> None:
         with interrupts.interrupts_deferred(), collector.collector_paused():
             self._seconds += time.perf_counter()
             self._close_window(None, isinstance(error, KeyboardInterrupt))
             self._tell("stop")
-            self._undo.close()
+            self.undo.close()
             if error is not None:
                 with self._gaps.guard("where the cell failed"):
                     self._read_error(error)
@@ -110,7 +145,7 @@ class Recording:
     def abandon(self) -> None:
         """Take everything away, from whatever state it is in, and read nothing."""
         with interrupts.interrupts_deferred():
-            for undo in (self._window.abandon, *(meter.abandon for meter in self._meters[::-1]), self._undo.close):
+            for undo in (self._window.abandon, *(meter.abandon for meter in self._meters[::-1]), self.undo.close):
                 with faults_ignored():
                     undo()
 
@@ -124,7 +159,7 @@ class Recording:
 
     def trace(self, names: ModuleNames, storages: Sequence[Storage]) -> Trace:
         """`names` and `storages` are from a look at the variables after `stop`."""
-        activity = self._window.activity(self._models.names(names))
+        activity = self._window.activity(self._models.names(names), list(self._freeze_faults.found.values()))
         devices = dict(self._devices)
         for meter in self._meters:
             for device in meter.ledgers.keys() & meter.window_peaks.keys() & devices.keys():
@@ -150,6 +185,8 @@ class Recording:
             error_site=self._error_site,
             idle_cards=self._idle_cards,
             refused_flag=self._refused_flag,
+            rounds=self._probes.rounds() if self._probes else (),
+            scene=self._scene,
         )
 
     def _with_detail(self, meter: Meter, device: str, storages: Sequence[Storage]) -> DeviceTrace:
@@ -160,7 +197,7 @@ class Recording:
         for storage in storages:
             # Of an older lender, the ledger has only the part that no weight lies in.
             if storage.device == device and storage.role and not (storage.lent and storage.address in known.older):
-                if window.ended is None or storage.role == "other":  # A workspace stays where it is.
+                if meter.closed_at is None or storage.role == "other":  # A workspace stays where it is.
                     ledger.label(NEVER - 1, storage.address, storage.size, Label(storage.role))
                 elif storage.address in known.older and storage.role != "gradients":
                     ledger.label(BEFORE, storage.address, storage.size, Label(storage.role))
@@ -169,8 +206,11 @@ class Recording:
                 ledger.label(NEVER - 1, storage.address, storage.size, None)
         site_at = functools.partial(window.tracer.site_at, device)
         if window.cut_short:
-            return dataclasses.replace(known, detail=ledger.detail(site_at, None, window.end))
-        return dataclasses.replace(known, detail=ledger.detail(site_at, meter.window_peaks[device]))
+            return dataclasses.replace(
+                known, detail=dataclasses.replace(ledger.detail(site_at, None, window.end), end=window.end)
+            )
+        detail = ledger.detail(site_at, meter.window_peaks[device])
+        return dataclasses.replace(known, detail=dataclasses.replace(detail, end=meter.closed_at or NEVER))
 
     def _tell(self, event: str) -> None:
         for meter in self._meters:
@@ -182,14 +222,65 @@ class Recording:
                 with self._gaps.guard(meter.subject):
                     meter.abandon()
 
+    def _before_step(self, optimizer: torch.optim.Optimizer) -> None:
+        if self._window.is_open and self.steps.count < _STEPS_CHECKED:
+            with self._gaps.guard("the checks of frozen weights"), self._models.alone() as is_alone:
+                if is_alone:
+                    self._freeze_faults.before_step(optimizer)
+
+    def _after_backward(self) -> None:
+        if self.steps.count < _STEPS_CHECKED and len(self._window.tracer.calls.backwards) <= 8 * _STEPS_CHECKED:
+            with self._models.alone() as is_alone:
+                if is_alone:
+                    self._freeze_faults.after_backward()
+
     def _on_step(self, optimizer: torch.optim.Optimizer) -> None:
         self._tell("step")
+        self._on_boundary(_STEP)
         if self._window.is_open:
             self._window.step_times.append(time.time_ns())
             self._models.label_optimizer(optimizer)
             self._review_window()
-        elif self._ticker:
-            self._ticker.may_ease = True  # The steps do the reading.
+        else:
+            self._reopen_if_risen()
+            if self._ticker:
+                self._ticker.may_ease = True  # The steps do the reading.
+
+    def _is_at_rest(self) -> bool:
+        """Whether the profiler may be restarted here."""
+        return threading.get_ident() == self._thread and not autograd.is_in_backward() and self._running[-1:] == [self]
+
+    def _level(self) -> int:
+        return sum(meter.level() for meter in self._meters)
+
+    def _on_boundary(self, boundary: Boundary) -> None:
+        if self._probes and self._probes.is_due(boundary) and self._is_at_rest():
+            with self._gaps.guard("how holders grow"):
+                self._probes.read(boundary)
+
+    def _on_late_call(self, model: int, is_new: bool) -> None:
+        if is_new:
+            self._reopen(_LATER_STEP)
+        else:
+            self._on_boundary(_call_of(model))
+
+    def _reopen_if_risen(self) -> None:
+        if self._rises_left and sum([meter.rise() for meter in self._meters]) > self._rise_to_beat:
+            self._rises_left -= 1
+            self._reopen(_LATER_STEPS)
+
+    def _reopen(self, budget: Budget) -> None:
+        if self._probes and self._window.can_reopen and self._is_at_rest():
+            with (
+                self._gaps.guard("the later breakdowns"),
+                interrupts.interrupts_deferred(),
+                collector.collector_paused(),
+            ):
+                self._late_calls.stop()
+                now = time.time_ns()
+                for meter in self._meters:
+                    meter.closed_at = None if meter.reopen(now) else meter.closed_at
+                self._window.reopen(now, self.steps.count, sum(meter.events() for meter in self._meters), budget)
 
     @hide_from_compiler
     def _on_tick(self) -> None:
@@ -199,8 +290,7 @@ class Recording:
             return
         with self._gaps.guard("readings between optimizer steps"):
             self._tell("tick")
-            if self._window.is_open:
-                self._review_window()
+            self._review_window() if self._window.is_open else self._reopen_if_risen()
 
     def _review_window(self) -> None:
         if threading.get_ident() == self._thread and not autograd.is_in_backward():
@@ -216,7 +306,15 @@ class Recording:
                     self._models.label_all()
                     for optimizer in self.steps.live_optimizers():
                         self._models.label_optimizer(optimizer)
-                self._tell("close_window")
+                for meter in (each for each in self._meters if each.closed_at is None):
+                    with self._gaps.guard(meter.subject):
+                        meter.close_window()
+                        meter.closed_at = self._window.end if reason else None
+                self._freeze_faults.stop()
+                self._rise_to_beat = _RISE * sum(meter.rise() for meter in self._meters) + _LEAST_RISE
+                if reason and self._probes and self._window.can_reopen and not has_compiled():
+                    with self._gaps.guard("the later breakdowns"):
+                        self._late_calls.watch(self._models.weighted_roots(), self._window.tracer.calls.calls)
 
     def _on_shortage(self, device: str, **figures: Any) -> None:
         """Runs in the failing thread, which may be DataParallel's or autograd's. The cell may yet catch the error."""
@@ -235,6 +333,14 @@ class Recording:
         seen = self._shortages.get(refusal.device) if refusal.requested else None
         told = Shortage(refusal.device, NEVER, site, self.steps.count, refusal.requested, refusal.free)
         self._shortage = seen or told
+        self._scene = read_scene(
+            [frame for each in dict.fromkeys([error, refusal.error]) for frame, _ in call_stack.frames_of(each)]
+        )
+
+
+@functools.cache
+def _call_of(model: int) -> Boundary:
+    return Boundary("call", Site(module=model))
 
 
 if hasattr(os, "register_at_fork"):  # A DataLoader's workers would keep the tracer and the profiler for life.

@@ -1,22 +1,33 @@
 """Note the time of every line, module call and backward pass, so that allocations can be joined to them by time."""
 
+import functools
+import sys
 import threading
 from array import array
 from bisect import bisect_right
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from time import time_ns
 from types import CodeType, FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from gpumagic.capture.budget import LINES_PER_FUNCTION, Budget
+from gpumagic.capture.call_log import CallLog
 from gpumagic.capture.sites import Sites
-from gpumagic.internals import autograd, call_stack, modules, tensors, tracing
+from gpumagic.internals import autograd, call_stack, modules, tracing
 from gpumagic.record.report import Phase
-from gpumagic.record.trace import NEVER, NO_MODULE, Backward, Call, Site
+from gpumagic.record.trace import NEVER, NO_MODULE, Boundary, Deed, Line, LossGraph, Site
 
 _NOWHERE = Site()
+
+
+class Listeners(NamedTuple):
+    before_backward: Callable[[], None]
+    after_backward: Callable[[], None]
+    on_boundary: Callable[[Boundary], None]
+    on_fault: Callable[[Exception], None]
+    read_graph: Callable[[Sequence[Any]], LossGraph | None]
 
 
 class _Track:
@@ -39,7 +50,7 @@ class _Level:
     def __init__(self, code: CodeType | None, site: Site) -> None:
         self.code, self.entered, self.site = code, site, site
         self.lines: dict[int, Site] = {}
-        self.finish: Callable[[], None] | None = None
+        self.finish: Callable[[Any], None] | None = None
 
 
 class _Thread(threading.local):
@@ -51,19 +62,18 @@ class _Thread(threading.local):
 class Tracer:
     """Lines are followed in the cell's thread and in DataParallel's; backward passes and module calls in all."""
 
-    def __init__(
-        self, sites: Sites, budget: Budget, before_backward: Callable[[], None], on_fault: Callable[[Exception], None]
-    ) -> None:
+    def __init__(self, sites: Sites, budget: Budget, listeners: Listeners) -> None:
+        self.calls = CallLog(sites.models, listeners.read_graph)
+        self.deeds: set[tuple[Deed, Site]] = set()
         self.interest: dict[int, int] = {}
-        self.backwards: list[Backward] = []
-        self.calls: list[Call] = []
         self.listings: set[tuple[Site, int]] = set()
         self.epochs = array("q")
         self.has_failed = False
-        self._on_fault = on_fault
         self.muted = False
         self._stopped_at: int | None = None
-        self._sites, self._models, self._before_backward = sites, sites.models, before_backward
+        self._sites, self._models, self._listeners = sites, sites.models, listeners
+        self._deed_codes = autograd.deed_codes()
+        self._loop_heads: dict[int, dict[int, set[int]]] = {}
         self._kept: list[CodeType] = []
         self._lines_left: dict[int, float] = {}
         self._lines_allowed = LINES_PER_FUNCTION * budget.scale
@@ -93,16 +103,40 @@ class Tracer:
         self._stopped_at = NEVER
         for level in self._main_levels:
             if level.finish:
-                level.finish()
+                level.finish(None)
+        del self._main_levels[1:]
+        self._main.sites.append(None)
+        self._main.times.append(time_ns())
+
+    def resume(self, frames: Sequence[FrameType]) -> None:
+        """Pick up in the middle of these running frames, outermost first."""
+        self._stopped_at = None
+        self._lines_left.clear()
+        for frame in frames:
+            if (wanted := self.classify(frame.f_code)) == tracing.LINES:
+                level = self._enter_function(frame.f_code)
+                level.site = self._sites.at_line(level.entered, frame.f_code, frame.f_lineno)
+                self._mark(level.site)
+            elif wanted:
+                self.enter(frame)
+        self._new_epoch()
 
     def classify(self, code: CodeType) -> int:
         sites = self._sites
         is_landmark = any(
             code is each for each in (sites.module_call, sites.backward, sites.optimizer_step, sites.listing)
         )
-        wanted = tracing.CALLS if is_landmark else tracing.LINES if sites.is_users(code) else tracing.IGNORE
+        wanted = (
+            tracing.CALLS
+            if is_landmark or id(code) in self._deed_codes
+            else tracing.LINES
+            if sites.is_users(code)
+            else tracing.IGNORE
+        )
         self._kept.append(code)  # So that no other code takes its id.
         self.interest[id(code)] = wanted
+        if wanted == tracing.LINES and id(code) not in self._loop_heads:
+            self._loop_heads[id(code)] = call_stack.loop_heads(code)
         return wanted
 
     def enter(self, frame: FrameType) -> None:
@@ -114,6 +148,8 @@ class Tracer:
         elif code is sites.optimizer_step:
             self._push(code, self._thread.levels[-1].site._replace(phase="optimizer")).finish = self._new_epoch
             self._new_epoch()
+        elif deed := self._deed_codes.get(id(code)):
+            self.deeds.add((deed, self._thread.levels[-1].site))
         elif code is not sites.listing:
             self._enter_function(code)
         elif (site := self._thread.levels[-1].site).in_replica:
@@ -131,6 +167,8 @@ class Tracer:
             return self._mute(level, code)
         if (site := level.lines.get(number)) is None:
             site = level.lines[number] = self._sites.at_line(level.entered, code, number)
+        if site.phase is None and track is self._main and number in self._loop_heads.get(id(code), ()):
+            self._at_loop_head(code, number, site)
         now = time_ns()
         if site.line != level.site.line and site.module == NO_MODULE:
             self.epochs.append(now)
@@ -139,7 +177,7 @@ class Tracer:
         track.times.append(now)
         return True
 
-    def leave(self, code: CodeType) -> None:
+    def leave(self, code: CodeType, value: Any = None) -> None:
         thread = self._thread
         if thread.levels[-1].code is code:
             level = thread.levels.pop()
@@ -147,11 +185,21 @@ class Tracer:
             if len(thread.levels) > 1 or thread.track is not self._main:
                 self._mark(thread.levels[-1].site if len(thread.levels) > 1 else None)
             if level.finish:
-                level.finish()
+                level.finish(value)
 
     def fail(self, error: Exception) -> None:
-        self._on_fault(error)  # It raises what is not ours to swallow.
+        self._listeners.on_fault(error)  # It raises what is not ours to swallow.
         self.has_failed = True
+
+    def _at_loop_head(self, code: CodeType, number: int, site: Site) -> None:
+        """A statement of several lines comes back to its first one too, but at another offset."""
+        frame = next(each for each in call_stack.stack(sys._getframe(2)) if each.f_code is code)
+        if frame.f_lasti in self._loop_heads[id(code)][number]:
+            self._listeners.on_boundary(Boundary("loop", site))
+
+    def _stack(self) -> tuple[Line, ...]:
+        sites = (level.site for level in self._thread.levels)
+        return tuple(dict.fromkeys((site.file, site.file_line) for site in sites if site.file))
 
     def _mute(self, level: _Level, code: CodeType) -> bool:
         """Tracing a busy Python loop costs more than the loop. Its lines count as the line that began it."""
@@ -167,7 +215,7 @@ class Tracer:
             track.sites.append(site)
             track.times.append(time_ns())
 
-    def _new_epoch(self) -> None:
+    def _new_epoch(self, _: Any = None) -> None:
         self.epochs.append(time_ns())
 
     def _push(self, code: CodeType, site: Site) -> _Level:
@@ -182,7 +230,8 @@ class Tracer:
         return level
 
     def _enter_module(self, frame: FrameType) -> None:
-        thread, module = self._thread, call_stack.read_locals(frame)["self"]
+        thread, variables = self._thread, call_stack.read_locals(frame)
+        module = variables["self"]
         around, is_replica = thread.levels[-1].site, modules.is_replica(module)
         if is_replica and not around.in_replica:
             self._models.label_weights(module)
@@ -191,31 +240,28 @@ class Tracer:
                 thread.track = self._cards.setdefault(f"cuda:{torch.cuda.current_device()}", _Track())
         index = self._models.index(module, frame)
         phase: Phase = "backward" if around.phase == "backward" else "forward"
+        is_outermost = around.module == NO_MODULE and not autograd.is_in_backward()
+        if is_outermost and thread.track is self._main and self._models.weight(module, index):
+            self._listeners.on_boundary(Boundary("call", Site(module=index)))
         level = self._push(frame.f_code, Site(around.line, around.file, around.file_line, index, phase, is_replica))
-        if around.module == NO_MODULE and not autograd.is_in_backward():
-            facts = (index, self._models.weight(module, index), torch.is_grad_enabled())
-            start, first_node = time_ns(), autograd.next_node_number()
-
-            def finish() -> None:
-                nodes = range(first_node, autograd.next_node_number())
-                self.calls.append(Call(start, self._stopped_at or time_ns(), *facts, nodes, around))
-
-            level.finish = finish
+        if is_outermost:
+            end = self.calls.begin_call(frame, variables, index, around, self._stack())
+            level.finish = lambda output: end(output, self._stopped_at or time_ns())
+        else:
+            level.finish = functools.partial(self.calls.note_output, index)
 
     def _enter_backward(self, frame: FrameType) -> None:
         if autograd.is_in_backward():  # Reentrant checkpointing runs one inside another.
             self._push(frame.f_code, self._thread.levels[-1].site)
             return
-        arguments: Any = call_stack.read_locals(frame).get("args", ())
-        keeps_graph = len(arguments) > 1 and not tensors.is_tensor(arguments[1]) and bool(arguments[1])
-        self._before_backward()
-        self.epochs.append(start := time_ns())
+        self._listeners.before_backward()
+        end = self.calls.begin_backward(frame, self._stack())
+        self._new_epoch()
 
-        def finish() -> None:
+        def finish(_: Any) -> None:
             self._new_epoch()
-            self.backwards.append(
-                Backward(start, self._stopped_at or time_ns(), keeps_graph, autograd.next_node_number())
-            )
+            end(self._stopped_at or time_ns())
             self._models.label_gradients()
+            self._listeners.after_backward()
 
         self._push(frame.f_code, self._thread.levels[-1].site._replace(phase="backward")).finish = finish

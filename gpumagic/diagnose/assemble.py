@@ -1,114 +1,128 @@
-"""Put a report together. Each part is guarded, so that a fault in one leaves the rest."""
+"""Find the causes, and put a report together. Each part is guarded, so that a fault in one leaves the rest."""
 
 from collections import Counter
 from collections.abc import Iterable
+from typing import NamedTuple
 
 from gpumagic.diagnose import devices, thresholds
+from gpumagic.diagnose.cause import Cause
 from gpumagic.diagnose.evidence import Evidence
-from gpumagic.diagnose.findings import (
-    cards,
-    dominance,
-    freezing,
-    gradients,
-    graphs,
-    growing_containers,
-    growth,
-    leftovers,
-    temporaries,
-    training,
-    transient_graphs,
-    unreachable,
-)
+from gpumagic.diagnose.findings import growing_containers, leftovers, whole_gpu
+from gpumagic.diagnose.findings.dominant_module import dominant_module
+from gpumagic.diagnose.findings.freeze_by_hand import freeze_by_hand
+from gpumagic.diagnose.findings.freeze_in_forward import freeze_in_forward
+from gpumagic.diagnose.findings.garbage_cycles import garbage_cycles
+from gpumagic.diagnose.findings.needless_graphs import needless_graphs
+from gpumagic.diagnose.findings.nothing_trained import nothing_trained
 from gpumagic.diagnose.findings.out_of_memory import out_of_memory
+from gpumagic.diagnose.findings.oversized_temporary import oversized_temporary
+from gpumagic.diagnose.findings.retained_graphs import graph_retained
+from gpumagic.diagnose.findings.second_step import second_step_growth
+from gpumagic.diagnose.findings.stale_variables import stale_variables
+from gpumagic.diagnose.findings.unreachable import unreachable
+from gpumagic.diagnose.findings.unused_gradients import unused_gradients
 from gpumagic.diagnose.holder_list import list_holders
 from gpumagic.record.census import Census
 from gpumagic.record.gaps import Gaps
-from gpumagic.record.report import FORMAT, HOST, Failure, Finding, Holder, Record
+from gpumagic.record.report import FORMAT, HOST, Failure, Holder, Record
 from gpumagic.record.trace import Trace
 
 FINDERS = (
-    freezing.freeze_in_forward,
-    training.nothing_trained,
-    cards.other_process,
-    graphs.graph_retained,
-    transient_graphs.graphs_that_came_and_went,
+    freeze_in_forward,
+    nothing_trained,
+    freeze_by_hand,
+    whole_gpu.other_process,
+    stale_variables,
+    graph_retained,
+    needless_graphs,
     leftovers.kept_by_ipython,
     leftovers.orphaned_optimizers,
     leftovers.spare_weights,
     growing_containers.pinned_views,
-    growing_containers.piles,
-    growing_containers.growing_tensors,
-    unreachable.garbage_cycles,
-    unreachable.unreachable,
-    gradients.unused_gradients,
-    growth.second_step_growth,
-    cards.fragmentation,
-    temporaries.oversized_temporary,
-    dominance.dominant_module,
-    cards.device_imbalance,
+    growing_containers.growing_holders,
+    growing_containers.repeated_hooks,
+    garbage_cycles,
+    unreachable,
+    unused_gradients,
+    second_step_growth,
+    oversized_temporary,
+    dominant_module,
+    whole_gpu.fragmentation,
+    whole_gpu.device_imbalance,
 )
 """In order of importance. Of two retention findings about one holder, the first stands."""
-_RETENTION = ("graph-retained", "tensors-retained", "garbage-cycles", "unused-gradients")
+RETENTION = ("graph-retained", "tensors-retained", "garbage-cycles", "unused-gradients")
+_WASTE = (*RETENTION[:3], "stale-variables", "needless-graph")
 
 
-def diagnose(trace: Trace, census: Census, gaps: Gaps) -> Record:
+class Diagnosis(NamedTuple):
+    """The record has no findings yet: each cause becomes one when it gets its fix."""
+
+    record: Record
+    evidence: Evidence | None
+    causes: list[Cause]
+
+
+def diagnose(trace: Trace, census: Census, gaps: Gaps) -> Diagnosis:
     names = sorted(trace.devices, key=lambda name: (name == HOST, len(name), name))
     entries = {name: devices.plain_device(trace.devices[name]) for name in names}
     holders: tuple[Holder, ...] = ()
-    findings: list[Finding] = []
+    causes: list[Cause] = []
     failure: Failure | None = None
-    steps, kind = trace.optimizer_steps or None, None
+    steps, kind, found = trace.optimizer_steps or None, None, None
     with gaps.guard("who holds the memory"):
         holders = list_holders(census)
     with gaps.guard("the breakdowns and findings"):
-        evidence = Evidence(trace, census)
+        found = evidence = Evidence(trace, census)
         steps, kind = evidence.steps.count, evidence.steps.kind
         for name in names:
             with gaps.guard(f"what the peak on {name} is made of"):
                 entries[name] = devices.explained_device(evidence, name, gaps)
         for finder in FINDERS:
             with gaps.guard(f"the check for {finder.__name__.replace('_', ' ')}"):
-                findings += finder(evidence)
-        findings = _ranked(each for each in findings if not _is_beside_the_point(evidence, each, findings))
+                causes += finder(evidence)
+        causes = _ranked(each for each in causes if not _is_beside_the_point(evidence, each, causes))
         if trace.shortage:
             failure = devices.failure(evidence, trace.shortage)
-            findings.insert(0, out_of_memory(evidence, trace.shortage, failure, findings))
+            causes.insert(0, out_of_memory(evidence, trace.shortage, failure))
     gaps.add(*census.gaps)
-    facts = (kind, trace.seconds, trace.error, trace.cell, trace.detail_ended, tuple(gaps), failure)
-    return Record(FORMAT, False, steps, entries, holders, tuple(findings), *facts, faults=tuple(gaps.faults))
+    facts = (kind, trace.seconds, trace.error, trace.cell, trace.detail_ended, (), failure)
+    return Diagnosis(Record(FORMAT, False, steps, entries, holders, (), *facts), found, causes)
 
 
-def _is_beside_the_point(evidence: Evidence, finding: Finding, findings: list[Finding]) -> bool:
-    """Advice on shaving a peak only gets in the way when another device has run out, or a leak made that peak."""
+def _is_beside_the_point(evidence: Evidence, cause: Cause, causes: list[Cause]) -> bool:
+    """A finding only gets in the way when another one says it better, or when another device has run out."""
+    finding, others = cause.finding, [each for each in causes if each.finding.device == cause.finding.device]
+    waste = [each.finding for each in others if each.finding.code in _WASTE]
+    if cause.kind == "needless-graph":
+        return any(each.kind == "graphs" and cause.calls[0] in each.calls for each in others)
+    if finding.code == "fragmentation":
+        return any(each.severity == "problem" for each in waste)
+    if cause.kind == "orphaned-optimizer":
+        return any(each.kind == "stale-variables" and finding.holder in each.paths for each in others)
     if finding.code not in ("dominant-module", "oversized-temporary", "second-step-growth"):
         return False
-    leaks = (each for each in findings if each.code in _RETENTION[:2] and each.growth_per_step)
-    leaked = sum(each.bytes or 0 for each in leaks if each.device == finding.device)
-    is_the_leak = (
-        finding.code == "dominant-module" and finding.severity == "note" and 2 * leaked >= (finding.bytes or 0)
-    )
-    return is_the_leak or (evidence.shortage is not None and finding.device != evidence.shortage.device)
+    wasted = sum(each.bytes or 0 for each in waste if each.code != "garbage-cycles")
+    is_the_waste = finding.code == "dominant-module" and 2 * wasted >= (finding.bytes or 0)
+    return is_the_waste or (evidence.shortage is not None and finding.device != evidence.shortage.device)
 
 
-def _ranked(findings: Iterable[Finding]) -> list[Finding]:
-    distinct: dict[object, Finding] = {}
-    for finding in findings:
-        distinct.setdefault(finding.holder if finding.code in _RETENTION else id(finding), finding)
-    position = {id(finding): index for index, finding in enumerate(distinct.values())}
-    first_retention = min((position[id(each)] for each in distinct.values() if each.code in _RETENTION), default=0)
+def _ranked(causes: Iterable[Cause]) -> list[Cause]:
+    distinct: dict[object, Cause] = {}
+    for cause in causes:
+        distinct.setdefault(cause.finding.holder if cause.finding.code in RETENTION else id(cause), cause)
+    position = {id(cause): index for index, cause in enumerate(distinct.values())}
+    retention = (position[id(each)] for each in distinct.values() if each.finding.code in RETENTION)
+    first_retention = min(retention, default=0)
 
-    def importance(finding: Finding) -> tuple[bool, int, int]:
-        is_retention = finding.code in _RETENTION
-        return (
-            finding.severity != "problem",
-            first_retention if is_retention else position[id(finding)],
-            -(finding.bytes or 0),
-        )
+    def importance(cause: Cause) -> tuple[bool, int, int]:
+        place = first_retention if cause.finding.code in RETENTION else position[id(cause)]
+        return cause.finding.severity != "problem", place, -(cause.finding.bytes or 0)
 
     listed: Counter[str] = Counter()
     ranked = []
-    for finding in sorted(distinct.values(), key=importance):
-        listed[finding.code] += 1
-        if listed[finding.code] <= thresholds.MOST_OF_A_KIND or finding.severity == "problem":
-            ranked.append(finding)
+    for cause in sorted(distinct.values(), key=importance):
+        listed[cause.finding.code] += 1
+        if listed[cause.finding.code] <= thresholds.MOST_OF_A_KIND or cause.finding.severity == "problem":
+            ranked.append(cause)
     return ranked

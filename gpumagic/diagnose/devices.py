@@ -3,13 +3,12 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from gpumagic.diagnose import shares
+from gpumagic.diagnose import shapes, shares
 from gpumagic.diagnose.evidence import Evidence
 from gpumagic.diagnose.timeline import Instant, parts_of
-from gpumagic.record.census import FAILED_FRAMES
 from gpumagic.record.gaps import Gaps
-from gpumagic.record.report import Category, Device, Failure, Moment, Sample, Timeline
-from gpumagic.record.trace import BEFORE, NO_MODULE, DeviceTrace, Shortage
+from gpumagic.record.report import Category, Device, Failure, Moment, Parts, Sample, Timeline
+from gpumagic.record.trace import BEFORE, NEVER, NO_MODULE, DeviceTrace, Shortage
 
 
 def plain_device(figures: DeviceTrace) -> Device:
@@ -36,12 +35,28 @@ def explained_device(evidence: Evidence, name: str, gaps: Gaps) -> Device:
     moment = _moment(evidence, history.fullest, history.peak)
     if history.peak == figures.peak:
         device = replace(
-            device, peak_line=moment.line, peak_source=moment.source, peak_step=moment.step, at_peak=moment.parts
+            device,
+            peak_line=moment.line,
+            peak_source=moment.source,
+            peak_step=moment.step,
+            at_peak=moment.parts,
+            inherited=_inherited(history.fullest),
         )
+    if not evidence.ran_out(name):
+        inputs, usual = shapes.inputs_at(evidence, name)
+        device = replace(device, tensors=shapes.largest_tensors(evidence, name), inputs=inputs, usual_inputs=usual)
     lines, modules = shares.by_line(evidence.trace, history.fullest), shares.by_module(evidence.trace, history.fullest)
     return replace(
-        device, fullest_seen=moment, lines=lines, modules=modules, timeline=Timeline(history.points(), later)
+        device,
+        fullest_seen=moment,
+        lines=lines,
+        modules=modules,
+        timeline=Timeline(history.points(next((each.start for each in evidence.trace.activity.pauses), NEVER)), later),
     )
+
+
+def _inherited(instant: Instant) -> int:
+    return sum(block.size for block, _ in instant.blocks if block.born == BEFORE)
 
 
 def _moment(evidence: Evidence, instant: Instant, total: int) -> Moment:
@@ -52,31 +67,39 @@ def _moment(evidence: Evidence, instant: Instant, total: int) -> Moment:
 
 def failure(evidence: Evidence, shortage: Shortage) -> Failure:
     instant, site, figures = evidence.refused, shortage.site, evidence.trace.devices.get(shortage.device)
-    sizes = (
-        ((block.size, category) for block, category in instant.blocks)
-        if instant
-        else _afterwards(evidence, shortage.device)
-    )
     moment = Moment(
         evidence.failed_step,
         evidence.in_use,
-        parts_of(sizes, evidence.in_use),
+        parts_at_failure(evidence, shortage),
         site.line,
         evidence.source(site),
         site.phase,
     )
     free = figures.rss.available if figures and figures.rss else shortage.free
     module = None if site.module == NO_MODULE else evidence.trace.activity.modules[site.module].path
-    if instant is None:
-        return Failure(shortage.device, shortage.requested, free, moment, module)
-    lines, modules = shares.by_line(evidence.trace, instant), shares.by_module(evidence.trace, instant)
-    return Failure(shortage.device, shortage.requested, free, moment, module, lines, modules)
+    inputs, usual = shapes.inputs_at(evidence, shortage.device)
+    return Failure(
+        *(shortage.device, shortage.requested, free, moment, module),
+        lines=shares.by_line(evidence.trace, instant) if instant else (),
+        modules=shares.by_module(evidence.trace, instant) if instant else (),
+        inherited=_inherited(instant) if instant else None,
+        tensors=shapes.largest_tensors(evidence, shortage.device),
+        inputs=inputs,
+        usual_inputs=usual,
+        request=shapes.request(evidence),
+    )
+
+
+def parts_at_failure(evidence: Evidence, shortage: Shortage) -> Parts:
+    if (instant := evidence.refused) is None:
+        return parts_of(_afterwards(evidence, shortage.device), evidence.in_use)
+    return parts_of(((block.size, category) for block, category in instant.blocks), evidence.in_use)
 
 
 def _afterwards(evidence: Evidence, device: str) -> Iterator[tuple[int, Category]]:
     """After the window, the failed frames still hold nearly all of it. What unwinding freed was temporary."""
     for number, (holding, through_graph) in evidence.owners.items():
         if (storage := evidence.census.storages[number]).device == device:
-            is_activation = through_graph or (holding.path == FAILED_FRAMES and holding.attached)
+            is_activation = through_graph or (holding.kind == "fresh" and holding.attached)
             yield storage.size, storage.role or ("activations" if is_activation else "other")
     yield max(0, evidence.in_use - evidence.census.total(device)), "temporaries"

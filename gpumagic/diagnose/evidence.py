@@ -1,21 +1,21 @@
 """Everything that the findings reason from, with the questions that several of them ask."""
 
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from functools import cached_property
 
 from gpumagic.diagnose import thresholds
-from gpumagic.diagnose.categories import Categories
-from gpumagic.diagnose.holder_list import owners
+from gpumagic.diagnose.categories import Categories, span_at
+from gpumagic.diagnose.growth import Grown, growing_holders
 from gpumagic.diagnose.program import Program
 from gpumagic.diagnose.shares import source_of
 from gpumagic.diagnose.step_numbers import Steps
 from gpumagic.diagnose.timeline import History, Instant
-from gpumagic.record.census import Census, Holding
+from gpumagic.record.census import Census, Holding, held_by_path, owners
 from gpumagic.record.report import HOST, Finding, Severity, Source
-from gpumagic.record.trace import BEFORE, Block, Site, Trace
+from gpumagic.record.trace import BEFORE, NEVER, Block, Call, Line, Site, Trace
 from gpumagic.record.units import size
 
 
@@ -82,9 +82,9 @@ class Evidence:
 
     def made_here(self, storages: Iterable[int]) -> set[int]:
         """Those that the cell made."""
-        return {number for number in storages if not self._is_older(number)}
+        return {number for number in storages if not self.is_older(number)}
 
-    def _is_older(self, number: int) -> bool:
+    def is_older(self, number: int) -> bool:
         storage = self.census.storages[number]
         if storage.device in self.histories:
             return (block := self.block_of(number)) is not None and block.born == BEFORE
@@ -127,13 +127,77 @@ class Evidence:
             rate, full_at if unit == "step" else None, f"{sentence}, and would fill {where} at {unit} {full_at:,}."
         )
 
+    @cached_property
+    def grown(self) -> list[Grown]:
+        if not self.trace.rounds:
+            return []
+        new: Counter[tuple[str, str]] = Counter()
+        for number in self.made_here(self.owners):
+            new[self.owners[number][0].path, self.census.storages[number].device] += self.census.storages[number].size
+        found = growing_holders(list(self.trace.rounds), held_by_path(self.census), new, self.shortage is not None)
+        return sorted(found, key=lambda each: -each.held.bytes)
+
+    def growth_of(self, grown: Grown) -> Growth | None:
+        kind, rounds = grown.loop.boundary.kind, grown.loop.total
+        is_step = kind == "step" or (self.steps.kind != "optimizer" and abs((self.steps.count or -9) - rounds) <= 1)
+        unit = "step" if is_step else "call of the model" if kind == "call" else "round of the loop"
+        return self.growth(grown.device, grown.rate * rounds, rounds, unit)
+
+    def holding_at(self, path: str) -> Holding | None:
+        return next((each for each in self.census.holdings if each.path == path), None)
+
+    def largest_graph_holder(self, device: str) -> str | None:
+        """Of all that were seen while the cell ran, and at its end."""
+        looks = [reading.held or {} for loop in self.trace.rounds for reading in loop.readings]
+        held = [pair for look in (*looks, held_by_path(self.census)) for pair in look.items()]
+        named = ((each.graph_bytes, path) for (path, where), each in held if where == device and path[0] != "(")
+        count, path = max(named, default=(0, ""))
+        return path if count else None
+
+    @cached_property
+    def unused_calls(self) -> dict[tuple[int, tuple[Line, ...], bool], list[Call]]:
+        """By module, place and mode: the calls that made graphs, where no backward pass used any of them."""
+        activity, groups = self.trace.activity, defaultdict[tuple[int, tuple[Line, ...], bool], list[Call]](list)
+        for call in (each for each in activity.calls if each.with_grad and each.nodes and each.weight):
+            groups[call.module, call.stack, call.training].append(call)
+        return {key: calls for key, calls in groups.items() if not any(each.start in activity.used for each in calls)}
+
+    def was_interrupted(self, call: Call, time: int) -> bool:
+        """Whether the failure came during the call, and before `time`."""
+        return self.shortage is not None and call.start <= self.shortage.time <= min(call.end, time)
+
+    def was_seen_freed(self, block: Block) -> bool:
+        """By the program itself, and not while the window was closed or an error unwound."""
+        is_after_failure = self.shortage is not None and block.freed >= self.shortage.time
+        return block.freed != NEVER and not is_after_failure and not span_at(self.trace.activity.pauses, block.freed)
+
+    def call_at(self, device: str) -> Call | None:
+        """The heaviest model's latest call in the step of the critical instant."""
+        instant, activity = self.critical(device), self.trace.activity
+        time = self.shortage.time if self.shortage and instant and self.ran_out(device) else instant and instant.time
+        calls = [each for each in activity.calls if time and each.weight and each.start <= time]
+        if calls and time and time <= calls[-1].end:
+            return calls[-1]
+        since = max((each for each in activity.optimizer_steps if time and each < time), default=0)
+        return max((each for each in calls[::-1] if each.start > since), key=lambda each: each.weight, default=None)
+
+    @cached_property
+    def short_device(self) -> str | None:
+        """The device that ran out of memory, or in a simulation without a limit, that would have."""
+        over = {name: (each.peak or 0) - self.trace.goal.get(name, NEVER) for name, each in self.trace.devices.items()}
+        worst = max(over, key=over.__getitem__, default=None)
+        return self.shortage.device if self.shortage else worst if worst and over[worst] > 0 else None
+
+    def is_short(self, device: str) -> bool:
+        return device == self.short_device
+
     def ran_out(self, device: str) -> bool:
         return self.shortage is not None and self.shortage.device == device
 
     def severity(self, device: str, count: int) -> Severity:
         """For memory that may well be wanted: a problem only when it crowds the device."""
         figures = self.trace.devices.get(device)
-        if figures and self.ran_out(device) and count >= thresholds.CULPRIT_SHARE * self.demand:
+        if figures and self.is_short(device) and count >= thresholds.CULPRIT_SHARE * self.demand:
             return "problem"
         is_crowding = figures and figures.capacity and count >= thresholds.CROWDING_SHARE * figures.capacity
         return "problem" if is_crowding else "note"
@@ -144,7 +208,7 @@ class Evidence:
         shortage = self.shortage
         if shortage is None or shortage.device not in self.histories:
             return None
-        if self.trace.detail_ended is not None and shortage.time > self.trace.activity.end:
+        if shortage.time > self.histories[shortage.device].end:
             return None
         return self.histories[shortage.device].when_refused(shortage.time, shortage.site)
 
@@ -152,7 +216,7 @@ class Evidence:
     def in_use(self) -> int:
         """The bytes allocated on the device that ran out, at that instant."""
         if self.shortage is None:
-            return 0
+            return self.trace.devices[self.short_device].peak or 0 if self.short_device else 0
         if self.shortage.allocated is not None:
             return self.shortage.allocated
         return self.refused.bytes if self.refused else self.census.total(self.shortage.device)
@@ -164,7 +228,9 @@ class Evidence:
     @property
     def shortfall(self) -> int:
         """The least that must be freed for the failed allocation to succeed."""
-        return max(0, (self.shortage.requested or 0) - (self.shortage.free or 0)) if self.shortage else 0
+        if self.shortage is None:
+            return self.in_use - self.trace.goal[self.short_device] if self.short_device else 0
+        return max(0, (self.shortage.requested or 0) - (self.shortage.free or 0))
 
     @property
     def failed_step(self) -> int | None:
@@ -186,7 +252,6 @@ class Evidence:
         code: str,
         severity: Severity,
         message: str,
-        fix: str,
         *,
         device: str | None = None,
         site: Site | None = None,
@@ -197,7 +262,7 @@ class Evidence:
     ) -> Finding:
         rates = (growth.per_step, growth.full_at) if growth else (None, None)
         line, message = site.line if site else None, message + (growth.sentence if growth else "")
-        return Finding(code, severity, device, line, self.source(site), step, holder, count, message, fix, *rates)
+        return Finding(code, severity, device, line, self.source(site), step, holder, count, message, "", *rates)
 
 
 def busiest_site(blocks: Iterable[Block]) -> Site | None:

@@ -1,36 +1,18 @@
 """The list of who holds what. Each storage is listed once, so the list adds up to what is allocated."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable
 
 from gpumagic.diagnose import thresholds
-from gpumagic.record.census import FAILED_FRAMES, UNREACHABLE, Census, Holding
+from gpumagic.record.census import FAILED_FRAMES, UNREACHABLE, Census, Holding, owners
 from gpumagic.record.report import Holder
 from gpumagic.record.units import plural
 
 _WHAT = {
     "garbage": "waiting for the garbage collector",
     "output": "values that cells displayed",
+    "script": "the variables of a script that `%run` ran",
     "traceback": "the variables of an earlier error's frames",
 }
-_GRAPH_PRECEDENCE = {"fresh": 1, "output": 2, "traceback": 2, "garbage": 3, "unreachable": 4}
-
-
-def owners(census: Census) -> dict[int, tuple[Holding, bool]]:
-    """Each storage's holding, and whether that reaches it only through a graph."""
-    found: dict[int, tuple[Holding, bool]] = {}
-    for rank in range(5):
-        holdings = [holding for holding in census.holdings if _GRAPH_PRECEDENCE.get(holding.kind, 0) == rank]
-        for holding in holdings:
-            _claim(found, holding.storages, (holding, False))
-        for holding in sorted(holdings, key=lambda holding: -len(holding.reach)):
-            _claim(found, holding.graphs.storages if holding.graphs else (), (holding, True))
-    return found
-
-
-def _claim(found: dict[int, tuple[Holding, bool]], storages: Iterable[int], owner: tuple[Holding, bool]) -> None:
-    for storage in storages:
-        found.setdefault(storage, owner)
 
 
 def list_holders(census: Census) -> tuple[Holder, ...]:

@@ -35,6 +35,11 @@ class Statement:
         return not hasattr(self.node, "body") and not isinstance(self.node, ast.Match)
 
     @property
+    def function(self) -> ast.FunctionDef | None:
+        """The innermost that it is in."""
+        return next((each for each in self.parents[::-1] if isinstance(each, ast.FunctionDef)), None)
+
+    @property
     def loops(self) -> list[ast.stmt]:
         """Those around it in its own function, outermost first."""
         functions = [
@@ -42,11 +47,10 @@ class Statement:
         ]
         return [parent for parent in self.parents[functions[-1] if functions else 0 :] if isinstance(parent, _LOOPS)]
 
-    def place(self, line: int | None = None) -> str:
+    def place(self, line: int | None = None, last: int | None = None) -> str:
         """'line 4', with the cell or file where that is not the measured one."""
-        if line is None and self.last_line > self.node.lineno:
-            return f"lines {self.node.lineno}-{self.last_line}{elsewhere(self.source, self.in_cell)}"
-        return f"line {line or self.node.lineno}{elsewhere(self.source, self.in_cell)}"
+        first, last = line or self.node.lineno, last or line or self.last_line
+        return (f"lines {first}-{last}" if last > first else f"line {first}") + elsewhere(self.source, self.in_cell)
 
     def code(self, node: ast.AST) -> str:
         """As the user wrote it, if that is one line."""
@@ -90,11 +94,11 @@ class Program:
         ran = {(site.file, site.file_line) for site in (*trace.activity.sites, trace.error_site) if site}
         found = []
         for file, known in trace.sources.items():
-            text, tree = _parse(known.lines)
+            text, tree = parse(known.lines)
             for node, parents in _statements(tree.body, ()):
                 in_cell = file == trace.cell.file and node.lineno in self._cell_lines
                 lines = range(node.lineno, (node.end_lineno or node.lineno) + 1)
-                is_relevant = in_cell or any((file, line) in ran for line in lines)
+                is_relevant = in_cell or any((file, line) in ran for line in lines) or _is_in(parents, file, ran)
                 if is_relevant and (source := source_at(trace, file, node.lineno)):
                     found.append(Statement(node, parents, source, in_cell, text))
         return sorted(found, key=lambda statement: not statement.in_cell)
@@ -108,11 +112,33 @@ class Program:
         here = (each for each in self.simple if each.source.file == file)
         return next((each for each in here if line and each.node.lineno <= line <= each.last_line), None)
 
+    def of(self, node: ast.stmt) -> Statement:
+        return next(each for each in self.statements if each.node is node)
+
     def in_cell(self, line: int | None) -> Statement | None:
         return self.at(self._trace.cell.file, line)
 
     def mentions(self, name: str) -> bool:
         return any(name in names_in(each.node) for each in self.statements if each.in_cell or each.is_simple)
+
+    def is_assigned_before_use(self, name: str) -> bool:
+        """Whether the cell gives a global variable a new value before anything can read the old one."""
+        mentions = [each for each in self.statements if name in names_in(_header(each.node))]
+        own = [each for each in mentions if each.in_cell and not each.function]
+        if not own or not _only_assigns(_header(own[0].node), name):
+            return False
+        first, lines = own[0], {(each.source.file, each.node.lineno) for each in mentions if each.function}
+        is_conditional = any(isinstance(each, ast.If | ast.Try | ast.Match) for each in first.parents)
+        earlier = (site for site in self._trace.activity.sites if site[1:3] in lines and site.file)
+        read_in = {each.function for site in earlier for each in mentions if each.node.lineno == site.file_line}
+        return not is_conditional and not any(self._reads_global(each, name, first) for each in read_in if each)
+
+    def _reads_global(self, function: ast.FunctionDef, name: str, before: Statement) -> bool:
+        own = {each.arg for each in ast.walk(function) if isinstance(each, ast.arg)} | set(stored_names(function))
+        lines = range(function.lineno, (function.end_lineno or 0) + 1)
+        ran = (site.line for site in self._trace.activity.sites if site.file_line in lines and site.line)
+        is_local = name in own and not any(isinstance(each, ast.Global) for each in ast.walk(function))
+        return not is_local and any(line <= before.last_line and line not in lines for line in ran)
 
     def calls(self, method: str) -> Iterator[tuple[Statement, ast.Call]]:
         for statement in self.simple:
@@ -140,13 +166,45 @@ def assigned_names(node: ast.stmt) -> list[str]:
     return [name.id for name in names if isinstance(name.ctx, ast.Store)]
 
 
+def sets_flag(node: ast.AST) -> tuple[ast.expr, ast.expr] | None:
+    """Whose `requires_grad` a statement or call sets, and to what."""
+    node = node.value if isinstance(node, ast.Expr) else node
+    target = node.targets[0] if isinstance(node, ast.Assign) else node.func if isinstance(node, ast.Call) else None
+    if isinstance(node, ast.Assign) and isinstance(target, ast.Attribute) and target.attr == "requires_grad":
+        return target.value, node.value
+    if isinstance(node, ast.Call) and isinstance(target, ast.Attribute) and target.attr == "requires_grad_":
+        return target.value, next(iter([*node.args, *(each.value for each in node.keywords)]), ast.Constant(True))
+    return None
+
+
+def stored_names(node: ast.AST) -> list[str]:
+    return [each.id for each in ast.walk(node) if isinstance(each, ast.Name) and isinstance(each.ctx, ast.Store)]
+
+
+def _is_in(parents: tuple[ast.stmt, ...], file: str, ran: set[tuple[str | None, int]]) -> bool:
+    """Whether a statement is in a function that ran, even if that failed before it got there."""
+    functions = [each for each in parents if isinstance(each, ast.FunctionDef)]
+    return any((file, each.lineno) in ran for function in functions[-1:] for each in function.body[:2])
+
+
+def _header(node: ast.stmt) -> ast.AST:
+    """A statement without the blocks inside it."""
+    parts = [each for each in ast.iter_child_nodes(node) if not isinstance(each, ast.stmt | ast.ExceptHandler)]
+    return ast.Tuple(parts) if hasattr(node, "body") else node  # type: ignore[arg-type]
+
+
+def _only_assigns(node: ast.AST, name: str) -> bool:
+    uses = (each for each in ast.walk(node) if isinstance(each, ast.Name) and each.id == name)
+    return isinstance(node, ast.Assign | ast.AnnAssign) and all(isinstance(each.ctx, ast.Store) for each in uses)
+
+
 def as_receiver(statement: Statement, node: ast.expr) -> str:
     """Code to which `.method()` can be appended."""
     code = statement.code(node)
     return code if isinstance(node, ast.Name | ast.Attribute | ast.Subscript | ast.Call) else f"({code})"
 
 
-def _parse(lines: Sequence[str]) -> tuple[str, ast.Module]:
+def parse(lines: Sequence[str]) -> tuple[str, ast.Module]:
     plain = "\n".join(lines)
     body = "\n".join("" if line.lstrip().startswith("%%") else line for line in lines)
     without_magics = "\n".join(_MAGIC.sub(r"\1pass", line) for line in textwrap.dedent(body).split("\n"))

@@ -1,5 +1,6 @@
 """What counts as a step: an optimizer step, or else a backward pass, or else a call of the outermost module."""
 
+import math
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
 
@@ -11,6 +12,7 @@ class Steps:
     def __init__(self, trace: Trace) -> None:
         activity = trace.activity
         self._failed = trace.error is not None
+        self._reopenings = list(zip((each.end for each in activity.pauses), activity.steps_at_reopening, strict=True))
         self.kind: StepKind | None = None
         self.times: list[int] = []
         """When each step ended, or for module calls, began."""
@@ -25,6 +27,9 @@ class Steps:
 
     def at(self, time: int) -> int | None:
         """For a time in the detailed window. None after the last step."""
+        if reopening := bisect_right(self._reopenings, (time, math.inf)):
+            since, complete = self._reopenings[reopening - 1]
+            return self.after(complete + bisect_left(self.times, time) - bisect_left(self.times, since))
         if self.kind == "module":
             return max(1, bisect_right(self.times, time))
         return self._numbered(bisect_left(self.times, time)) if self.kind else None

@@ -28,6 +28,11 @@ CROWDING_SHARE = 0.5
 NOTEWORTHY_BYTES = 8 * MiB
 """A cell that succeeds gets no advice about less than this."""
 NOTEWORTHY_WEIGHTS = 64 * MiB
+STALE_SHARE = 0.25
+"""Of a peak that fitted."""
+UNUSUAL_INPUT = 1.5
+LONG_SEQUENCE = 256
+MOST_INTERMEDIATES = 12
 GROWTH_SHARE = 0.1
 DOMINANT_SHARE = 0.5
 TEMPORARY_SHARE = 0.3

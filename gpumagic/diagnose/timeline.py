@@ -41,6 +41,7 @@ class History:
 
     def __init__(self, detail: Detail, categories: Categories, steps: Steps) -> None:
         self.blocks, self._events, self._steps = detail.blocks, detail.events, steps
+        self.end = detail.end
         self.categories = [categories.of(block) for block in detail.blocks]
         sizes = [block.size for block in detail.blocks]
         self._older = [index for index, block in enumerate(detail.blocks) if block.born == BEFORE]
@@ -77,9 +78,10 @@ class History:
         """The blocks that were alive when the window closed, by address."""
         return {block.address: block for block in self.blocks if block.freed == NEVER and block.address}
 
-    def points(self) -> tuple[Point, ...]:
-        count = min(thresholds.TIMELINE_POINTS, len(self.levels))
-        edges = [len(self.levels) * slot // count for slot in range(count + 1)]
+    def points(self, until: int) -> tuple[Point, ...]:
+        length = sum(time <= until for time in self.times)
+        count = min(thresholds.TIMELINE_POINTS, length)
+        edges = [length * slot // count for slot in range(count + 1)]
         wanted = {max(range(a, b), key=self.levels.__getitem__) for a, b in pairwise(edges)}
         columns = [CATEGORIES.index(category) for category in self.categories]
         sums = [0] * len(CATEGORIES)

@@ -48,6 +48,15 @@ class Pair(NamedTuple):
         return [row for row in rows if row.before or row.after]
 
     @property
+    def origins(self) -> list[Difference]:
+        """Shown only where a run began with much more or less than the other."""
+        inherited = Difference("inherited", self.before.details.inherited, self.after.details.inherited)
+        if inherited.before is None or inherited.after is None:
+            return []
+        is_different = 20 * abs(inherited.after - inherited.before) > max(self.peak.before or 0, self.peak.after or 0)
+        return [Difference("made by the run", self.before.made, self.after.made), inherited] if is_different else []
+
+    @property
     def modules(self) -> list[Difference]:
         if not (self.before.modules and self.after.modules):
             return []
@@ -68,7 +77,7 @@ class Pair(NamedTuple):
 
 class Comparison(Shown):
     def __init__(self, before: Record, after: Record, name: str) -> None:
-        self._name = name
+        self._name, self._records = name, (before, after)
         self.labels = [label + " (predicted)" * record.simulated for label, record in ((name, before), ("now", after))]
         earlier, later = Outline(before), Outline(after)
         known = {focus.name: focus for focus in earlier.devices}
@@ -85,25 +94,61 @@ class Comparison(Shown):
         (before, after), peak = self.pairs[0], self.pairs[0].peak
         origin = "" if before.name == after.name else f" on {before.name}"
         figures = f"from {size(peak.before)}{origin} to {size(peak.after)} on {after.name}"
-        return f"Against `{self._name}`, the peak went {figures}: {peak.change}"
+        stopped = [_why_stopped(record) for record in self._records]
+        if stopped[1]:
+            also = f"`{self._name}` {stopped[0]}" if stopped[0] else f"`{self._name}` ran to its end"
+            return f"This run {stopped[1]}, and {also}. The peaks show only how far each got"
+        if stopped[0]:
+            return (
+                f"`{self._name}` {stopped[0]}. This run got to its end, "
+                f"with a peak of {size(peak.after)} on {after.name}"
+            )
+        own = next((f". What the run itself made: {each.change}" for each in self.pairs[0].origins), "")
+        return f"Against `{self._name}`, the peak went {figures}: {peak.change}{own}"
+
+    @property
+    def is_fair(self) -> bool:
+        """Whether a difference is a saving."""
+        return not any(map(_why_stopped, self._records))
+
+    @property
+    def caveat(self) -> str:
+        moments = [_moment_of(focus) for focus in self.pairs[0]] if self.pairs else []
+        if len(set(moments)) < 2:
+            return ""
+        return f"The breakdowns are of different moments: `{self._name}` {moments[0]}, and now {moments[1]}."
 
     def _text(self) -> str:
-        rows = [("", *self.labels, "change")]
+        rows = [("", *self.labels, "change" * self.is_fair)]
         for pair in self.pairs:
             inside = [
                 row._replace(name=f"  {row.name}")
-                for row in (*pair.categories, *(pair.modules if pair is self.pairs[0] else ()))
+                for row in (*pair.origins, *pair.categories, *(pair.modules if pair is self.pairs[0] else ()))
             ]
-            rows += [(row.name, size(row.before), size(row.after), row.change) for row in (pair.peak, *inside)]
+            rows += [
+                (row.name, size(row.before), size(row.after), row.change * self.is_fair) for row in (pair.peak, *inside)
+            ]
         findings = [
             f"{word}: {each.code}{f' ({each.holder})' if each.holder else ''}"
             for word, some in (("Gone", self.gone), ("New", self.new))
             for each in some
         ]
-        return text.joined([[self.verdict], text.table(rows, right=[1, 2]), findings])
+        return text.joined(
+            [text.paragraph(self.verdict), text.table(rows, right=[1, 2]), text.paragraph(self.caveat), findings]
+        )
 
     def _repr_html_(self) -> str:
         return html.render("comparison.html", comparison=self)
+
+
+def _why_stopped(record: Record) -> str:
+    if record.failure:
+        return "ran out of memory" + (f" in step {step:,}" if (step := record.failure.moment.step) else "")
+    return f"was stopped by {record.error.partition(':')[0]}" if record.error else ""
+
+
+def _moment_of(focus: Focus) -> str:
+    return focus.when if focus.moment else "has none"
 
 
 def _is_inside(path: str, outer: str) -> bool:

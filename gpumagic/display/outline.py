@@ -9,15 +9,17 @@ from gpumagic.record.report import (
     HOST,
     Card,
     Device,
+    Failure,
     Finding,
     LineShare,
     ModuleShare,
     Moment,
     Parts,
     Record,
+    Shaped,
     Source,
 )
-from gpumagic.record.units import plural, size
+from gpumagic.record.units import plural, shape, size
 
 _STEP_NOUNS = {
     "optimizer": ("optimizer step", ""),
@@ -38,10 +40,30 @@ class Focus:
     when: str
     lines: tuple[LineShare, ...]
     modules: tuple[ModuleShare, ...]
+    details: Device | Failure
+    """Has the shapes and the inherited bytes of that instant."""
 
     @property
     def peak(self) -> str:
         return f"{'' if self.device.exact else '≥ '}{size(self.device.peak)}"
+
+    @property
+    def made(self) -> int | None:
+        """The part of the instant that this run made."""
+        return (
+            None
+            if self.details.inherited is None or self.moment is None
+            else self.moment.bytes - self.details.inherited
+        )
+
+    @property
+    def shapes(self) -> list[tuple[str, str, str]]:
+        """Size, shape and name of the largest tensors, and of the model's inputs."""
+        least, details = 0.02 * (self.moment.bytes if self.moment else 0), self.details
+        rows = [(each, each.name) for each in details.tensors if each.bytes * each.count >= least]
+        rows += [(each, f"input {each.name}") for each in details.inputs[:4] if rows]
+        rows += [(each, f"usual input {each.name}") for each in details.usual_inputs[:4]]
+        return [(size(each.bytes * each.count), _shape_of(each), name.strip()) for each, name in rows]
 
     @property
     def change(self) -> str:
@@ -101,7 +123,13 @@ class Outline:
         opening = "Peak"
         if self.record.simulated:
             opening = "Predicted to fit: peak" if self.record.is_complete else "Predicted: fits so far, with a peak of"
-        return f"{opening} {self.main.peak}{capacity} on {name}{', ' * bool(where)}{' '.join(where)}"
+        own, old = self.main.made, device.inherited
+        split = (
+            f" ({size(own)} made by this run, {size(old)} inherited)"
+            if own and old and 10 * old >= (device.peak or 0)
+            else ""
+        )
+        return f"{opening} {self.main.peak}{capacity} on {name}{split}{', ' * bool(where)}{' '.join(where)}"
 
     @property
     def verdict_code(self) -> str:
@@ -114,7 +142,10 @@ class Outline:
     def summary(self) -> str:
         record = self.record
         if self.out_of_memory:
-            return "It asked" + self.out_of_memory.message.partition(". It asked")[2]
+            old = self.main.details.inherited if self.main and self.main.moment else None
+            is_much = old and self.main and self.main.moment and 10 * old >= self.main.moment.bytes
+            inherited = f" {size(old)} was there before the cell began." if is_much else ""
+            return "It asked" + self.out_of_memory.message.partition(". It asked")[2] + inherited
         facts = []
         if (
             self.main
@@ -145,9 +176,15 @@ class Outline:
         if focus is None or focus.moment is None or focus.device.at_peak or self.record.failure:
             return ""
         return (
-            f"The peak came after the detailed window, which closed {self.record.detail_ended or 'early'}. The "
+            f"The peak came outside the detailed window, which first closed {self.record.detail_ended or 'early'}. The "
             f"breakdown is of {size(focus.moment.bytes)}, {focus.when}. `--detail all` follows the whole cell."
         )
+
+    @property
+    def next_step(self) -> str:
+        has_fix = any(each.changes and each.is_fault for each in self.record.findings)
+        has_run_out = self.out_of_memory and self.out_of_memory.device != HOST
+        return "`%gpufix` writes the corrected cell, and checks it in a simulation." if has_fix or has_run_out else ""
 
     def text_of(self, line: int) -> str:
         cell = self.record.cell
@@ -187,6 +224,10 @@ class Outline:
         return sorted(rows, key=lambda row: -row[2].total)
 
 
+def _shape_of(form: Shaped) -> str:
+    return f"{f'{form.count:,} x ' * (form.count > 1)}{shape(form.shape)} {form.dtype}"
+
+
 def label_of(source: Source) -> str:
     name = source.file.replace("\\", "/").rpartition("/")[2] if source.cell is None else f"cell {source.cell}"
     return f"{name}, line {source.line}"
@@ -222,7 +263,13 @@ def chief_modules(modules: tuple[ModuleShare, ...], most: int) -> list[ModuleSha
 def _focus(record: Record, name: str, device: Device) -> Focus:
     if record.failure and record.failure.device == name:
         return Focus(
-            name, device, record.failure.moment, "at the failure", record.failure.lines, record.failure.modules
+            name,
+            device,
+            record.failure.moment,
+            "at the failure",
+            record.failure.lines,
+            record.failure.modules,
+            record.failure,
         )
     moment = device.fullest_seen
     when = "at the peak"
@@ -230,7 +277,7 @@ def _focus(record: Record, name: str, device: Device) -> Focus:
         when = f"at the fullest moment{f' of step {moment.step}' if moment.step else ' seen in detail'}"
     elif moment and moment.phase:
         when += f", in {_PHASES[moment.phase]}"
-    return Focus(name, device, moment, when, device.lines, device.modules)
+    return Focus(name, device, moment, when, device.lines, device.modules, device)
 
 
 def _sum(many: list[Parts]) -> Parts:

@@ -40,11 +40,21 @@ def report_text(record: Record) -> str:
         outline.verdict + (f":  {outline.verdict_code}" if outline.verdict_code else ""),
         *paragraph(outline.summary),
     ]
-    detail = [_lines(outline, outline.main), _modules(outline.main)] if outline.main else []
+    detail = [_lines(outline, outline.main), _modules(outline.main), _shapes(outline.main)] if outline.main else []
     notes = [line for note in (outline.caveat, *record.notices, *record.gaps) for line in paragraph(note)]
     held = [holder for holder in record.holders if outline.main and holder.device == outline.main.name][:5]
     holders = ["Held at the end:", *holder_rows(held)] if held else []
-    return joined([opening, *map(finding_lines, outline.findings), _devices(outline), *detail, holders, notes])
+    return joined(
+        [
+            opening,
+            *map(finding_lines, outline.findings),
+            paragraph(outline.next_step),
+            _devices(outline),
+            *detail,
+            holders,
+            notes,
+        ]
+    )
 
 
 def finding_lines(finding: Finding) -> list[str]:
@@ -86,10 +96,14 @@ def _lines(outline: Outline, focus: Focus) -> list[str]:
     rows += [(parts.total, label, source.text) for label, source, parts in outline.other_lines(focus)[:3]]
     if not rows:
         return []
-    rows += [(before.total, "before the cell", "")] if (before := outline.before_cell(focus)) else []
+    rows += [(before.total, "from earlier", "")] if (before := outline.before_cell(focus)) else []
     least = 0.01 * (focus.moment.bytes if focus.moment else 0)
     shown = [(size(count), label, text[:80]) for count, label, text in sorted(rows, reverse=True)[:8] if count >= least]
     return [f"Lines, on {focus.name} {focus.when}:", *table(shown, right=[0], indent="  ")]
+
+
+def _shapes(focus: Focus) -> list[str]:
+    return ["Largest tensors:", *table(focus.shapes, right=[0], indent="  ")] if focus.shapes else []
 
 
 def _modules(focus: Focus) -> list[str]:

@@ -8,6 +8,9 @@ from gpumagic.record.census import Census
 from gpumagic.record.report import CellText
 from gpumagic.record.trace import SourceFile, Trace
 
+Segment = tuple[int, tuple[tuple[int | None, int], ...]]
+"""A GPU, and the address and size of each block. A free one has no address."""
+
 FUNCTION = "__simulated__"
 """The name under which a function to simulate travels."""
 
@@ -31,9 +34,10 @@ class Setting:
     """The last is measured. Those before it only set the scene."""
     variables: bytes
     sources: dict[str, SourceFile]
-    bystanders: tuple[tuple[str, int, int], ...] = ()
-    """Name, card and bytes of what is on a real card and was not sent."""
-    preamble: str = ""
+    bystanders: tuple[tuple[str, int, int, int], ...] = ()
+    """Variable, GPU, address and size of each block that was not sent, such as those of a graph."""
+    segments: tuple[Segment, ...] = ()
+    """Those of the real GPUs, where it is they that are simulated."""
 
 
 @dataclass(frozen=True)
@@ -57,6 +61,11 @@ class Trial:
     spare: float = 0
     """The part of each card to leave unused."""
     explain: bool = True
+    cells: tuple[Cell, ...] = ()
+    """In place of the setting's last."""
+    files: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    """The text to import some of the user's modules from."""
+    is_unlimited: bool = False
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,8 @@
 """Turn this process into the simulated machine, for good."""
 
 import linecache
+from collections.abc import Mapping, Sequence
+from importlib.machinery import SourceFileLoader
 from pathlib import PureWindowsPath
 from typing import Any
 
@@ -27,10 +29,8 @@ from gpumagic.record.gaps import Gaps
 from gpumagic.record.trace import SourceFile
 
 
-def install(setting: Setting) -> SimulatedMeter:
-    meter = SimulatedMeter(Gaps())
-    world.models = setting.cards
-    world.cards = [Allocator(index, card.capacity - setting.context) for index, card in enumerate(setting.cards)]
+def show_sources(setting: Setting) -> None:
+    """For tracebacks and notes."""
     sources = setting.sources | {
         cell.text.file: SourceFile(cell.number, cell.text.lines) for cell in setting.cells if cell.text.first == 1
     }
@@ -43,6 +43,25 @@ def install(setting: Setting) -> SimulatedMeter:
         return f"line {line}{'' if file == setting.cells[-1].text.file else where}"
 
     world.name_place = name_place
+
+
+def import_from(files: Mapping[str, Sequence[str]]) -> None:
+    """Import these modules from other text than their files have."""
+    read = SourceFileLoader.get_code
+
+    def get_code(loader: SourceFileLoader, name: str) -> Any:
+        lines = files.get(loader.path)
+        return (
+            read(loader, name) if lines is None else compile("\n".join(lines), loader.path, "exec", dont_inherit=True)
+        )
+
+    replace(SourceFileLoader, get_code=get_code)
+
+
+def install(setting: Setting) -> SimulatedMeter:
+    meter = SimulatedMeter(Gaps())
+    world.models = setting.cards
+    world.cards = [Allocator(index, card.capacity - setting.context) for index, card in enumerate(setting.cards)]
     mode = Mode()
 
     def run_in_mode(function: Any, *args: Any, **kwargs: Any) -> Any:

@@ -27,6 +27,12 @@ class SimulatedMeter(CounterMeter):
             card.ledger = self.ledgers[device] = Ledger(blocks.items())
             card.on_shortage = functools.partial(self._observe_shortage, card)
 
+    def reopen(self, time: int) -> bool:
+        for card, (device, blocks) in zip(world.cards, live_blocks().items(), strict=True):
+            card.ledger = self.ledgers[device]
+            card.ledger.catch_up(time, blocks.items())
+        return super().reopen(time)
+
     def close_window(self) -> None:
         super().close_window()
         for card in world.cards:

@@ -18,13 +18,14 @@ class Memory:
 
     __slots__ = ("card", "place", "size", "values")
 
-    def __init__(self, card: int, size: int) -> None:
+    def __init__(self, card: int, size: int, real_address: int = 0) -> None:
         self.card, self.size = card, size
         self.values: torch.UntypedStorage | None = None
         """The contents, for small tensors that were computed from known ones."""
         self.place: tuple[str, int, int] | None = None
         if card != HOST and size:
-            self.place = (f"cuda:{card}", world.cards[card].allocate(size)[0], size)
+            block = world.placed.pop((card, real_address), None) or world.cards[card].allocate(size)
+            self.place = (f"cuda:{card}", block[0], size)
 
     def __del__(self) -> None:
         if self.place:

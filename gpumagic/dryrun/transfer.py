@@ -19,6 +19,9 @@ from gpumagic.internals import tensors
 from gpumagic.record.gaps import describe
 from gpumagic.record.units import MiB
 
+GRAPH = "_gpumagic_graph"
+"""On a tensor that had a graph: the memory that stands in for it."""
+
 
 class Parcel:
     """The pickled variables, with the files that their code is from and the card storages that they hold."""
@@ -63,6 +66,7 @@ class _Storage:
             storage.nbytes(),
             HOST if storage.device.type == "cpu" else storage.device.index or 0,
             contents,
+            storage.data_ptr(),
         )
 
 
@@ -96,7 +100,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             raise TypeError(f"a {type(tensor).__name__} with layout {tensor.layout} cannot be simulated")
         key = tensors.locate(tensor.untyped_storage()) or (str(tensor.device), id(tensor), 0)
         geometry = (tensor.dtype, tensor.storage_offset(), tuple(tensor.shape), tensor.stride())
-        facts = (tensor.requires_grad, isinstance(tensor, nn.Parameter), tensors.gradient(tensor), dict(vars(tensor)))
+        attributes = vars(tensor) | ({GRAPH: []} if tensors.has_graph(tensor) else {})
+        facts = (tensor.requires_grad, isinstance(tensor, nn.Parameter), tensors.gradient(tensor), attributes)
         return _rebuild_tensor, (self.storages.setdefault(key, _Storage(tensor)), geometry, *facts)
 
 
@@ -104,13 +109,21 @@ def _same(value: object) -> object:
     return value
 
 
-def _rebuild_storage(size: int, card: int, contents: bytearray | None) -> torch.UntypedStorage:
+def stand_in(card: int, address: int, size: int) -> torch.Tensor:
+    """For a block on a real GPU that did not travel."""
+    tensor: torch.Tensor = _rebuild_tensor(
+        _rebuild_storage(size, card, None, address), (torch.uint8, 0, (size,), (1,)), False, False, None, {}
+    )
+    return tensor
+
+
+def _rebuild_storage(size: int, card: int, contents: bytearray | None, address: int) -> torch.UntypedStorage:
     with for_real():
         values = None if contents is None else torch.frombuffer(contents, dtype=torch.uint8).clone().untyped_storage()
         if card == HOST and (values is not None or not size):
             return values or torch.UntypedStorage(0)
         storage = torch.empty(size, dtype=torch.uint8, device=META).untyped_storage()
-    memory = Memory(card if card == HOST else world.card_of(card), size)
+    memory = Memory(card if card == HOST else world.card_of(card), size, address)
     memory.values = values
     setattr(storage, tensors.SIMULATED, memory)
     return storage

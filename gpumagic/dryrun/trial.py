@@ -1,9 +1,11 @@
 """Run one trial. It uses up the process."""
 
+import ast
 import asyncio
 import dataclasses
 import inspect
 import time
+from collections import defaultdict
 from typing import Any
 
 import torch
@@ -11,22 +13,32 @@ import torch
 from gpumagic.capture import oom_errors
 from gpumagic.capture.budget import Budget
 from gpumagic.capture.measured_code import MeasuredCode, read_file
-from gpumagic.capture.recording import Recording
-from gpumagic.dryrun import loops, transfer, trial_remedies
-from gpumagic.dryrun.job import Cell, Result, Setting, Trial
+from gpumagic.capture.recording import Observers, Recording
+from gpumagic.dryrun import layout, loops, machine, shell, transfer, trial_remedies
+from gpumagic.dryrun.job import FUNCTION, Cell, Result, Setting, Trial
 from gpumagic.dryrun.simulated_meter import SimulatedMeter, live_blocks
 from gpumagic.dryrun.world import OutOfTime, world
-from gpumagic.internals import call_stack, collector, user_code
+from gpumagic.internals import call_stack, collector, tensors, user_code
 from gpumagic.record.census import Census
 from gpumagic.record.gaps import describe
+from gpumagic.record.trace import SourceFile
 from gpumagic.record.units import listing
 from gpumagic.retention import roots
+from gpumagic.retention.loss_graph import read_loss_graph
+from gpumagic.retention.observers import Looks
 from gpumagic.retention.take_census import take_census
+from gpumagic.retention.walk import Walk
 
 _MOST_NOTES = 30
+_NO_LIMIT = 1 << 50
 
 
 def run(setting: Setting, trial: Trial, meter: SimulatedMeter) -> Result:
+    changed = {file: SourceFile(None, lines) for file, lines in trial.files.items()}
+    cells = (*setting.cells[:-1], *(trial.cells or setting.cells[-1:]))
+    setting = dataclasses.replace(setting, cells=cells, sources=setting.sources | changed)
+    machine.show_sources(setting)
+    machine.import_from(trial.files)
     gaps, cell = meter.gaps, setting.cells[-1]
     _set_limits(setting, trial)
     try:
@@ -34,7 +46,10 @@ def run(setting: Setting, trial: Trial, meter: SimulatedMeter) -> Result:
     except (Exception, OutOfTime) as error:
         return _obstacle(error, "while bringing in what the cell needs")
     code = MeasuredCode(cell.text, 0, cell.number, lambda file: setting.sources.get(file) or read_file(file))
-    recording = Recording(code, Budget(trial.steps_in_detail), [meter], gaps)
+    looks = Looks(lambda: roots.variables(namespace))
+    observers = Observers(looks.while_running, read_loss_graph) if trial.explain else None
+    reassigned = _cards_only(looks.before(_assigned_in(cell))) if trial.explain else Census()
+    recording = Recording(code, Budget(trial.steps_in_detail), [meter], gaps, observers)
     recording.start()
     stopped = _execute(cell, namespace, trial)
     failed = None if isinstance(stopped, OutOfTime) else stopped
@@ -49,25 +64,30 @@ def run(setting: Setting, trial: Trial, meter: SimulatedMeter) -> Result:
         with gaps.guard("who holds the memory"):
             found = [*roots.of_error(failed, None), *roots.variables(namespace)]
             census = take_census(found, live_blocks(), 0, recording.steps.optimized) if trial.explain else census
-        trace = recording.trace(census.modules, census.storages)
+        trace = dataclasses.replace(recording.trace(census.modules, census.storages), reassigned=reassigned)
     is_complete = world.is_complete and (failed is None or refusal is not None)
     return Result(trace, _cards_only(census), _notices(), tuple(gaps), is_complete, faults=tuple(gaps.faults))
 
 
 def _set_limits(setting: Setting, trial: Trial) -> None:
     for card, model in zip(world.cards, setting.cards, strict=True):
-        card.room = int(model.capacity * (1 - trial.spare)) - setting.context
+        card.room = _NO_LIMIT if trial.is_unlimited else int(model.capacity * (1 - trial.spare)) - setting.context
     world.notes.clear()
     world.deadline = time.monotonic() + trial.seconds
     world.cut_loops_at = time.monotonic() + (trial.cut_loops_after or trial.seconds / 2)
 
 
 def _set_the_scene(setting: Setting, trial: Trial) -> dict[str, Any]:
-    namespace = transfer.unpack(setting.variables)
-    for name, card, size in setting.bystanders:
-        namespace.setdefault(name, []).append(torch.empty(size, dtype=torch.uint8, device=card))
+    layout.copy_segments(setting.segments)
+    namespace, blocks = transfer.unpack(setting.variables), defaultdict[str, list[torch.Tensor]](list)
+    for name, *block in setting.bystanders:
+        blocks[name].append(transfer.stand_in(*block))
+    for name in list(blocks):
+        _stand_in(namespace, name, blocks.pop(name))
+    layout.adopt_workspaces()
     namespace |= {loops.LOOP: loops.Loop, **trial.values}
-    exec(setting.preamble, {"namespace": namespace, "note": world.note})
+    if any("get_ipython()" in cell.python for cell in setting.cells):
+        shell.start(namespace)
     if trial.remedy:
         trial_remedies.install(trial.remedy)
     for earlier in setting.cells[:-1]:
@@ -76,10 +96,26 @@ def _set_the_scene(setting: Setting, trial: Trial) -> dict[str, Any]:
     return namespace
 
 
+def _stand_in(namespace: dict[str, Any], name: str, memory: list[torch.Tensor]) -> None:
+    """A graph does not travel. Its memory stays for as long as one of the tensors that had it."""
+    with tensors.undisturbed():
+        leaves = Walk().run([roots.Root(name, namespace[name])], with_hooks=False).leaves if name in namespace else {}
+        had_graphs = [leaf.value for group in leaves.values() for leaf in group if tensors.is_tensor(leaf.value)]
+    for tensor in [each for each in had_graphs if transfer.GRAPH in vars(each)]:
+        vars(tensor)[transfer.GRAPH].extend(memory)
+    if not any(transfer.GRAPH in vars(each) for each in had_graphs):
+        namespace.setdefault(f"what {name} holds now" if name in namespace else name, []).extend(memory)
+
+
+def _assigned_in(cell: Cell) -> set[str]:
+    names = (each for each in ast.walk(ast.parse(cell.python)) if isinstance(each, ast.Name))
+    return {each.id for each in names if isinstance(each.ctx, ast.Store)}
+
+
 def _execute(cell: Cell, namespace: dict[str, Any], trial: Trial) -> BaseException | None:
     try:
         # A function's call has no lines of its own in the measured text.
-        filename = cell.text.file if cell.text.first == 1 and "\n" in cell.python else "<call>"
+        filename = cell.text.file if cell.text.first == 1 and FUNCTION not in cell.python else "<call>"
         started = eval(loops.compile_cell(cell.python, filename, trial.values), namespace)
         if inspect.iscoroutine(started):
             asyncio.run(started)

@@ -28,6 +28,8 @@ class World:
         self.in_kernel = False
         """While a meta kernel runs, simulated tensors say that they are meta tensors."""
         self.workspaces: dict[tuple[int, int, bool], object] = {}
+        self.placed: dict[tuple[int, int], tuple[int, int]] = {}
+        """By GPU and real address: the address and size of the block that was laid out for it here."""
         self.deadline = self.cut_loops_at = math.inf
         self.is_complete = True
         self.notes: dict[str, Counter[str]] = {}

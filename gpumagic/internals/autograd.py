@@ -1,10 +1,13 @@
 """The autograd engine's state, and the frames that mark the phases of training."""
 
 import functools
+import inspect
 from types import CodeType
 from typing import Any
 
 import torch
+
+from gpumagic.record.trace import Deed
 
 _C: Any = torch._C
 
@@ -46,6 +49,11 @@ def leaf_of(node: Any) -> Any:
     return node.variable if type(node).__name__ == "AccumulateGrad" else None
 
 
+def reduction_of(node: Any) -> int | None:
+    """For a loss function's node: 0 for none, 1 for the mean, and 2 for the sum."""
+    return None if is_custom(node) else getattr(node, "_saved_reduction", None)
+
+
 def is_custom(node: Any) -> bool:
     """A node of the user's or a library's `autograd.Function`: it is the `ctx`, and may have attributes."""
     return issubclass(type(node), torch.autograd.function.BackwardCFunction)
@@ -63,6 +71,21 @@ def module_call_code() -> CodeType:
 def backward_code() -> CodeType:
     """Both `backward()` and `autograd.grad()` pass through it."""
     return torch.autograd.graph._engine_run_backward.__code__
+
+
+@functools.cache
+def deed_codes() -> dict[int, Deed]:
+    """By the id of a function's code: what a line that calls it does."""
+    functions: dict[Any, Deed] = {
+        torch.nn.Module.register_parameter: "builds",
+        torch.nn.Module._apply: "moves",
+        torch.serialization._is_zipfile: "loads",
+        torch.Tensor.__deepcopy__: "copies",
+        torch.nn.Module.load_state_dict: "restores",
+        torch.autograd.graph.saved_tensors_hooks.__enter__: "packs",
+        torch.optim.Optimizer.zero_grad: "clears",
+    }
+    return {id(inspect.unwrap(function).__code__): deed for function, deed in functions.items()}
 
 
 @functools.cache

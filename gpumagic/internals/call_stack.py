@@ -8,7 +8,7 @@ import sys
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any
 
 RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
@@ -64,6 +64,17 @@ def read_locals(frame: FrameType) -> dict[str, Any]:
     if _HAS_SNAPSHOTS:
         drop_snapshot(frame)
     return variables
+
+
+def loop_heads(code: CodeType) -> dict[int, set[int]]:
+    """By line: the offsets that a loop jumps back to."""
+    instructions = list(dis.get_instructions(code))
+    targets = {each.argval for each in instructions if "JUMP" in each.opname and each.argval <= each.offset}
+    heads: dict[int, set[int]] = {}
+    for start, end, line in code.co_lines():
+        if line and (here := {offset for offset in targets if start <= offset < end}):
+            heads.setdefault(line, set()).update(here | {offset + 2 for offset in here})  # Past an EXTENDED_ARG.
+    return heads
 
 
 def drop_snapshot(frame: FrameType) -> None:

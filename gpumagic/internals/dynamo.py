@@ -1,5 +1,6 @@
 """Keep our callbacks out of `torch.compile`."""
 
+import sys
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, TypeVar
@@ -7,6 +8,12 @@ from typing import Any, TypeVar
 import torch
 
 F = TypeVar("F", bound=Callable[..., Any])
+
+
+def has_compiled() -> bool:
+    """Whether `torch.compile` has been at work in this process."""
+    utilities = sys.modules.get("torch._dynamo.utils")
+    return bool(utilities and getattr(utilities, "curr_frame", 0))
 
 
 def hide_from_compiler(function: F) -> F:

@@ -1,7 +1,10 @@
 """A module's parts, read from its tables so that no override runs, and their paths as the user would type them."""
 
 import keyword
-from collections.abc import Iterable, Iterator
+import sys
+import threading
+import weakref
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeGuard
 
 import torch
@@ -120,6 +123,32 @@ def remove_forward_hooks(module: nn.Module, numbers: Iterable[int]) -> None:
             "_forward_hooks_always_called",
         ):
             vars(module)[name].pop(number, None)
+
+
+def announce_calls(module: nn.Module, before: Callable[[Any, Any], None]) -> Callable[[], None]:
+    """Call `before` with the arguments of each call of one module. Returns the undo.
+
+    It goes where `Module.compile` puts its function. Unlike a hook it stays out of copies and pickles, and leaves fast
+    paths alone.
+    """
+    own, reference, thread = vars(module), weakref.ref(module), threading.get_ident()
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        called: Any = reference()
+        if not torch.compiler.is_compiling():
+            if threading.get_ident() != thread:  # A DataParallel replica has copied this from the original.
+                called = sys._getframe(1).f_locals["self"]
+            before(args, kwargs)
+        return called._call_impl(*args, **kwargs)
+
+    def undo() -> None:
+        if (alive := reference()) is not None and vars(alive).get("_compiled_call_impl") is call:
+            del vars(alive)["_compiled_call_impl"]
+
+    if own.get("_compiled_call_impl") is None:
+        own["_compiled_call_impl"] = call
+    del own
+    return undo
 
 
 def global_hooks() -> dict[str, object]:

@@ -1,10 +1,12 @@
 """Read a tensor's memory without running a subclass's code, a dispatch mode or a hook."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
+
+from gpumagic.record.report import Shaped
 
 _C: Any = torch._C
 _Base: Any = _C.TensorBase
@@ -38,7 +40,7 @@ def is_tensor(value: object) -> bool:
 def is_parameter(tensor: Any) -> bool:
     """Parameters of a tensor subclass keep their class, and carry a flag instead."""
     kind = type(tensor)
-    return issubclass(kind, torch.nn.Parameter) or (kind is not torch.Tensor and "_is_param" in _attributes(tensor))
+    return issubclass(kind, torch.nn.Parameter) or (kind is not torch.Tensor and "_is_param" in attributes(tensor))
 
 
 def is_weight(tensor: Any) -> bool:
@@ -51,7 +53,7 @@ def version(tensor: Any) -> int:
     return 0 if tensor.is_inference() else int(tensor._version)
 
 
-def _attributes(tensor: Any) -> Any:
+def attributes(tensor: Any) -> Any:
     return object.__getattribute__(tensor, "__dict__")
 
 
@@ -121,6 +123,34 @@ def element_count(tensor: Any) -> int:
         return int(_Base.numel(tensor))
     except (RuntimeError, TypeError):
         return 0
+
+
+def shaped(tensor: Any, name: str = "") -> Shaped | None:
+    """None for one that has no plain shape."""
+    try:
+        shape, dtype = tuple(map(int, _Base.size(tensor))), str(_Base.dtype.__get__(tensor)).removeprefix("torch.")
+    except (RuntimeError, TypeError, ValueError):
+        return None
+    return Shaped(name, shape, dtype, element_bytes(tensor))
+
+
+def count_nonzero(tensor: Any) -> float:
+    """The norm needs no temporary. 0 where the values cannot be read."""
+    is_plain = type(tensor) is torch.Tensor and tensor.layout == torch.strided and not tensor.is_meta
+    return float(torch.linalg.vector_norm(tensor, 0)) if is_plain and tensor.dtype != torch.float16 else 0
+
+
+def gradient_hooks(tensor: Any) -> Any:
+    return _Base._backward_hooks.__get__(tensor)
+
+
+def hook_first(tensor: Any, hook: Callable[[Any], None]) -> Callable[[], None]:
+    """Put a hook before the tensor's own, which C++ calls in the order in which they were added. Returns the undo."""
+    hooks = gradient_hooks(tensor)
+    theirs = dict(hooks)
+    hooks.clear()
+    hooks.update({-1: hook} | theirs)
+    return lambda: hooks.pop(-1, None)
 
 
 def element_bytes(tensor: Any) -> int:

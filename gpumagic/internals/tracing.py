@@ -3,7 +3,7 @@
 import itertools
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from types import CodeType, FrameType
 from typing import Any, Protocol
 
@@ -19,7 +19,7 @@ class Listener(Protocol):
 
     def classify(self, code: CodeType) -> int: ...
     def enter(self, frame: FrameType) -> None: ...
-    def leave(self, code: CodeType) -> None: ...
+    def leave(self, code: CodeType, value: Any = None) -> None: ...
 
     def line(self, code: CodeType, number: int) -> bool:
         """False asks for no more lines of this code."""
@@ -39,13 +39,13 @@ class Following(Protocol):
         """How many calls were slowed down, the ignored ones included."""
 
 
-def follow(listener: Listener, running: FrameType | None) -> Following:
-    """`running` is a frame that has already begun and should be followed too."""
+def follow(listener: Listener, running: Sequence[FrameType]) -> Following:
+    """`running` are frames that have already begun and should be followed too."""
     return _Monitor(listener) if hasattr(sys, "monitoring") else _Trace(listener, running)
 
 
 class _Trace:
-    def __init__(self, listener: Listener, running: FrameType | None) -> None:
+    def __init__(self, listener: Listener, running: Sequence[FrameType]) -> None:
         if sys.gettrace() is not None:
             raise TakenError
         interest, calls = listener.interest, itertools.count()
@@ -75,7 +75,7 @@ class _Trace:
                 if event == "line":
                     frame.f_trace_lines = listener.line(frame.f_code, frame.f_lineno)
                 elif event == "return":
-                    listener.leave(frame.f_code)
+                    listener.leave(frame.f_code, argument)
             except Exception as error:
                 listener.fail(error)
             return on_event
@@ -85,8 +85,8 @@ class _Trace:
         self._on_call, self._on_event, self._interest = on_call, on_event, interest
         if threading.gettrace() is None:
             threading.settrace(on_call)
-        if running is not None:
-            running.f_trace = on_event
+        for frame in running:
+            frame.f_trace, frame.f_trace_lines = on_event, listener.classify(frame.f_code) == LINES
         sys.settrace(on_call)
 
     def stop(self) -> None:
@@ -131,10 +131,10 @@ class _Monitor:
 
         def guarded(handle: Callable[..., Any]) -> Callable[..., Any]:
             @hide_from_compiler
-            def callback(code: CodeType, number: int, *_: Any) -> Any:
+            def callback(code: CodeType, number: int, *rest: Any) -> Any:
                 try:
                     wanted = interest.get(id(code))
-                    return handle(listener.classify(code) if wanted is None else wanted, code, number)
+                    return handle(listener.classify(code) if wanted is None else wanted, code, number, *rest)
                 except Exception as error:
                     return listener.fail(error)
 
@@ -143,13 +143,13 @@ class _Monitor:
         def enter(wanted: int, code: CodeType, offset: int) -> Any:
             return listener.enter(sys._getframe(2)) if wanted else api.DISABLE
 
-        def leave(wanted: int, code: CodeType, offset: int) -> Any:
-            return listener.leave(code) if wanted else api.DISABLE
+        def leave(wanted: int, code: CodeType, offset: int, value: Any) -> Any:
+            return listener.leave(code, value) if wanted else api.DISABLE
 
         def line(wanted: int, code: CodeType, number: int) -> Any:
             return None if wanted == LINES and listener.line(code, number) else api.DISABLE
 
-        def unwind(wanted: int, code: CodeType, offset: int) -> None:
+        def unwind(wanted: int, code: CodeType, offset: int, error: Any) -> None:
             """This event cannot be disabled."""
             if wanted:
                 listener.leave(code)

@@ -12,10 +12,11 @@ from traitlets import Bool
 from traitlets.config import Configurable
 
 from gpumagic.api.failures import keeps_nothing_on_failure
-from gpumagic.magics import freezing, gpumem, gpuwatch, gpuwho_gpufree, offload_recompute, simulating
+from gpumagic.magics import freezing, gpufix, gpumem, gpuwatch, gpuwho_gpufree, offload_recompute, simulating
 from gpumagic.magics.cell_transformer import Beginnings, CellWrapper
 from gpumagic.magics.options import Parser
 from gpumagic.record.gaps import faults_ignored
+from gpumagic.record.report import CellText
 
 
 class GpuMagic(Configurable):
@@ -34,7 +35,10 @@ class Extension:
         self._settings = GpuMagic(parent=shell)
         shell.configurables.append(self._settings)
         self._undo.callback(shell.configurables.remove, self._settings)
-        self._gpumem = gpumem.GpuMem(shell)
+        self.last_cell: Any = None
+        """What `%gpufix` works on: a report, or the text of a cell that ran out of memory."""
+        self._gpumem = gpumem.GpuMem(shell, functools.partial(setattr, self, "last_cell"))
+        self._register(gpufix.PARSER, functools.partial(gpufix.gpufix, shell), "line")
         self._register(gpumem.PARSER, self._gpumem, "line", "cell")
         self._register(gpuwho_gpufree.WHO, functools.partial(gpuwho_gpufree.gpuwho, shell), "line")
         self._register(gpuwho_gpufree.FREE, functools.partial(gpuwho_gpufree.gpufree, shell), "line")
@@ -87,14 +91,17 @@ class Extension:
 
     def _explain_error(self, result: Any) -> None:
         error, explained, self._gpumem.explained = getattr(result, "error_in_exec", None), self._gpumem.explained, None
-        if error is None or id(error) == explained or "torch" not in sys.modules or not self._settings.explain_errors:
+        if error is None or id(error) == explained or "torch" not in sys.modules:
             return
         if isinstance(error, RuntimeError | MemoryError) or error.__cause__:
             with faults_ignored():
                 from gpumagic.api.explain_oom import explain
+                from gpumagic.capture.oom_errors import refusal_in
                 from gpumagic.magics.notebook import Notebook
 
-                if message := explain(error, Notebook(self._shell)):
+                if refusal_in(error):
+                    self.last_cell = CellText("<cell>", 1, tuple(result.info.raw_cell.splitlines()))
+                if self._settings.explain_errors and (message := explain(error, Notebook(self._shell))):
                     display(message)
 
 

@@ -53,15 +53,18 @@ PARSER.add_argument(
 PARSER.add_argument(
     "--keep-frames",
     action="store_true",
-    help="After an out-of-memory error, keep the failed call's variables for %%debug, instead of releasing them.",
+    help=(
+        "After an out-of-memory error, keep the failed call's variables for %%debug. "
+        "That goes for an earlier error too."
+    ),
 )
 PARSER.add_argument("--vs", metavar="NAME", help="Compare with an earlier report: a variable, or a saved .json file.")
 simulating.add_options(PARSER)
 
 
 class GpuMem:
-    def __init__(self, shell: Any) -> None:
-        self._shell = shell
+    def __init__(self, shell: Any, remember: Callable[["Report"], None]) -> None:
+        self._shell, self._remember = shell, remember
         self.explained: int | None = None
         """The id of the last error that a report explained."""
 
@@ -132,7 +135,7 @@ class GpuMem:
             self.explained = id(error)
             finish(measurement.report)
 
-        return lambda: measurement.start(code, cell.frame), end
+        return lambda: measurement.start(code, cell.frame, notebook), end
 
     def _finisher(self, options: argparse.Namespace) -> Callable[["Report"], None]:
         """Files and names are checked now: before the cell runs, and before it can change the folder."""
@@ -141,9 +144,10 @@ class GpuMem:
 
         with as_usage_error(ValueError, OSError):
             target = options.save and writable(self._shell.var_expand(options.save))
-            earlier = options.vs and self._earlier(options.vs)
+            earlier = options.vs and stored_report(self._shell, options.vs)
 
         def finish(report: "Report") -> None:
+            self._remember(report)
             gaps = Gaps()
             with gaps.guard("its display"):
                 if earlier and not options.quiet:
@@ -159,13 +163,14 @@ class GpuMem:
 
         return finish
 
-    def _earlier(self, name: str) -> "Report":
-        from gpumagic.api.report import Report
 
-        if isinstance(stored := self._shell.user_ns.get(name), Report):
-            return stored
-        if not Path(name).expanduser().is_file():
-            raise UsageError(
-                f"`{name}` is neither a stored report nor a file. Make one with `-v NAME` or `--save FILE.json`."
-            )
-        return Report.load(name)
+def stored_report(shell: Any, name: str) -> "Report":
+    from gpumagic.api.report import Report
+
+    if isinstance(stored := shell.user_ns.get(name), Report):
+        return stored
+    if not Path(name).expanduser().is_file():
+        raise UsageError(
+            f"`{name}` is neither a stored report nor a file. Make one with `-v NAME` or `--save FILE.json`."
+        )
+    return Report.load(name)

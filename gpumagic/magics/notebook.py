@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable
-from types import FrameType
+from types import CodeType, FrameType, FunctionType
 from typing import Any
 
 from IPython.core.getipython import get_ipython
@@ -42,7 +42,8 @@ class Notebook(Workspace):
         older = [value for value in self._recent() if not fresh or value is not result.result]
         numbered = {name: value for name, value in shell.user_ns_hidden.items() if re.fullmatch(r"_\d+", name)}
         older += [value for name, value in numbered.items() if not fresh or value is not result.result]
-        return [*fresh, Root("Out", outputs, "output"), Root("_", older, "output")]
+        scripts = [list(vars(each).values()) for each in getattr(shell, "_main_mod_cache", {}).values()]
+        return [*fresh, Root("Out", outputs, "output"), Root("_", older, "output"), Root("%run", scripts, "script")]
 
     def last_errors(self) -> list[object]:
         shell = self._shell
@@ -75,6 +76,28 @@ class Notebook(Workspace):
         if id(getattr(shell.last_execution_result, "result", None)) in doomed:
             shell.last_execution_result.result = None
         return [f"Out[{number}]" for number in dropped] or ["_"] * bool(doomed)
+
+    def forget_script_variables(self) -> None:
+        """A function from the script still needs the rest of its globals, so only what no such function names goes."""
+        for script in getattr(self._shell, "_main_mod_cache", {}).values():
+            own = vars(script)
+            members = (
+                each
+                for value in own.values()
+                for each in (vars(value).values() if isinstance(value, type) else [value])
+            )
+            codes = [each.__code__ for each in members if isinstance(each, FunctionType) and each.__globals__ is own]
+            for code in codes:
+                codes += (each for each in code.co_consts if isinstance(each, CodeType))
+            named = {name for code in codes for name in code.co_names}
+            for name in [name for name in own if name not in named and not name.startswith("__")]:
+                del own[name]
+
+    def last_cell(self) -> Any:
+        return getattr(getattr(self._shell, "gpumagic", None), "last_cell", None)
+
+    def as_python(self, source: str) -> str:
+        return str(self._shell.transform_cell(source))
 
     def read(self, filename: str) -> SourceFile:
         named = re.match(r"<ipython-input-(\d+)-", filename)

@@ -12,18 +12,6 @@ from gpumagic.magics.options import Parser, as_usage_error, deliver, variable_na
 if TYPE_CHECKING:
     from gpumagic.dryrun.job import Setting
 
-# The child starts a shell only for a cell that has magics in it.
-_SHELL = """
-from IPython.core.interactiveshell import InteractiveShell
-from traitlets.config import Config
-shell = InteractiveShell.instance(user_ns=namespace, config=Config({"HistoryManager": {"enabled": False}}))
-shell.system = shell.getoutput = lambda *args, **kwargs: note("Skipped a shell command")
-scripts = shell.magics_manager.registry.get("ScriptMagics")
-for name in ("script", "sh", "bash", "cmd", "sx", "system", "!", *getattr(scripts, "script_magics", ())):
-    shell.magics_manager.magics["cell"][name] = shell.system
-shell.run_line_magic("load_ext", "gpumagic")
-"""
-
 
 def _seconds(text: str) -> float:
     try:
@@ -35,11 +23,14 @@ def _seconds(text: str) -> float:
     return seconds
 
 
-def add_options(parser: Parser) -> None:
+def add_options(parser: Parser, with_after: bool = True) -> None:
     parser.add_argument(
         "--on", metavar="CARDS", help="Predict on simulated cards: 24GiB, 2x11GiB, T4, A100-80GB, T4,A10."
     )
-    parser.add_argument("--after", metavar="NAME", help="First replay the cells behind this earlier simulated report.")
+    if with_after:
+        parser.add_argument(
+            "--after", metavar="NAME", help="First replay the cells behind this earlier simulated report."
+        )
     parser.add_argument(
         "--context", metavar="SIZE", help="What the CUDA context takes on each simulated card (default 500MiB)."
     )
@@ -87,9 +78,8 @@ def setting_for(shell: Any, options: argparse.Namespace, lines: tuple[str, ...],
     running = shell.displayhook.exec_result
     number = running.execution_count if running else None
     cells = [*before, Cell(CellText(f"<ipython-input-{number or 0}-simulated{len(before)}>", 1, lines), python, number)]
-    preamble = _SHELL if any("get_ipython()" in cell.python for cell in cells) else ""
     with as_usage_error(ValueError):
-        return make_setting(Notebook(shell), cells, options.on, options.context, preamble=preamble)
+        return make_setting(Notebook(shell), cells, options.on, options.context)
 
 
 def predict(shell: Any, options: argparse.Namespace, lines: tuple[str, ...], body: str) -> Any:
@@ -98,7 +88,9 @@ def predict(shell: Any, options: argparse.Namespace, lines: tuple[str, ...], bod
     from gpumagic.dryrun.job import Trial
 
     trial = Trial(options.time_limit or simulating.DEFAULT_SECONDS, Budget.of(options.detail).steps)
-    return simulating.predict(setting_for(shell, options, lines, body), trial, options.quiet)
+    report = simulating.predict(setting_for(shell, options, lines, body), trial, options.quiet)
+    report._machine = (options.on, options.context)
+    return report
 
 
 def gpufit(shell: Any, line: str, cell: str) -> None:

@@ -1,12 +1,15 @@
 """What holds tensor memory at one moment."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple
 
-from gpumagic.record.report import Category
+from gpumagic.record.report import Category, Shaped
 
 UNREACHABLE = "(unreachable)"
+FREEZE_NOTE = "_gpumagic_freeze"
+"""The attribute in which `%freeze` notes what a parameter was before."""
 GARBAGE = "(garbage cycles)"
 FAILED_FRAMES = "(frames of the failed call)"
 
@@ -26,6 +29,7 @@ Kind = Literal[
     "cache",
     "output",
     "traceback",
+    "script",
     "fresh",
     "garbage",
     "unreachable",
@@ -42,6 +46,8 @@ class Storage(NamedTuple):
     """False where the memory may be borrowed from NumPy or a file, so that no allocator reports its free."""
     lent: tuple[tuple[int, int], ...] = ()
     """The address and size of each storage that lies inside this one. `size` leaves them out."""
+    form: Shaped | None = None
+    """The shape of a tensor that fills it. Only large ones have it."""
 
     @property
     def whole_size(self) -> int:
@@ -120,6 +126,8 @@ class Weights:
     optimized: bool
     gradients: tuple[tuple[str, int], ...]
     """The path and storage of each gradient that no optimizer will read."""
+    was_thawed: bool = False
+    """Whether they were seen frozen earlier."""
 
 
 @dataclass(frozen=True)
@@ -146,6 +154,52 @@ class Census:
     optimizers: Sequence[Optimizer] = ()
     modules: ModuleNames = field(default_factory=dict)
     gaps: Sequence[str] = ()
+    is_whole: bool = True
 
     def total(self, device: str) -> int:
         return sum(storage.size for storage in self.storages if storage.device == device)
+
+
+_GRAPH_PRECEDENCE = {"fresh": 1, "output": 2, "traceback": 2, "script": 2, "garbage": 3, "unreachable": 4}
+
+
+def owners(census: Census) -> dict[int, tuple[Holding, bool]]:
+    """Each storage's holding, and whether that reaches it only through a graph."""
+    found: dict[int, tuple[Holding, bool]] = {}
+    for rank in range(5):
+        holdings = [holding for holding in census.holdings if _GRAPH_PRECEDENCE.get(holding.kind, 0) == rank]
+        for holding in holdings:
+            _claim(found, holding.storages, (holding, False))
+        for holding in sorted(holdings, key=lambda holding: -len(holding.reach)):
+            _claim(found, holding.graphs.storages if holding.graphs else (), (holding, True))
+    return found
+
+
+def _claim(found: dict[int, tuple[Holding, bool]], storages: Iterable[int], owner: tuple[Holding, bool]) -> None:
+    for storage in storages:
+        found.setdefault(storage, owner)
+
+
+class Held(NamedTuple):
+    """One holding's part of one device. `holding` is without its storages."""
+
+    bytes: int
+    graph_bytes: int
+    holding: Holding
+
+
+def held_by_path(census: Census) -> dict[tuple[str, str], Held]:
+    """By path and device. Weights that a holder's graphs only lead to are left out."""
+    sizes, graphs, holdings = Counter[tuple[str, str]](), Counter[tuple[str, str]](), {}
+    for number, (holding, through_graph) in owners(census).items():
+        storage = census.storages[number]
+        if not (through_graph and storage.role):
+            holdings[key := (holding.path, storage.device)] = holding
+            sizes[key] += storage.size
+            graphs[key] += storage.size * through_graph
+    return {key: Held(sizes[key], graphs[key], _emptied(holding)) for key, holding in holdings.items()}
+
+
+def _emptied(holding: Holding) -> Holding:
+    graphs = holding.graphs and replace(holding.graphs, storages=frozenset(), uses=())
+    return replace(holding, storages=frozenset(), graphs=graphs)

@@ -6,8 +6,12 @@ Sizes are bytes, unknown is None, steps count from 1, and lines count as the edi
 from dataclasses import dataclass, field
 from typing import Literal
 
+from gpumagic.record.changes import Change
+
 FORMAT = 1
 HOST = "cpu"
+MAPPING = "mapping"
+"""In place of a dtype, for a dictionary of tensors that all have the same length."""
 
 Category = Literal["parameters", "gradients", "optimizer", "activations", "temporaries", "other"]
 CATEGORIES: tuple[Category, ...] = ("parameters", "gradients", "optimizer", "activations", "temporaries", "other")
@@ -24,6 +28,17 @@ class Source:
     cell: int | None
     line: int
     text: str
+
+
+@dataclass(frozen=True)
+class Shaped:
+    """`count` tensors of one shape and dtype. `bytes` is the size of each."""
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: str
+    bytes: int
+    count: int = 1
 
 
 @dataclass(frozen=True)
@@ -149,6 +164,13 @@ class Device:
     lines: tuple[LineShare, ...] = ()
     modules: tuple[ModuleShare, ...] = ()
     timeline: Timeline = field(default_factory=Timeline)
+    inherited: int | None = None
+    """The part of the peak that was there before the cell began."""
+    tensors: tuple[Shaped, ...] = ()
+    """The largest at the fullest moment, as far as their shapes were seen."""
+    inputs: tuple[Shaped, ...] = ()
+    """What the model was given then. `usual_inputs` is what it got in most steps, where that differs."""
+    usual_inputs: tuple[Shaped, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -162,6 +184,12 @@ class Failure:
     module: str | None = None
     lines: tuple[LineShare, ...] = ()
     modules: tuple[ModuleShare, ...] = ()
+    inherited: int | None = None
+    tensors: tuple[Shaped, ...] = ()
+    inputs: tuple[Shaped, ...] = ()
+    usual_inputs: tuple[Shaped, ...] = ()
+    request: Shaped | None = None
+    """A tensor of the size that was refused, worked out from the failing line's operands."""
 
 
 @dataclass(frozen=True)
@@ -190,6 +218,19 @@ class Finding:
     fix: str
     growth_per_step: int | None = None
     full_at_step: int | None = None
+    changes: tuple[Change, ...] = ()
+    """Ways to fix it, the best first. `fix` describes the first."""
+
+    @property
+    def is_fault(self) -> bool:
+        """Whether it should be put right even in a cell that fits. Other findings only show where memory goes."""
+        if self.code in ("graph-retained", "needless-graph", "stale-variables"):
+            return True
+        is_waste = self.code in ("tensors-retained", "garbage-cycles", "unused-gradients")
+        is_problem = self.severity == "problem"
+        return (is_waste and (is_problem or bool(self.growth_per_step))) or (
+            is_problem and self.bytes is None and self.code != "out-of-memory"
+        )
 
 
 @dataclass(frozen=True)

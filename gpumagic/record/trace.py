@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from gpumagic.record.report import Card, Category, CellText, Phase, Resident, Sample
+from gpumagic.record.census import Census, Held
+from gpumagic.record.report import Card, Category, CellText, Phase, Resident, Sample, Shaped
 
 BEFORE = 0
 """The birth time of a block that is older than the cell."""
@@ -53,6 +54,20 @@ class Backward(NamedTuple):
     keeps_graph: bool
     next_node: int
     """Autograd numbers its nodes in order of creation. This is the number that the next one would get."""
+    stack: tuple["Line", ...] = ()
+    reduction: Literal["mean", "sum"] | None = None
+    variables: tuple[Shaped, ...] = ()
+    """The tensors that the user's calling code names."""
+
+
+Line = tuple[str, int]
+"""A file, and a line as the editor shows it."""
+
+
+class LossGraph(NamedTuple):
+    nodes: Sequence[int]
+    reduction: Literal["mean", "sum"] | None
+    saved: frozenset[Shaped]
 
 
 class Call(NamedTuple):
@@ -65,6 +80,59 @@ class Call(NamedTuple):
     with_grad: bool
     nodes: range
     site: Site
+    training: bool = True
+    inputs: tuple[Shaped, ...] = ()
+    output: Shaped | None = None
+    """Only where that is one tensor."""
+    stack: tuple[Line, ...] = ()
+    """The user's lines that led to it, outermost first."""
+    names: tuple[str, ...] = ()
+    """What the calling code calls the module."""
+    variables: tuple[Shaped, ...] = ()
+    mixes_rows: bool = False
+    """Whether splitting the first dimension of its input changes the result, as it does with BatchNorm."""
+
+
+class Boundary(NamedTuple):
+    """A moment that comes round again: the end of an optimizer step, of a loop's round, or the start of a call."""
+
+    kind: Literal["step", "loop", "call"]
+    site: Site = Site()
+
+
+class Reading(NamedTuple):
+    """`held` is by path and device. It is None where memory had not risen, or no look could be afforded."""
+
+    round: int
+    time: int
+    level: int
+    has_risen: bool
+    held: dict[tuple[str, str], Held] | None
+
+
+class Rounds(NamedTuple):
+    boundary: Boundary
+    total: int
+    readings: tuple[Reading, ...]
+
+
+class FreezeFault(NamedTuple):
+    kind: Literal["misspelt-flag", "flag-on-module", "moving-statistics", "decayed-mask"]
+    module: int
+    detail: str = ""
+
+
+class Scene(NamedTuple):
+    """The frames of a failed allocation."""
+
+    inputs: tuple[Shaped, ...] = ()
+    operands: tuple[tuple[Shaped, ...], ...] = ()
+    """The tensors of the innermost frames, innermost first."""
+
+
+Deed = Literal["builds", "moves", "loads", "copies", "restores", "packs", "clears"]
+"""What a line did: made weights, moved them, read a file, made a deep copy, called `load_state_dict`, set hooks on
+saved tensors, or called `zero_grad`."""
 
 
 class ModuleName(NamedTuple):
@@ -86,6 +154,8 @@ class Detail:
     events: Sequence[int]
     peak: int | None
     """The counter's own peak over the window, which the blocks must reproduce. None if it was not read in time."""
+    end: int = NEVER
+    """When the window last closed, unless that was at the end of the cell."""
 
 
 @dataclass(frozen=True)
@@ -159,6 +229,15 @@ class Activity:
     end: int = NEVER
     traced: bool = True
     """False when lines, module calls and backward passes could not be followed."""
+    pauses: Sequence[Span] = ()
+    """When the window was closed, before it opened again."""
+    steps_at_reopening: Sequence[int] = ()
+    used: frozenset[int] = frozenset()
+    """The start of each call whose graph a backward pass ran through, or may have."""
+    forms: frozenset[tuple[int, Shaped]] = frozenset()
+    """The shapes that modules returned, and with `NO_MODULE`, that graphs saved."""
+    deeds: frozenset[tuple[Deed, Site]] = frozenset()
+    freeze_faults: Sequence[FreezeFault] = ()
 
 
 @dataclass(frozen=True)
@@ -182,3 +261,9 @@ class Trace:
     """The room on cards that this process has not used."""
     refused_flag: bool = False
     """Whether the error is PyTorch's refusal to change `requires_grad` on a tensor that is not a leaf."""
+    rounds: Sequence[Rounds] = ()
+    scene: Scene = field(default_factory=Scene)
+    reassigned: Census = field(default_factory=Census)
+    """What the variables that the cell assigns held when it began."""
+    goal: dict[str, int] = field(default_factory=dict)
+    """For a simulation on GPUs without a limit: the bytes that each really has."""

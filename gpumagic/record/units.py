@@ -27,6 +27,10 @@ def amount(count: int) -> str:
     return str(count) if count else ""
 
 
+def shape(sizes: tuple[int, ...]) -> str:
+    return f"({', '.join(map(str, sizes))})"
+
+
 def plural(count: int, noun: str, nouns: str = "") -> str:
     return f"{count:,} {noun if count == 1 else nouns or noun + 's'}"
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from gpumagic.internals import autograd, saved, tensors
+from gpumagic.record.report import Shaped
 from gpumagic.retention import forked
 from gpumagic.retention.roots import Root
 from gpumagic.retention.walk import Walk
@@ -16,6 +17,7 @@ LONGEST_CHAIN = 2_500
 """Python wrappers of nodes outlive the walk, and freeing a chain of 10,000 can overflow a thread's stack."""
 _OBJECTS_PER_NODE = 2_000
 _MARK = "gpumagic"
+_LARGE = 256 << 10
 _CASTS = ("ToCopyBackward0", "TBackward0")
 
 Place = tuple[str, int, int]
@@ -30,6 +32,7 @@ class Walked:
     ran_backward: bool
     complete: bool
     is_opaque: bool
+    forms: dict[Place, Shaped]
 
 
 class _Mark:
@@ -39,17 +42,24 @@ class _Mark:
 _long_graphs: weakref.WeakSet[_Mark] = weakref.WeakSet()
 
 
-def walk_graphs(groups: Sequence[Sequence[Any]]) -> list[Walked]:
+def large_form(tensor: Any, size: int) -> Shaped | None:
+    """The shape of a tensor that fills a large storage."""
+    return tensors.shaped(tensor) if size >= _LARGE and tensors.element_bytes(tensor) == size else None
+
+
+def walk_graphs(groups: Sequence[Sequence[Any]], may_fork: bool = True) -> list[Walked]:
     """Walk each group's graphs: here if they are short, and otherwise in a forked copy of this process."""
     with tensors.undisturbed():
-        if not groups or (not _long_graphs and _are_short(tensor for group in groups for tensor in group)):
+        if not groups or are_short(tensor for group in groups for tensor in group):
             return _Walker(lambda node: True).all(groups)
-        found = forked.in_fork(lambda: _Walker(lambda node: True).all(groups))
+        found = forked.in_fork(lambda: _Walker(lambda node: True).all(groups)) if may_fork else None
         return found or _Walker(lambda node: _MARK in node.metadata).all(groups)
 
 
-def _are_short(held: Iterable[Any]) -> bool:
+def are_short(held: Iterable[Any]) -> bool:
     """Whether no path through their graphs is too long. Finding out wraps nodes, so it is not done again if one is."""
+    if _long_graphs:
+        return False
     heights: dict[int, tuple[Any, int]] = {}
     for start in filter(None, map(autograd.node_of, held)):
         path = [(start, autograd.next_nodes(start))]
@@ -84,6 +94,7 @@ class _Walker:
     def __init__(self, may_wrap: Callable[[Any], bool]) -> None:
         self._may_wrap = may_wrap
         self._facts: dict[int, _Facts] = {}
+        self._forms: dict[Place, Shaped] = {}
         self._visits_left = 5 * MOST_NODES
         self._opened: dict[int, tuple[object, list[Any]]] = {}
 
@@ -96,8 +107,8 @@ class _Walker:
         saving, released = (sum(getattr(facts, flag) for facts in visited.values()) for flag in ("saves", "released"))
         places = frozenset(place for facts in visited.values() for place in facts.places)
         is_opaque = not saved.is_readable() or any(autograd.is_opaque(facts.node) for facts in visited.values())
-        uses = _typical_uses(visited)
-        return Walked(places, len(visited), uses, saving > 0, released * 4 > saving, complete, is_opaque)
+        uses, forms = _typical_uses(visited), {place: self._forms[place] for place in places if place in self._forms}
+        return Walked(places, len(visited), uses, saving > 0, released * 4 > saving, complete, is_opaque, forms)
 
     def _visit(self, start: Any, visited: dict[int, _Facts]) -> bool:
         pending = [] if start is None else [start]
@@ -125,7 +136,9 @@ class _Walker:
         # A custom function's `ctx`, and what checkpointing and saved-tensor hooks keep, are ordinary Python objects.
         objects = [value for value in kept if not tensors.is_tensor(value)]
         held += self._tensors_in([*objects, vars(node)] if autograd.is_custom(node) else objects)
-        places = [place for tensor in held if tensor is not None for place in tensors.places(tensor)]
+        located = [(place, tensor) for tensor in held if tensor is not None for place in tensors.places(tensor)]
+        places = [place for place, _ in located]
+        self._forms |= {place: form for place, tensor in located if (form := large_form(tensor, place[2]))}
         facts = _Facts(node, children, places, leaf, bool(kept), saved.can_save(node) and not kept)
         self._facts[id(node)] = facts
         return facts

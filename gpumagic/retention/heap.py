@@ -57,10 +57,20 @@ def host_buckets(wrapper: Any) -> list[Storage]:
     ]
 
 
-def survey() -> list[Storage]:
-    """Each storage that Python can reach, once: those of tensors, of their gradients, and of their graphs."""
+def frozen_among(found: list[Any]) -> set[int]:
+    """The ids of the parameters that do not require grad."""
+    return {id(each) for each in found if type(each) is torch.nn.Parameter and not tensors.requires_grad(each)}
+
+
+def survey(frozen: set[int] | None = None) -> list[Storage]:
+    """Each storage that Python can reach, once: those of tensors, of their gradients, and of their graphs.
+
+    The ids of frozen parameters are added to `frozen`.
+    """
     with other_threads.held_back(), collector.collector_paused(), tensors.undisturbed():
         found = all_tensors(torch.nn.parallel.DistributedDataParallel)
+        if frozen is not None:
+            frozen |= frozen_among(found)
         wrappers = list(filter(distributed.is_wrapper, found))
         found = [value for value in found if not modules.is_module(value)]
         held = list(filter(tensors.is_tensor, found))

@@ -9,14 +9,22 @@ from typing import Any
 
 from gpumagic.internals import modules, tensors
 from gpumagic.record.census import FAILED_FRAMES, Graphs, Holding, Kind, Storage
-from gpumagic.record.report import Category
+from gpumagic.record.report import Category, Shaped
 from gpumagic.retention import object_layout
-from gpumagic.retention.autograd_graphs import Place, walk_graphs
+from gpumagic.retention.autograd_graphs import Place, large_form, walk_graphs
 from gpumagic.retention.walk import Node, Walk
 
 _INDEX = re.compile(r"\[\d+\]")
 _FEWEST_SIBLINGS = 3
-_PRECEDENCE: dict[Kind, int] = {"model": 0, "gradients": 1, "optimizer": 2, "fresh": 4, "output": 5, "traceback": 5}
+_PRECEDENCE: dict[Kind, int] = {
+    "model": 0,
+    "gradients": 1,
+    "optimizer": 2,
+    "fresh": 4,
+    "output": 5,
+    "traceback": 5,
+    "script": 5,
+}
 
 
 class StorageTable:
@@ -52,13 +60,14 @@ class StorageTable:
             for storage in tensors.storages(value) if tensors.is_tensor(value) else (value,):
                 self._storage_objects[id(storage)] = storage
                 if place := tensors.locate(storage):
-                    numbers.append(self.add(Storage(*place, None, tensors.is_from_allocator(storage))))
+                    form = large_form(value, place[2]) if value is not storage else None
+                    numbers.append(self.add(Storage(*place, None, tensors.is_from_allocator(storage), form=form)))
         for number in numbers if role else ():
             self.storages[number] = self.storages[number]._replace(role=self.storages[number].role or role)
         return numbers
 
-    def at(self, places: Iterable[Place]) -> frozenset[int]:
-        return frozenset(self.add(Storage(*place)) for place in places)
+    def at(self, places: Iterable[Place], forms: dict[Place, Shaped]) -> frozenset[int]:
+        return frozenset(self.add(Storage(*place, form=forms.get(place))) for place in places)
 
 
 @dataclass
@@ -82,15 +91,15 @@ def draft(holding: Holding, values: Iterable[Any], table: StorageTable, roles: d
     return Draft(dataclasses.replace(holding, scalars=scalars, **facts), attached)  # type: ignore[arg-type]
 
 
-def with_graphs(drafts: list[Draft], table: StorageTable) -> list[Holding]:
-    walked = iter(walk_graphs([each.attached for each in drafts if each.attached]))
+def with_graphs(drafts: list[Draft], table: StorageTable, may_fork: bool = True) -> list[Holding]:
+    walked = iter(walk_graphs([each.attached for each in drafts if each.attached], may_fork))
     holdings = []
     for each in drafts:
         graphs = None
         if each.attached:
             found = next(walked)
             facts = (found.nodes, found.uses, found.saves_tensors, found.ran_backward, found.complete, found.is_opaque)
-            graphs = Graphs(table.at(found.places), *facts)
+            graphs = Graphs(table.at(found.places, found.forms), *facts)
         holdings.append(dataclasses.replace(each.holding, graphs=graphs))
     return holdings
 

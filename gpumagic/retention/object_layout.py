@@ -22,7 +22,7 @@ ATOMS = frozenset(map(id, _ATOMS))
 _PLAIN = frozenset(map(id, (list, tuple, dict, set, frozenset)))
 _DEAD_ENDS = (types.CodeType, weakref.ReferenceType, types.GetSetDescriptorType, types.MemberDescriptorType)
 # Through any of these, one variable would seem to hold the whole notebook.
-_PLUMBING = frozenset(
+PLUMBING = frozenset(
     [
         "IPython",
         "ipykernel",
@@ -121,7 +121,7 @@ def _form(kind: type, base: type | None, has_attributes: bool) -> Form:
         (_DEAD_ENDS, Form.NOTHING),
         (opaque, Form.OPAQUE),
     )
-    is_plumbing = package_of(kind) in _PLUMBING and not _module_of(kind).startswith(_KEEPS_FOR_BACKWARD)
+    is_plumbing = package_of(kind) in PLUMBING and not _module_of(kind).startswith(_KEEPS_FOR_BACKWARD)
     if id(kind) in ATOMS or (is_plumbing and not issubclass(kind, (torch.nn.Module, torch.Tensor))):
         return Form.NOTHING
     if form := next((form for bases, form in forms if issubclass(kind, bases)), None):

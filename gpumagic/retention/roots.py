@@ -10,6 +10,8 @@ from gpumagic.internals import call_stack, user_code
 from gpumagic.record.census import FAILED_FRAMES, Kind
 from gpumagic.retention import object_layout
 
+_PLUMBING = object_layout.PLUMBING | {"torch", "traitlets", "pytest", "xdist", "execnet"} | sys.stdlib_module_names
+
 
 class Root(NamedTuple):
     """A root with a `kind` is listed whole, and only for what no plain variable explains."""
@@ -45,9 +47,32 @@ def running_from(frame: FrameType, known: list[Root], namespace: Mapping[str, ob
 
 def of_error(error: BaseException | None, running: FrameType | None) -> list[Root]:
     """The variables of the frames that an error has just unwound. `running` is one that it has not."""
-    frames = (frame for each in call_stack.causes(error) for frame, _ in call_stack.frames_of(each))
-    users = [root for frame in frames if frame is not running and _is_users(frame) for root in _locals(frame, "fresh")]
-    return [*users, Root(FAILED_FRAMES, error, "fresh")] if error else []
+    frames = [
+        frame for each in call_stack.causes(error) for frame, _ in call_stack.frames_of(each) if frame is not running
+    ]
+    users = [root for frame in frames if _is_users(frame) for root in _locals(frame, "fresh")]
+    return [*users, *_of_libraries(frames), Root(FAILED_FRAMES, error, "fresh")] if error else []
+
+
+def while_running(frame: FrameType, known: list[Root]) -> list[Root]:
+    """`known`, with the variables of every running function: the user's, and those of a trainer or another library."""
+    frames = list(call_stack.stack(frame))[::-1]
+    first = next((at for at, each in enumerate(frames) if _is_users(each)), len(frames))
+    users = [root for each in frames[first:] if _is_users(each) for root in _locals(each, None)]
+    return [*known, *users, *_of_libraries(frames[first:])]
+
+
+def _of_libraries(frames: list[FrameType]) -> list[Root]:
+    """PyTorch's own functions, and wrappers, only pass on what their callers have better names for."""
+    theirs = (each for each in frames if not _is_users(each) and _package(each) not in _PLUMBING)
+    found = (root for frame in theirs for root in _locals(frame, "fresh") if root.path not in ("args", "kwargs"))
+    return [
+        root._replace(path=object_layout.name_of(type(root.value))) if root.path == "self" else root for root in found
+    ]
+
+
+def _package(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__")).partition(".")[0]
 
 
 def _locals(frame: FrameType, kind: Kind | None) -> Iterator[Root]:

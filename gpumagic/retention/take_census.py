@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 from gpumagic.internals import collector, cuda, distributed, modules, other_threads, saved, tensors
-from gpumagic.record.census import GARBAGE, UNREACHABLE, Census, Holding, Optimizer, Storage, Weights
+from gpumagic.record.census import FREEZE_NOTE, GARBAGE, UNREACHABLE, Census, Holding, Optimizer, Storage, Weights
 from gpumagic.record.report import HOST
 from gpumagic.record.units import KiB, MiB
 from gpumagic.retention import heap
@@ -18,6 +18,7 @@ from gpumagic.retention.walk import MOST_OBJECTS, Walk
 
 _WORTH_A_SEARCH = 16 * KiB
 _MOST_WORKSPACES = 3
+_QUICK_OBJECTS = 80_000
 
 
 def take_census(
@@ -26,13 +27,28 @@ def take_census(
     host_total: int | None = None,
     optimized: Collection[int] = (),
     limit: int = MOST_OBJECTS,
+    once_frozen: Collection[int] = (),
 ) -> Census:
     """`blocks` are the cards' allocated blocks, and `host_total` the CPU's bytes where a measurement knows them.
 
-    `optimized` has the ids of the parameters of optimizers that may be gone by now.
+    `optimized` has the ids of the parameters of optimizers that may be gone by now, and `once_frozen` those of
+    parameters that were frozen when the cell began or an optimizer was made.
     """
     with other_threads.held_back(), collector.collector_paused(), tensors.undisturbed():
-        return _census(roots, blocks, host_total, optimized, limit)
+        return _census(roots, blocks, host_total, optimized, limit, once_frozen)
+
+
+def quick_census(roots: Sequence[Root]) -> Census:
+    """Only what the roots reach, for a cell that is running. A huge collection is left out."""
+    small = [root for root in roots if not _is_huge(root.value)]
+    with other_threads.held_back(0.05), collector.collector_paused(), tensors.undisturbed():
+        walk, table = Walk(_QUICK_OBJECTS).run(small), StorageTable({})
+        holdings = with_graphs(drafts_of(walk, table), table, may_fork=False)
+        return Census(table.storages, holdings, also_held(walk, table), is_whole=walk.complete)
+
+
+def _is_huge(value: Any) -> bool:
+    return id(type(value)) in map(id, (list, tuple, dict)) and len(value) > _QUICK_OBJECTS // 4
 
 
 def _census(
@@ -41,6 +57,7 @@ def _census(
     host_total: int | None,
     optimized: Collection[int],
     limit: int,
+    once_frozen: Collection[int],
 ) -> Census:
     """A function of its own, so that the walk is freed before the collector may run over it."""
     walk, table = Walk(limit).run(roots), StorageTable(blocks)
@@ -59,9 +76,14 @@ def _census(
         gaps.append("This build of PyTorch 2.9 does not show what graphs have saved. PyTorch 2.10 and later do.")
     optimizers = _optimizers(walk)
     weights = _weights(
-        walk, table, {*optimized, *(id(p) for node in walk.optimizers for p in modules.parameters_of(node.value))}
+        walk,
+        table,
+        once_frozen,
+        {*optimized, *(id(p) for node in walk.optimizers for p in modules.parameters_of(node.value))},
     )
-    return Census(table.storages, holdings, also_held(walk, table), weights, optimizers, walk.module_names, gaps)
+    return Census(
+        table.storages, holdings, also_held(walk, table), weights, optimizers, walk.module_names, gaps, walk.complete
+    )
 
 
 def _buckets(walk: Walk, table: StorageTable, blocks: dict[str, dict[int, int]]) -> list[Holding]:
@@ -148,7 +170,7 @@ def _optimizers(walk: Walk) -> list[Optimizer]:
     ]
 
 
-def _weights(walk: Walk, table: StorageTable, optimized: set[int]) -> list[Weights]:
+def _weights(walk: Walk, table: StorageTable, once_frozen: Collection[int], optimized: set[int]) -> list[Weights]:
     found = []
     for node, top in walk.modules:
         if own := [pair for pair in modules.members(node.value, "_parameters") if tensors.is_tensor(pair[1])]:
@@ -158,5 +180,9 @@ def _weights(walk: Walk, table: StorageTable, optimized: set[int]) -> list[Weigh
                 (f"{path}{step}.grad", number) for step, grad in unread if grad is not None for number in table.of(grad)
             )
             trainable = any(tensors.requires_grad(weight) for _, weight in own)
-            found.append(Weights(path, top.path, trainable, len(unread) < len(own), gradients))
+            thawed = any(
+                id(weight) in once_frozen or tensors.attributes(weight).get(FREEZE_NOTE) in ("thawed", "restored")
+                for _, weight in own
+            )
+            found.append(Weights(path, top.path, trainable, len(unread) < len(own), gradients, thawed))
     return found

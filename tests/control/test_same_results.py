@@ -182,6 +182,15 @@ def test_a_graph_that_is_dropped_frees_the_callers_containers():
     assert kept() is None
 
 
+@pytest.mark.parametrize("remedy", REMEDIES)
+def test_no_tensor_waits_for_the_collector(remedy):
+    outcome([(STEPS[:12], True)], REMEDIES[remedy])
+    gc.collect(), gc.set_debug(gc.DEBUG_SAVEALL)
+    outcome([(STEPS[:12], True)], REMEDIES[remedy])
+    gc.collect()
+    assert not [each for each in gc.garbage if isinstance(each, torch.Tensor)]
+
+
 @pytest.mark.parametrize("steps", [[], [count_in_attribute, add_to_dictionary]])
 def test_under_the_compiler(steps):
     def gradient(remedy):

@@ -87,15 +87,32 @@ def test_a_wrapped_optimizer_counts_once(nb):
     assert nb.measure("for _ in range(5):\n    train_step()")["steps"] == 5
 
 
-def test_a_late_peak_keeps_its_size_and_step_and_says_what_the_breakdown_is_of(nb, device):
+def test_a_late_peak_from_a_larger_input_gets_its_breakdown(nb, device):
     nb.run(MLP + "train_step()")
     loop = "for step in range(1, 61):\n    train_step(8192 if step == 47 else 8)"
+    late, whole = (nb.measure(loop, flags)["devices"][device] for flags in ("", "--detail all"))
+    assert (late["peak_step"], late["peak_line"]) == (whole["peak_step"], whole["peak_line"]) == (47, 3)
+    assert late["at_peak"] == pytest.approx(whole["at_peak"], abs=2 * MiB)
+    assert (late["inputs"][0]["shape"], late["usual_inputs"][0]["shape"]) == ([8192, 64], [8, 64])
+    assert "_compiled_call_impl" not in vars(nb.ns["model"])
+
+
+def test_an_evaluation_after_the_first_epoch_gets_its_breakdown(nb, device):
+    nb.run(MLP + "x = get_batch(8192)[0]")
+    cell = "for _ in range(20):\n    train_step(8)\nmodel.eval()\nwith torch.no_grad():\n    scores = model(x)"
+    entry = nb.measure(cell)["devices"][device]
+    assert entry["peak_line"] == 6 and entry["at_peak"]["temporaries"] >= 32 * MiB
+    assert (entry["tensors"][0]["shape"], entry["tensors"][0]["dtype"]) == ([8192, 512], "float32")
+
+
+def test_a_late_peak_that_nothing_announces_keeps_its_size_and_step(nb, device):
+    nb.run(MLP + "train_step()")
+    loop = "for step in range(1, 61):\n    torch.empty(2**24 * (step == 47), device=DEVICE)\n    train_step(8)"
     late, whole = (nb.measure(loop, flags) for flags in ("", "--detail all"))
     assert abs(rise(late, device) - rise(whole, device)) <= (0 if device == "cpu" else 2 * MiB)
     late, whole = late["devices"][device], whole["devices"][device]
     assert late["peak_step"] == whole["peak_step"] == 47
     assert (late["at_peak"], late["peak_line"]) == (None, None)
-    assert late["fullest_seen"]["step"] <= 3
     assert sum(whole["at_peak"].values()) == whole["peak"]
     assert "--detail all" in nb.text(f"%%gpumem\n{loop}")
     assert nb.measure(loop, "--detail 47")["devices"][device]["at_peak"]

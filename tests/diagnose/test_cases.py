@@ -1,8 +1,9 @@
 import re
+from contextlib import nullcontext
 
 import pytest
 
-from tests.casebook import RETENTION, cases, follow, measure
+from tests.casebook import RETENTION, afresh, cases, fixed_cells, measure, training_seen
 from tests.notebook import findings, problems
 
 LEAKS = [case.param() for case in cases("leaks")]
@@ -13,9 +14,12 @@ def retention(report):
 
 
 @pytest.mark.parametrize("case", LEAKS)
-def test_a_leak_is_named_and_sized_and_the_suggested_edit_ends_it(nb, device, case):
-    cells, first_number = case.of("leaky"), nb.shell.execution_count
-    first = retention(measure(nb, cells))[:2]
+def test_a_leak_is_named_and_sized_and_its_change_ends_it_with_the_same_training(nb, device, case):
+    cells = case.of("leaky")
+    afresh(nb)
+    with training_seen() if device == "cpu" else nullcontext() as before:
+        report = measure(nb, cells)
+    first = retention(report)[:2]
     named = [each for each in first if re.search(case.header["holder"], each["holder"])]
     assert named, first
     finding = named[0]
@@ -26,13 +30,23 @@ def test_a_leak_is_named_and_sized_and_the_suggested_edit_ends_it(nb, device, ca
     if case.header["kind"] == "graph" and "small" not in case.header:
         assert finding["severity"] == "problem"
 
-    if fixed := follow(finding["fix"], cells, first_number):
-        nb.run("%reset -f\nimport gc; gc.collect();")
-        nb.ns["DEVICE"] = device
-        again = [each for each in retention(measure(nb, fixed)) if each["device"] == finding["device"]]
-        assert not [
-            each for each in again if each["holder"] == finding["holder"] and each["bytes"] > finding["bytes"] / 2
+    # Where only the user can decide what to keep, the case says so.
+    assert bool(finding["changes"]) != (device.partition(":")[0] in case.header.get("no_edit_on", "")), finding["fix"]
+    if finding["changes"]:
+        fixed = fixed_cells(nb, cells, finding["changes"][0])
+        afresh(nb)
+        with training_seen() if device == "cpu" else nullcontext() as after:
+            again = measure(nb, fixed)
+        assert after == before or finding["changes"][0]["cost"] == "numbers"
+        same = [
+            each
+            for each in retention(again)
+            if (each["device"], each["holder"]) == (finding["device"], finding["holder"])
         ]
+        assert not [each for each in same if each["bytes"] > finding["bytes"] / 2]
+        if "small" not in case.header:  # Graph nodes are not tensors, so no device's figures have them.
+            old, new = (each["devices"][finding["device"]] for each in (report, again))
+            assert min(new["peak"] - old["peak"], new["end"] - old["end"]) < -0.4 * finding["bytes"]
 
 
 @pytest.mark.parametrize("case", LEAKS)
@@ -63,13 +77,9 @@ def test_a_scenario_is_explained(nb, case):
 
 @pytest.mark.parametrize("case", [case.param() for case in cases("scenarios") if "fixed_by" not in case.header])
 def test_the_first_suggestion_makes_a_scenario_run(nb, case):
-    cells, first_number = case.of("faulty"), nb.shell.execution_count
-    fix = measure(nb, cells, raises=case.header.get("raises"))["findings"][0]["fix"]
-    if smaller := re.match(r"Cut the batch to (\d+)%", fix):
-        batch = re.search(r"randn\(([\d_]+)", cells[-1])[1]
-        fixed = [*cells[:-1], cells[-1].replace(batch, str(int(batch) * int(smaller[1]) // 100))]
-    else:
-        fixed = follow(fix, cells, first_number)
-    assert fixed, fix
-    nb.run("%gpufree\n%reset -f\n%gpufree")
+    cells = case.of("faulty")
+    first = measure(nb, cells, raises=case.header.get("raises"))["findings"][0]
+    assert first["changes"], first["fix"]
+    fixed = fixed_cells(nb, cells, first["changes"][0])
+    afresh(nb)
     assert not problems(measure(nb, fixed))

@@ -3,7 +3,7 @@ import torch
 
 from gpumagic.capture.host_warning import Pressure
 from gpumagic.capture.resident_memory import host_room
-from tests.casebook import cases, follow, measure
+from tests.casebook import afresh, cases, fixed_cells, measure
 from tests.notebook import FOUR_PARTS, MLP, MiB, findings, problems
 
 GiB = 2**30
@@ -70,7 +70,7 @@ def test_a_failure_after_the_window_has_its_step_and_its_parts(nb):
     assert (finding["step"], finding["line"], moment["phase"]) == (20, 3, "forward")
     assert moment["parts"]["optimizer"] == 2 * moment["parts"]["parameters"] > 0
     assert moment["parts"]["activations"] > 200 * MiB
-    assert "what is larger in step 20" in finding["fix"]
+    assert "140,000 rows, and the usual one has 8" in finding["fix"]
 
 
 @pytest.mark.cards("1GiB")
@@ -86,9 +86,9 @@ def test_a_column_against_a_row_is_named(nb, line, is_broadcast):
 @pytest.mark.parametrize(
     ("setup", "cell", "words"),
     [
-        (BLOCKS, "model(torch.ones(12_000, 8).cuda()).sum().backward()", "%recompute model[1].*"),
+        (BLOCKS, "model(torch.ones(12_000, 8).cuda()).sum().backward()", "%recompute -q model[1].*"),
         (BLOCKS, "y = model(torch.ones(12_000, 8).cuda())", "torch.no_grad()"),
-        ("old = torch.empty(2**27, device='cuda')", "new = torch.empty(2**26, device='cuda')", "%gpufree old"),
+        ("old = torch.empty(2**27, device='cuda')", "new = torch.empty(2**26, device='cuda')", "%gpufree -q old"),
         (
             BLOCKS,
             "ys = []\nfor _ in range(30):\n    ys.append(model(torch.ones(1000, 8).cuda()).sum())",
@@ -110,11 +110,12 @@ def test_a_column_against_a_row_is_named(nb, line, is_broadcast):
     ],
 )
 def test_the_first_suggestion_works_in_other_shapes(nb, setup, cell, words):
-    cells, number = [setup.strip(), cell], nb.shell.execution_count
-    fix = measure(nb, cells, raises="OutOfMemoryError")["findings"][0]["fix"]
-    assert words in fix
-    nb.run("%reset -f\nimport torch\nfrom torch import nn\n%gpufree")
-    assert not problems(measure(nb, follow(fix, cells, number)))
+    cells = ["import torch\nfrom torch import nn\n" + setup.strip(), cell]
+    first = measure(nb, cells, raises="OutOfMemoryError")["findings"][0]
+    assert words in first["fix"]
+    fixed = fixed_cells(nb, cells, first["changes"][0])
+    afresh(nb)
+    assert not problems(measure(nb, fixed))
 
 
 @pytest.mark.cards("11GiB")

@@ -150,7 +150,7 @@ def test_a_cut_loop_only_fits_so_far_and_what_follows_it_is_seen(nb):
         w.exp().exp().exp().sum().backward()
     late = torch.empty(2**20, device="cuda")
     """
-    report = nb.measure(code, "--on T4 --time-limit 3")
+    report = nb.measure(code, "--on T4 --time-limit 12")
     assert report["devices"]["cuda:0"]["peak_line"] == 5
     assert "fits so far" in repr(nb.ns["measured"])
     assert "Cut a loop short" in " ".join(report["notices"])

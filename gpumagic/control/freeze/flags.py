@@ -11,8 +11,8 @@ from torch import nn
 from gpumagic.control.freeze import running_stats
 from gpumagic.control.module_tree import can_train
 from gpumagic.internals import modules, tensors
+from gpumagic.record.census import FREEZE_NOTE
 
-_NOTE = "_gpumagic_freeze"
 Note = Literal["was trainable", "was frozen", "restored", "thawed"]
 """Kept on the parameter itself. The last two make a second `%unfreeze` the same as the first."""
 
@@ -26,7 +26,7 @@ def notify() -> None:
 
 
 def note_of(weight: Any) -> Note | None:
-    note: Note | None = weight.__dict__.get(_NOTE)
+    note: Note | None = weight.__dict__.get(FREEZE_NOTE)
     return note
 
 
@@ -34,9 +34,9 @@ def freeze(weights: Iterable[Any], members: Iterable[nn.Module], hold_statistics
     for weight in weights:
         # Assignment, because lazy parameters refuse `requires_grad_()`.
         if weight.requires_grad:
-            weight.requires_grad, weight.__dict__[_NOTE] = False, "was trainable"
-        elif weight.__dict__.get(_NOTE) != "was trainable":
-            weight.__dict__[_NOTE] = "was frozen"
+            weight.requires_grad, weight.__dict__[FREEZE_NOTE] = False, "was trainable"
+        elif weight.__dict__.get(FREEZE_NOTE) != "was trainable":
+            weight.__dict__[FREEZE_NOTE] = "was frozen"
         tensors.drop_gradient(weight)  # Optimizers and clipping look at the gradient, not at the flag.
     for module in members:
         running_stats.hold(module, _was_frozen) if hold_statistics else running_stats.release(module)
@@ -59,11 +59,11 @@ def to_thaw(weights: Iterable[Any], everything: bool) -> list[Any]:
 def unfreeze(weights: Iterable[Any], thawed: Iterable[Any], members: Iterable[nn.Module]) -> None:
     for weight in thawed:
         weight.requires_grad = True
-        if weight.__dict__.get(_NOTE) != "was trainable":
-            weight.__dict__[_NOTE] = "thawed"
+        if weight.__dict__.get(FREEZE_NOTE) != "was trainable":
+            weight.__dict__[FREEZE_NOTE] = "thawed"
     for weight in weights:
-        if weight.__dict__.get(_NOTE) in ("was trainable", "was frozen"):
-            weight.__dict__[_NOTE] = "restored"
+        if weight.__dict__.get(FREEZE_NOTE) in ("was trainable", "was frozen"):
+            weight.__dict__[FREEZE_NOTE] = "restored"
     for module in filter(running_stats.is_held, members):
         running_stats.release(module)
 
@@ -74,12 +74,12 @@ def settle(members: Iterable[nn.Module]) -> None:
         if running_stats.renormalises(module):
             running_stats.follow_weight(module)
         table = modules.parameters(module)
-        if table and type(module.__dict__.get(_NOTE)) is not _NoteCarrier and any(map(_has_note, table.values())):
-            module.__dict__[_NOTE] = _NoteCarrier(table)
+        if table and type(module.__dict__.get(FREEZE_NOTE)) is not _NoteCarrier and any(map(_has_note, table.values())):
+            module.__dict__[FREEZE_NOTE] = _NoteCarrier(table)
 
 
 def _has_note(weight: Any) -> bool:
-    return weight is not None and _NOTE in weight.__dict__
+    return weight is not None and FREEZE_NOTE in weight.__dict__
 
 
 class _NoteCarrier:
@@ -92,7 +92,7 @@ class _NoteCarrier:
         twin = _NoteCarrier(copy.deepcopy(self._table, memo))
         for name, weight in self._table.items():
             if weight is not None and (note := note_of(weight)):
-                twin._table[name].__dict__[_NOTE] = note
+                twin._table[name].__dict__[FREEZE_NOTE] = note
         return twin
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -113,7 +113,7 @@ class Snapshot:
         self._starts = list(accumulate(map(len, tables), initial=len(loose)))
         weights = [*loose, *(weight for table in tables for weight in table.values())]
         self._flags = [None if weight is None else weight.requires_grad for weight in weights]
-        self._notes = [None if weight is None else weight.__dict__.get(_NOTE) for weight in weights]
+        self._notes = [None if weight is None else weight.__dict__.get(FREEZE_NOTE) for weight in weights]
 
     def restore(self, only: set[int] | None = None) -> None:
         """`only` has the ids of the parameters and modules to restore."""
@@ -136,4 +136,4 @@ def _put_back(weight: Any, flag: bool | None, note: Note | None) -> None:
         weight.requires_grad = flag
         if not flag:
             tensors.drop_gradient(weight)
-        weight.__dict__.update({_NOTE: note}) if note else weight.__dict__.pop(_NOTE, None)
+        weight.__dict__.update({FREEZE_NOTE: note}) if note else weight.__dict__.pop(FREEZE_NOTE, None)

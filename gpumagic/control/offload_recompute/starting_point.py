@@ -56,6 +56,14 @@ class Kept:
         return tensor.clone() if self._is_copy else tensor
 
 
+def _thawed(made: dict[Kept, torch.Tensor], value: Any, *_: Any) -> Any:
+    if isinstance(value, tuple):
+        return containers.with_items(value, [_thawed(made, item) for item in value])
+    if type(value) is Kept and value not in made:
+        made[value] = value.fresh()
+    return made[value] if type(value) is Kept else value
+
+
 def _may_differ(one: torch.Tensor, other: torch.Tensor) -> bool:
     """Comparing makes the CPU wait for the GPU, which a small tensor is not worth."""
     return one.nbytes <= _SMALL_BYTES or (type(one) is torch.Tensor and bool((one != other).any()))
@@ -95,13 +103,7 @@ class StartingPoint:
         """Gives the arguments. Whatever the block does to them, to the module or to a generator is thrown away."""
         with ExitStack() as undo:
             undo.enter_context(torch.enable_grad())
-            fresh = functools.cache(Kept.fresh)
-
-            def thawed(value: Any, *_: Any) -> Any:
-                if isinstance(value, tuple):
-                    return containers.with_items(value, list(map(thawed, value)))
-                return fresh(value) if type(value) is Kept else value
-
+            thawed = functools.partial(_thawed, {})
             for container, before in self._state.values():
                 undo.callback(_put, container, containers.entries(container) or [])
                 _put(container, [(key, thawed(value)) for key, value in before])

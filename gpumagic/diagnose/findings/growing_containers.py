@@ -1,147 +1,99 @@
-"""tensors-retained: detached tensors pile up in a container, or views pin large storages."""
+"""tensors-retained: a holder was seen to grow from round to round, or views pin large storages."""
 
 from collections.abc import Iterator
 
-from gpumagic.diagnose import keeping, thresholds
+from gpumagic.diagnose import thresholds
+from gpumagic.diagnose.cause import Cause
 from gpumagic.diagnose.evidence import Evidence
-from gpumagic.diagnose.program import as_receiver
+from gpumagic.diagnose.growth import Grown
 from gpumagic.record.census import Holding
-from gpumagic.record.report import HOST, Finding
-from gpumagic.record.trace import BEFORE
 from gpumagic.record.units import plural, size
 
 
-def pinned_views(evidence: Evidence) -> Iterator[Finding]:
-    for holding in evidence.census.holdings:
-        if holding.kind not in ("tensor", "container"):
+def pinned_views(evidence: Evidence) -> Iterator[Cause]:
+    for holding in (each for each in evidence.census.holdings if each.kind in ("tensor", "container")):
+        is_many = len(holding.storages) >= thresholds.FEWEST_ENTRIES
+        least = thresholds.LEFTOVER_BYTES if is_many else thresholds.LONE_VIEW_BYTES
+        least = max(least, thresholds.VIEW_RATIO * holding.shown_bytes)
+        if evidence.main_device(holding.storages)[1] < least:
             continue
-        least = (
-            thresholds.LEFTOVER_BYTES
-            if len(holding.storages) >= thresholds.FEWEST_ENTRIES
-            else thresholds.LONE_VIEW_BYTES
-        )
-        if evidence.main_device(holding.storages)[1] < max(least, thresholds.VIEW_RATIO * holding.shown_bytes):
+        device, count = evidence.main_device(pinned := evidence.freed_by([holding]) & holding.storages)
+        if count >= least:
+            views = "is a view" if holding.kind == "tensor" else f"has {plural(holding.tensors, 'view')}"
+            message = (
+                f"`{holding.path}` {views} of only {size(holding.shown_bytes)}, but a view keeps all of the tensor "
+                f"that it was cut from: {size(count)}{evidence.made_on(evidence.origin(pinned))}."
+            )
+            grown = next((each for each in evidence.grown if each.held.holding.path == holding.path), None)
+            yield _cause(evidence, "views", holding, device, count - holding.shown_bytes, message, grown)
+
+
+def growing_holders(evidence: Evidence) -> Iterator[Cause]:
+    for grown in evidence.grown:
+        final = evidence.holding_at(grown.held.holding.path) if not grown.is_gone else None
+        holding, device = final or grown.held.holding, grown.device
+        count = evidence.bytes_by_device(evidence.freed_by([final]))[device] if final else grown.held.bytes
+        is_graph = 2 * grown.held.graph_bytes > grown.held.bytes
+        if not _is_worth_saying(evidence, grown, holding, count) or (is_graph and not _spans_steps(grown)):
             continue
-        pinned = evidence.freed_by([holding]) & holding.storages
-        count = evidence.main_device(pinned)[1]
-        if count < max(least, thresholds.VIEW_RATIO * holding.shown_bytes):
-            continue
-        site, keeper = evidence.origin(pinned), keeping.find_keeper(evidence.program, holding)
-        views = "is a view" if holding.kind == "tensor" else f"has {plural(holding.tensors, 'view')}"
-        message = (
-            f"`{holding.path}` {views} of only {size(holding.shown_bytes)}, but a view keeps all of the tensor that it "
-            f"was cut from: {size(count)}{evidence.made_on(site)}."
-        )
-        if keeper and (code := keeping.with_method(keeper, holding, "clone()", ())):
-            fix = f"Replace {keeper.statement.place()} with `{code}`."
-        elif holding.kind == "tensor":
-            fix = f"Copy the part that you need: `{holding.path} = {holding.path}.clone()`."
+        made = evidence.made_on(evidence.origin(final.storages)) if final else ""
+        if is_graph:
+            kind, what = "graphs", f"kept autograd graphs with {size(count)}"
+        elif holding.tensors == 1:
+            kind, what = (
+                "joined",
+                f"has grown to {size(count)}{made}. To make it longer, there must be room for it twice",
+            )
         else:
-            fix = f"Call `.clone()` on each slice before it goes into `{holding.path}`."
-        yield _finding(evidence, holding, pinned, message, fix, count - holding.shown_bytes)
+            is_counted = holding.kind in ("optimizer", "fresh")
+            entries = plural(holding.tensors, "tensor") if is_counted else plural(holding.items, "entry", "entries")
+            kind, what = "pile", f"has piled up {entries} with {size(count)}{made}"
+        yield _cause(evidence, kind, holding, device, count, f"`{holding.path}` {what}.", grown)
 
 
-def piles(evidence: Evidence) -> Iterator[Finding]:
+def repeated_hooks(evidence: Evidence) -> Iterator[Cause]:
+    """Every hook fires on every call, so it does not matter in which cell they were added."""
     for holding in evidence.census.holdings:
-        if not _may_pile(evidence, holding):
-            continue
-        freed = evidence.freed_by([holding])
-        device, count = evidence.main_device(freed)
-        if count < thresholds.LEFTOVER_BYTES or not _piled_up(evidence, holding, freed):
-            continue
-        if keeping.is_capped(evidence.program, holding) and evidence.severity(device, count) == "note":
-            continue
-        site = evidence.origin(freed)
-        contents = (
-            plural(holding.tensors, "tensor")
-            if holding.kind == "optimizer"
-            else plural(holding.items, "entry", "entries")
-        )
-        message = f"`{holding.path}` has piled up {contents} with {size(count)}{evidence.made_on(site)}."
-        yield _finding(evidence, holding, freed, message, _fix(evidence, holding, device), count)
+        if holding.kind == "hooks" and holding.items >= thresholds.FEWEST_ENTRIES:
+            device, count = evidence.main_device(evidence.freed_by([holding]))
+            if count >= thresholds.LEFTOVER_BYTES:
+                message = f"`{holding.path}` has {plural(holding.items, 'hook')}, which keep {size(count)}."
+                yield _cause(evidence, "pile", holding, device, count, message, None)
 
 
-def growing_tensors(evidence: Evidence) -> Iterator[Finding]:
-    """`results = torch.cat([results, more])` in a loop."""
-    for holding in (each for each in evidence.census.holdings if each.kind in ("tensor", "fresh")):
-        count = evidence.main_device(freed := evidence.freed_by([holding]))[1]
-        if count < thresholds.NOTEWORTHY_BYTES or holding.tensors > 1 or not evidence.made_here(freed):
-            continue
-        if found := keeping.concatenation(evidence.program, holding):
-            statement, pieces = found
-            message = f"`{holding.path}` has grown to {size(count)}, and {statement.place()} needs room for it twice."
-            fix = "Append the pieces to a list, and call `torch.cat` once after the loop."
-            if evidence.main_device(freed)[0] != HOST:
-                code = statement.rewritten({each: f"{as_receiver(statement, each)}.cpu()" for each in pieces})
-                fix = f"Replace {statement.place()} with `{code}`, which gathers it on the host."
-            yield _finding(evidence, holding, freed, message, fix, count)
+def _spans_steps(grown: Grown) -> bool:
+    """Within one step, graphs pile up until backward uses them. Other rules know about those that it never does."""
+    return grown.is_gone and grown.loop.boundary.kind == "step"
 
 
-def _may_pile(evidence: Evidence, holding: Holding) -> bool:
-    if holding.kind == "optimizer":  # No optimizer keeps this many tensors per parameter on purpose, except LBFGS.
-        return (
-            holding.tensors >= max(8, (evidence.steps.count or 0) // 2) * holding.items and holding.type_name != "LBFGS"
-        )
-    if holding.most_items is not None or (holding.weights_of and holding.tensors <= holding.items):
+def _is_worth_saying(evidence: Evidence, grown: Grown, holding: Holding, count: int) -> bool:
+    if holding.kind in ("model", "gradients") or holding.type_name == "LBFGS":
         return False
-    fewest = 2 if holding.kind == "cache" else thresholds.FEWEST_ENTRIES
-    return holding.kind in ("container", "hooks", "cache") and holding.items >= fewest
-
-
-def _piled_up(evidence: Evidence, holding: Holding, storages: set[int]) -> bool:
-    """A container that was filled at one go, or anew in each step, is not a pile."""
-    new = evidence.made_here(storages)
-    if holding.kind == "hooks":  # Every hook fires on every call, so what they hold is all from the last.
+    if count < (thresholds.LEFTOVER_BYTES if holding.tensors > 1 else thresholds.NOTEWORTHY_BYTES):
+        return False
+    if evidence.severity(grown.device, count) == "problem" or holding.kind == "cache":
         return True
-    if len(new) < 2 or keeping.is_reset_each_step(evidence.program, holding):
+    figures = evidence.trace.devices.get(grown.device)
+    rise = (figures.peak or 0) - (figures.start or 0) if figures else 0
+    if holding.most_items is not None or (grown.is_gone and count < max(thresholds.NOTEWORTHY_BYTES, rise / 2)):
         return False
-    blocks = [block for block in map(evidence.block_of, new) if block and block.born != BEFORE]
-    steps = {evidence.steps.at(block.born) for block in blocks}
-    was_all_seen = evidence.trace.detail_ended is None and len(blocks) == len(new)
-    if len(steps) >= (thresholds.FEWEST_ENTRIES if was_all_seen else 2) or holding.kind == "cache":
-        return True
-    keeper = keeping.find_keeper(evidence.program, holding)
-    if keeper is None or (keeper.statement.in_cell and not keeper.statement.loops):
-        return False
-    if _was_as_large_before(evidence, keeper, new):
-        return False
-    return steps == {None} or (not was_all_seen and len(blocks) < len(new) // 2) or evidence.shortage is not None
+    # A loop that ends before any model runs is building the data.
+    calls = [call.start for call in evidence.trace.activity.calls if call.weight]
+    return grown.loop.boundary.kind != "loop" or not calls or calls[0] < grown.loop.readings[-1].time
 
 
-def _was_as_large_before(evidence: Evidence, keeper: keeping.Keeper, storages: set[int]) -> bool:
-    """Entries that are replaced again and again, like a moving average's, had their full size in the window."""
-    device, count = evidence.main_device(storages)
-    if evidence.trace.detail_ended is None or device not in evidence.histories:
-        return False
-    alive = evidence.histories[device].survivors.values()
-    return 1.5 * sum(block.size for block in alive if block.site and block.site[1:3] == keeper.site[1:3]) >= count
-
-
-def _fix(evidence: Evidence, holding: Holding, device: str) -> str:
-    name = holding.path
-    if holding.kind == "cache":
-        return f"Run `{name}.cache_clear()`, and do not cache calls that take or return models or tensors."
-    if holding.kind == "hooks":
-        return "Register each hook once, or call `.remove()` on the handle that registering it returns."
-    keeper = keeping.find_keeper(evidence.program, holding)
-    shorter = f"keep only what you need of each entry, or empty `{name}` after use."
-    if device != HOST and keeper and (code := keeping.with_method(keeper, holding, "cpu()", ())):
-        return f"Replace {keeper.statement.place()} with `{code}`. Or {shorter}"
-    return f"If you do not need them all, {shorter}"
-
-
-def _finding(evidence: Evidence, holding: Holding, storages: set[int], message: str, fix: str, count: int) -> Finding:
-    device = evidence.main_device(storages)[0]
-    new = evidence.bytes_by_device(evidence.made_here(storages))[device]
-    is_steady = holding.kind != "tensor" and 2 * max(holding.items, holding.tensors) >= (evidence.steps.count or 0)
-    return evidence.finding(
-        "tensors-retained",
-        evidence.severity(device, count),
+def _cause(
+    evidence: Evidence, kind: str, holding: Holding, device: str, count: int, message: str, grown: Grown | None
+) -> Cause:
+    site = evidence.origin(holding.storages) or (grown.loop.boundary.site if grown else None)
+    finding = evidence.finding(
+        "graph-retained" if kind == "graphs" else "tensors-retained",
+        "problem" if kind == "graphs" else evidence.severity(device, count),
         message,
-        fix,
         device=device,
-        site=evidence.origin(storages),
+        site=site,
         holder=holding.path,
         count=count,
-        growth=evidence.growth(device, new, evidence.steps.count) if is_steady else None,
+        growth=evidence.growth_of(grown) if grown else None,
     )
+    return Cause(kind, finding, site, holding)

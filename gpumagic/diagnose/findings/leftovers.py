@@ -3,31 +3,30 @@
 from collections.abc import Iterator
 
 from gpumagic.diagnose import thresholds
+from gpumagic.diagnose.cause import Cause
 from gpumagic.diagnose.evidence import Evidence
 from gpumagic.record.census import Holding
-from gpumagic.record.report import Finding, Severity
+from gpumagic.record.report import Severity
 from gpumagic.record.units import size
 
 _KEPT_BY_IPYTHON = {
-    "output": (
-        "IPython keeps every value that a cell displays.",
-        "Run `%gpufree`. A `;` after a cell's last line prevents it.",
-    ),
-    "traceback": ("IPython keeps the variables of the last error's frames.", "Run `%gpufree`."),
+    "output": "IPython keeps every value that a cell displays.",
+    "traceback": "IPython keeps the variables of the last error's frames.",
+    "script": "IPython keeps the variables of a script that `%run` ran.",
 }
 
 
-def kept_by_ipython(evidence: Evidence) -> Iterator[Finding]:
-    for kind, (reason, fix) in _KEPT_BY_IPYTHON.items():
+def kept_by_ipython(evidence: Evidence) -> Iterator[Cause]:
+    for kind, reason in _KEPT_BY_IPYTHON.items():
         if holdings := [holding for holding in evidence.census.holdings if holding.kind == kind]:
             largest = max(holdings, key=lambda holding: evidence.main_device(holding.reach)[1])
             has_graph = any(holding.graphs and holding.graphs.saves_tensors for holding in holdings)
             what = "tensors and their autograd graphs" if has_graph else "tensors"
             message = f"`{largest.path}` holds {{}} of {what} that no variable does. {reason}"
-            yield from _leftover(evidence, largest.path, holdings, message, fix, has_graph)
+            yield from _leftover(evidence, kind, (largest.path,), holdings, message, has_graph)
 
 
-def spare_weights(evidence: Evidence) -> Iterator[Finding]:
+def spare_weights(evidence: Evidence) -> Iterator[Cause]:
     copies: dict[str, str] = {each.root: each.weights_of for each in evidence.census.holdings if each.weights_of}
     loads = [statement for statement, _ in evidence.program.calls("load_state_dict")]
     for root, model in copies.items():
@@ -37,15 +36,11 @@ def spare_weights(evidence: Evidence) -> Iterator[Finding]:
         loaded = next((statement for statement in loads[::-1] if root in statement.source.text), None)
         is_in_use = not loaded and evidence.program.mentions(root)
         if root.isidentifier() and not is_in_use:
-            later = [each for each in evidence.program.simple if each.in_cell and root in each.source.text]
             message = f"`{root}` holds a second copy of the weights of `{model}`: {{}}."
-            fix = f"Run `%gpufree {root}` if you no longer need it."
-            if loaded and later and not later[-1].loops:
-                fix = f"Add `del {root}` after {later[-1].place(later[-1].last_line)}."
-            yield from _leftover(evidence, root, holdings, message, fix)
+            yield from _leftover(evidence, "loaded-weights" if loaded else "spare-weights", (root,), holdings, message)
 
 
-def orphaned_optimizers(evidence: Evidence) -> Iterator[Finding]:
+def orphaned_optimizers(evidence: Evidence) -> Iterator[Cause]:
     for optimizer in evidence.census.optimizers:
         if optimizer.orphans * 2 <= optimizer.parameters or _trains_loose_tensors(evidence, optimizer.identity):
             continue
@@ -57,12 +52,7 @@ def orphaned_optimizers(evidence: Evidence) -> Iterator[Finding]:
             f"`{optimizer.path}` holds {{}} for a model that no variable names any more: its weights, gradients and "
             "state."
         )
-        fix = (
-            f"Run `%gpufree {' '.join(roots)}`."
-            if all(map(str.isidentifier, roots))
-            else f"Run `del {optimizer.path}`."
-        )
-        yield from _leftover(evidence, optimizer.path, holdings, message, fix)
+        yield from _leftover(evidence, "orphaned-optimizer", tuple(roots), holdings, message)
 
 
 def _trains_loose_tensors(evidence: Evidence, identity: int) -> bool:
@@ -71,13 +61,19 @@ def _trains_loose_tensors(evidence: Evidence, identity: int) -> bool:
 
 
 def _leftover(
-    evidence: Evidence, path: str, holdings: list[Holding], message: str, fix: str, has_graph: bool = False
-) -> Iterator[Finding]:
+    evidence: Evidence,
+    kind: str,
+    paths: tuple[str, ...],
+    holdings: list[Holding],
+    message: str,
+    has_graph: bool = False,
+) -> Iterator[Cause]:
     freed = evidence.freed_by(holdings)
     device, count = evidence.main_device(freed)
     if count >= thresholds.LEFTOVER_BYTES:
         severity: Severity = "problem" if has_graph else evidence.severity(device, count)
         code, text = "graph-retained" if has_graph else "tensors-retained", size(count).join(message.rsplit("{}", 1))
-        yield evidence.finding(
-            code, severity, text, fix, device=device, site=evidence.origin(freed), holder=path, count=count
+        finding = evidence.finding(
+            code, severity, text, device=device, site=evidence.origin(freed), holder=paths[0], count=count
         )
+        yield Cause(kind, finding, paths=paths)

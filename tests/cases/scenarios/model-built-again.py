@@ -1,7 +1,7 @@
 # cards: 1GiB
 # raises: OutOfMemoryError
-# expect: out-of-memory
-# mentions: %gpufree optimizer
+# expect: out-of-memory stale-variables
+# mentions: `model` `optimizer`
 # The old model, which its optimizer holds too, is alive while the new one is made.
 # %% setup
 import torch

@@ -3,13 +3,13 @@
 from collections.abc import Iterator, Sequence
 
 from gpumagic.diagnose import thresholds
+from gpumagic.diagnose.cause import Cause
 from gpumagic.diagnose.evidence import Evidence
 from gpumagic.record.census import Weights
-from gpumagic.record.report import Finding
 from gpumagic.record.units import listing, plural, size
 
 
-def unused_gradients(evidence: Evidence) -> Iterator[Finding]:
+def unused_gradients(evidence: Evidence) -> Iterator[Cause]:
     weights = evidence.census.weights
     # An optimizer that owns no module's weights may be working on copies of them, as in mixed-precision wrappers.
     if not evidence.trace.optimizer_steps or not any(each.optimized for each in weights):
@@ -20,7 +20,7 @@ def unused_gradients(evidence: Evidence) -> Iterator[Finding]:
         unread = [each for each in own if each.gradients and each.trainable and each.path in called]
         gradients = {storage: path for each in unread for path, storage in each.gradients}
         device, count = evidence.main_device(gradients)
-        if count < thresholds.GRADIENT_BYTES:
+        if not count or (count < thresholds.GRADIENT_BYTES and not any(each.was_thawed for each in unread)):
             continue
         paths = _covering(unread, own)
         holder = (
@@ -32,11 +32,20 @@ def unused_gradients(evidence: Evidence) -> Iterator[Finding]:
             f"Backward computes {plural(len(gradients), 'gradient')} of {listing([f'`{path}`' for path in paths])} "
             f"that no optimizer uses: {size(count)}, and the activations kept to compute them."
         )
-        fix = f"Run `%freeze {' '.join(paths)}` first. If they should learn, add them to the optimizer instead."
-        severity, site = evidence.severity(device, count), evidence.origin(gradients)
-        yield evidence.finding(
-            "unused-gradients", severity, message, fix, device=device, site=site, holder=holder, count=count
+        optimizer = max(evidence.census.optimizers, key=lambda each: each.parameters, default=None)
+        is_thawed = any(each.was_thawed for each in unread)
+        if is_thawed:
+            message += " They were unfrozen after the optimizer was built, so they do not learn."
+        severity, site = "problem" if is_thawed else evidence.severity(device, count), evidence.origin(gradients)
+        finding = evidence.finding(
+            "unused-gradients", severity, message, device=device, site=site, holder=holder, count=count
         )
+        facts = {
+            "is_thawed": is_thawed,
+            "optimizer": optimizer and optimizer.path,
+            "is_part": any(each.optimized for each in own),
+        }
+        yield Cause("unused-gradients", finding, site, paths=tuple(paths), facts=facts)
 
 
 def _covering(unread: Sequence[Weights], everything: Sequence[Weights]) -> list[str]:

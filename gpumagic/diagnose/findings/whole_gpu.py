@@ -2,19 +2,15 @@
 
 from collections.abc import Iterator
 
-from gpumagic.diagnose import thresholds
+from gpumagic.diagnose import shapes, thresholds
+from gpumagic.diagnose.cause import Cause
 from gpumagic.diagnose.evidence import Evidence
-from gpumagic.diagnose.findings.growth import cannot_fit_step_2
-from gpumagic.record.report import Card, Finding, Severity
+from gpumagic.diagnose.findings.second_step import cannot_fit_step_2
+from gpumagic.record.report import Card, Severity
 from gpumagic.record.units import listing, size
 
-_EXPANDABLE = (
-    "Set `PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True` in the environment before PyTorch starts CUDA, "
-    "and restart the kernel."
-)
 
-
-def device_imbalance(evidence: Evidence) -> Iterator[Finding]:
+def device_imbalance(evidence: Evidence) -> Iterator[Cause]:
     devices = evidence.trace.devices
     peaks = {name: each.peak for name, each in devices.items() if name.startswith("cuda") and each.peak is not None}
     if not peaks:
@@ -45,31 +41,23 @@ def device_imbalance(evidence: Evidence) -> Iterator[Finding]:
     theirs = f"peaks at {size(peaks[roomy])}" if roomy in peaks else "is unused"
     ours = f"{'needs' if failed else 'peaks at'} {size(load)}" if load else "is full"
     message = f"{fullest} {ours} while {roomy} {theirs} and has {size(rooms[roomy])} to spare.{reason}"
-    fix = f'Put some of it on {roomy}: `.to("{roomy}")` for tensors, or `%offload PATH --to {roomy}` for a submodule.'
-    if not load:
-        fix = f'Use {roomy}: `.to("{roomy}")`, or `torch.cuda.set_device({roomy[5:]})` before anything else.'
-    elif parallel:
-        fix = (
-            "Compute the loss inside `forward`, so that only a number is gathered. "
-            f"Or pass `output_device={roomy[5:]}` to `DataParallel`, and put the targets on {roomy}."
-        )
     severity: Severity = "problem" if failed else "note"
-    yield evidence.finding("device-imbalance", severity, message, fix, device=fullest, count=load - peaks.get(roomy, 0))
+    finding = evidence.finding("device-imbalance", severity, message, device=fullest, count=load - peaks.get(roomy, 0))
+    yield Cause("device-imbalance", finding, facts={"roomy": roomy, "is_parallel": parallel, "is_unused": not load})
 
 
-def fragmentation(evidence: Evidence) -> Iterator[Finding]:
+def fragmentation(evidence: Evidence) -> Iterator[Cause]:
     shortage = evidence.shortage
     if shortage and shortage.requested and shortage.reserved is not None and shortage.allocated is not None:
         cached = shortage.reserved - shortage.allocated
-        is_much = cached >= thresholds.CULPRIT_SHARE * shortage.reserved and not cannot_fit_step_2(evidence)
+        is_much = cached >= thresholds.CULPRIT_SHARE * shortage.reserved and _would_fit_in_one_piece(evidence)
         if is_much and cached * thresholds.HEADROOM >= evidence.shortfall > 0 and not shortage.expandable:
             message = (
                 f"{size(cached)} is cached but unused, and the largest piece of it is {size(shortage.largest_cached)}. "
                 "`empty_cache()` cannot return it, because tensors in use share its segments."
             )
-            yield evidence.finding(
-                "fragmentation", "problem", message, _EXPANDABLE, device=shortage.device, count=cached
-            )
+            finding = evidence.finding("fragmentation", "problem", message, device=shortage.device, count=cached)
+            yield Cause("fragmentation", finding)
     for name, device in evidence.trace.devices.items():
         waste = (device.reserved_peak or 0) - (device.peak or 0)
         if (
@@ -81,10 +69,25 @@ def fragmentation(evidence: Evidence) -> Iterator[Finding]:
                 f"The allocator had to empty its cache {device.retries:,} times to find room in one piece, which is "
                 f"slow. It reserved up to {size(waste)} more than the tensors needed."
             )
-            yield evidence.finding("fragmentation", "note", message, _EXPANDABLE, device=name, count=waste)
+            yield Cause("fragmentation", evidence.finding("fragmentation", "note", message, device=name, count=waste))
 
 
-def other_process(evidence: Evidence) -> Iterator[Finding]:
+def _would_fit_in_one_piece(evidence: Evidence) -> bool:
+    """That is known only where the rest of the work has been seen to fit, or the failed request is all that is left."""
+    shortage = evidence.shortage
+    if shortage is None or any(each.device == shortage.device for each in evidence.grown):
+        return False
+    if shortage.site.phase is None:
+        return not any(where[1:3] == shortage.site[1:3] for _, where in evidence.trace.activity.deeds)
+    is_usual = not shapes.inputs_at(evidence, shortage.device)[1]
+    call = evidence.call_at(shortage.device)
+    has_fitted = call is None or any(
+        each.stack == call.stack and each is not call for each in evidence.trace.activity.calls
+    )
+    return (evidence.failed_step or 0) > 1 and is_usual and has_fitted and not cannot_fit_step_2(evidence)
+
+
+def other_process(evidence: Evidence) -> Iterator[Cause]:
     for name, device in evidence.trace.devices.items():
         if device.card is None or not device.card.total:
             continue
@@ -104,14 +107,10 @@ def other_process(evidence: Evidence) -> Iterator[Finding]:
             else "Other processes hold"
         )
         message = f"{who} {'' if is_exact else 'at least '}{size(theirs)} of the {size(device.card.total)} on {name}."
-        look = f"`ps -fp {others[0].pid}` shows what it is" if others else "`nvidia-smi` lists them"
-        fix = (
-            f"Stop {'it' if len(others) == 1 else 'them'} ({look}; often another notebook's kernel), or use another "
-            "card."
+        finding = evidence.finding(
+            "other-process", "problem" if is_cause else "note", message, device=name, count=theirs
         )
-        yield evidence.finding(
-            "other-process", "problem" if is_cause else "note", message, fix, device=name, count=theirs
-        )
+        yield Cause("other-process", finding, facts={"pids": [each.pid for each in others]})
 
 
 def _held_by_others(card: Card) -> tuple[int, bool]:

@@ -1,29 +1,32 @@
-"""The remedies when a copy did not fit."""
+"""Make a copy that did not fit in pieces, or on the host."""
 
 import ast
 
 from gpumagic.diagnose.evidence import Evidence
-from gpumagic.diagnose.program import Statement, calls_in
+from gpumagic.diagnose.program import calls_in
+from gpumagic.fixes.advice import Advice, change
+from gpumagic.fixes.strain import Strain
 from gpumagic.record.census import as_typed
-from gpumagic.record.report import HOST
-from gpumagic.record.trace import Shortage
 from gpumagic.record.units import MiB
 
 _IN_PLACE = {ast.Add: "add_", ast.Sub: "sub_", ast.Mult: "mul_", ast.Div: "div_"}
 _ON_THE_HOST = 'map_location="cpu"'
 
 
-def copy_in_pieces(evidence: Evidence, statement: Statement, shortage: Shortage) -> str | None:
+def in_pieces(strain: Strain) -> Advice:
     """`a += b.to(a.device)` needs room for a whole copy of `b`."""
+    if (statement := strain.statement) is None:
+        return Advice()
     copies = calls_in(statement.node, "to", "cuda", "cpu")
-    copy = next((each for each in copies if _is_from_elsewhere(evidence, _receiver(each), shortage)), None)
+    copy = next((each for each in copies if _is_from_elsewhere(strain, _receiver(each))), None)
     if copy is None:
-        return None
+        return Advice()
     source = statement.code(_receiver(copy))
     found = _operation_on(statement.node, copy)
     if found is None:
-        return (
-            f"`{source}` does not fit on {shortage.device} whole. `gpumagic.chunked.add_(a, {source})` and `apply_` "
+        return Advice(
+            words=f"`{source}` does not fit on {strain.device} whole. `gpumagic.chunked.add_(a, "
+            f"{source})` and `apply_` "
             "work across devices, a piece at a time."
         )
     node, target, method = found
@@ -34,22 +37,25 @@ def copy_in_pieces(evidence: Evidence, statement: Statement, shortage: Shortage)
     is_in_place = not isinstance(node, ast.BinOp) or ast.unparse(targets[0]) == ast.unparse(target)
     if not is_in_place and isinstance(node, ast.expr):
         code = statement.rewritten({node: code})
-    caveat = "" if is_in_place else f" It overwrites `{statement.code(target)}`."
-    return f"Replace {statement.place()} with `import gpumagic; {code}`, which copies a piece at a time.{caveat}"
+    caveat = "It copies a piece at a time." + f" It overwrites `{statement.code(target)}`." * (not is_in_place)
+    edit, reason = strain.editor.replace(statement, code), f"There was no room for a whole copy of `{source}`."
+    return Advice(change("copy-in-pieces", "slower" if is_in_place else "variables", reason, edit, caveat=caveat))
 
 
 def _receiver(call: ast.Call) -> ast.expr:
     return call.func.value if isinstance(call.func, ast.Attribute) else call.func
 
 
-def _is_from_elsewhere(evidence: Evidence, source: ast.expr, shortage: Shortage) -> bool:
+def _is_from_elsewhere(strain: Strain, source: ast.expr) -> bool:
     """Whether it is a tensor without a graph, on another device, of the size that was refused."""
-    path = ast.unparse(source)
+    path, evidence = ast.unparse(source), strain.evidence
+    blocks = strain.instant.blocks if strain.instant else []
+    wanted = strain.requested or max((block.size for block, _ in blocks if block.site == strain.site), default=0)
     for holding in evidence.census.holdings:
         if path in (as_typed(holding.path), holding.example) or path.startswith(f"{holding.path}["):
-            is_the_size = holding.tensors > 1 or 0 <= (shortage.requested or 0) - holding.shown_bytes <= 20 * MiB
-            is_away = holding.tensors > 1 or shortage.device not in evidence.bytes_by_device(holding.storages)
-            is_most = 5 * (shortage.requested or 0) >= evidence.demand
+            is_the_size = holding.tensors > 1 or 0 <= wanted - holding.shown_bytes <= 20 * MiB
+            is_away = holding.tensors > 1 or strain.device not in evidence.bytes_by_device(holding.storages)
+            is_most = 5 * wanted >= evidence.demand
             return is_the_size and is_away and is_most and not holding.attached and holding.kind != "model"
     return False
 
@@ -72,8 +78,11 @@ def _operation_on(statement: ast.stmt, copy: ast.Call) -> tuple[ast.AST, ast.exp
     )
 
 
-def weights_on_the_host(evidence: Evidence, statement: Statement, shortage: Shortage) -> str | None:
+def weights_on_the_host(strain: Strain) -> Advice:
     """A checkpoint that is loaded, or kept as the best so far, is a second set of weights on the card."""
+    evidence, statement = strain.evidence, strain.statement
+    if statement is None or not strain.on_gpu:
+        return Advice()
     for call in (node for node in ast.walk(statement.node) if isinstance(node, ast.Call)):
         called, new = ast.unparse(call.func), None
         if called == "torch.load" and call.args and "cpu" not in ast.unparse(call):
@@ -81,10 +90,15 @@ def weights_on_the_host(evidence: Evidence, statement: Statement, shortage: Shor
             new = f"torch.load({', '.join([statement.code(call.args[0]), _ON_THE_HOST, *others])})"
         elif called.endswith("deepcopy") and call.args and _is_models_state(evidence, call.args[0]):
             new = f'{{k: v.to("cpu", copy=True) for k, v in {statement.code(call.args[0])}.items()}}'
-        if new and shortage.device != HOST:
-            code = statement.rewritten({call: new})
-            return f"Replace {statement.place()} with `{code}`. `load_state_dict` takes weights from the CPU too."
-    return None
+        if new:
+            edit, reason = (
+                strain.editor.replace(statement, statement.rewritten({call: new})),
+                "A second set of weights was on the GPU.",
+            )
+            return Advice(
+                change("copy-on-cpu", "none", reason, edit, caveat="`load_state_dict` takes weights from the CPU too.")
+            )
+    return Advice()
 
 
 def _is_models_state(evidence: Evidence, value: ast.expr) -> bool:

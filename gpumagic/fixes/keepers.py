@@ -5,9 +5,9 @@ import re
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
+from gpumagic.diagnose.evidence import Evidence
 from gpumagic.diagnose.program import Program, Statement, as_receiver, assigned_names, calls_in, names_in
 from gpumagic.record.census import Holding, as_typed
-from gpumagic.record.trace import Site
 
 _ADDERS = (
     "append",
@@ -31,25 +31,47 @@ class Keeper:
     statement: Statement
     values: tuple[ast.expr, ...]
     """The expressions that are kept."""
+    target: str = ""
+    is_comprehension: bool = False
     feeds_itself: bool = False
     """Like `state = cell(x, state)`: the holder is an input of its own next value."""
 
-    @property
-    def site(self) -> Site:
-        source = self.statement.source
-        return Site(source.line if self.statement.in_cell else None, source.file, source.line)
 
+def find_keepers(evidence: Evidence, holding: Holding) -> list[Keeper]:
+    """The statements that may put tensors into a holder, the likeliest first.
 
-def find_keeper(program: Program, holding: Holding) -> Keeper | None:
-    """The cell's own store into the holder, or else its call of the holder, or else a store in the code it called."""
-    names = re.findall(r"(?:^|\.)([A-Za-z_]\w*)", re.sub(r"\['[^']*'\]| \(in .*", "", holding.path))
+    A store under the holder's own path comes before a call that is handed it, and a store under its last name.
+    """
+    program, paths = evidence.program, [as_typed(holding.path), *sorted(holding.aliases)]
+    names = re.findall(r"(?:^|\.)([A-Za-z_]\w*)", re.sub(r"\['[^']*'\]", "", paths[0]))
     if not names:
-        return None
-    stores = [keeper for statement in program.simple for keeper in _stores(statement, names[-1])]
+        return []
+    variables = {each.root for each in evidence.census.holdings} - {holding.root, *paths}
+    last_names = dict.fromkeys([names[-1], *(path for path in paths if path.isidentifier())])
+    stores = [keeper for name in last_names for statement in program.simple for keeper in _stores(statement, name)]
     keys = re.findall(r"\['([^']*)'\]", holding.path)
-    stores.sort(key=lambda each: (not all(key in each.statement.source.text for key in keys), not each.statement.loops))
+    exact = [each for each in stores if any(each.target.startswith(path) for path in paths)]
+    # `train.losses` is another list than `val.losses`, but `self.losses` may be either.
+    similar = [each for each in stores if each not in exact and not _is_anothers(each, holding, variables, keys)]
     calls = [] if holding.kind == "tensor" and "[" in holding.path else list(_calls(program, names[0]))
-    return next(iter([each for each in stores if each.statement.in_cell] + calls + stores), None)
+    ordered = [*(each for each in similar if each.statement.in_cell and not each.statement.function), *calls, *similar]
+    return list(
+        dict.fromkeys(
+            sorted(
+                [*exact, *ordered],
+                key=lambda each: not (each.statement.loops or each.statement.function or each.is_comprehension),
+            )
+        )
+    )
+
+
+def _is_anothers(keeper: Keeper, holding: Holding, variables: set[str], keys: list[str]) -> bool:
+    root = re.split(r"[.\[]", keeper.target)[0]
+    has_other_key = (
+        bool(keys) and bool(re.search(r"\['", keeper.target)) and not all(key in keeper.target for key in keys)
+    )
+    is_global = keeper.statement.function is None and root != holding.root and root != keeper.target
+    return has_other_key or root in variables or is_global
 
 
 def _last_name(node: ast.expr) -> str | None:
@@ -65,33 +87,45 @@ def _mentions(node: ast.expr, name: str) -> bool:
 def _stores(statement: Statement, name: str) -> Iterator[Keeper]:
     node = statement.node
     if isinstance(node, ast.AugAssign) and _last_name(node.target) == name:
-        yield Keeper(statement, (node.value,))
+        yield Keeper(statement, (node.value,), ast.unparse(node.target))
     elif isinstance(node, ast.Assign):
         for target in node.targets:
             if isinstance(target, ast.Subscript) and _last_name(target) == name:
-                yield Keeper(statement, (node.value,))
-            elif any(_last_name(each) == name for each in getattr(target, "elts", [target])):
+                yield Keeper(statement, (node.value,), ast.unparse(target))
+            elif own := [ast.unparse(each) for each in getattr(target, "elts", [target]) if _last_name(each) == name]:
                 if isinstance(node.value, ast.ListComp | ast.DictComp):
                     yield Keeper(
-                        statement, (node.value.elt if isinstance(node.value, ast.ListComp) else node.value.value,)
+                        statement,
+                        (node.value.elt if isinstance(node.value, ast.ListComp) else node.value.value,),
+                        own[0],
+                        True,
                     )
                 elif _mentions(node.value, name):
                     is_model_input = isinstance(node.value, ast.Call) and not ast.unparse(node.value).startswith(
                         "torch."
                     )
-                    yield Keeper(statement, (node.value,), feeds_itself=is_model_input)
+                    yield Keeper(statement, (node.value,), own[0], feeds_itself=is_model_input)
     for call in calls_in(node, *_ADDERS):
         if call.args and isinstance(call.func, ast.Attribute) and _last_name(call.func.value) == name:
-            yield Keeper(statement, tuple(call.args if call.func.attr == "update" else call.args[-1:]))
+            yield Keeper(
+                statement,
+                tuple(call.args if call.func.attr == "update" else call.args[-1:]),
+                ast.unparse(call.func.value),
+            )
 
 
 def _calls(program: Program, root: str) -> Iterator[Keeper]:
-    """`log(loss)` or `meter.update(loss)`, with the result unused."""
+    """`log(loss)` or `meter.update(loss)`, or `log(history, loss)`, with the result unused."""
     for statement in program.simple:
         call = statement.node.value if isinstance(statement.node, ast.Expr) else None
-        if statement.in_cell and isinstance(call, ast.Call) and root in names_in(call.func):
-            values = (*call.args, *(keyword.value for keyword in call.keywords))
-            yield from [Keeper(statement, values)] if values else ()
+        if (
+            isinstance(call, ast.Call)
+            and root in names_in(call)
+            and getattr(call.func, "attr", "") not in ("append", "backward")
+        ):
+            given = (*call.args, *(keyword.value for keyword in call.keywords))
+            values = tuple(each for each in given if root not in names_in(each))
+            yield from [Keeper(statement, values)] if values and ast.unparse(call.func) != "print" else ()
 
 
 def with_method(keeper: Keeper, holding: Holding, method: str, suspects: Collection[str]) -> str | None:
@@ -141,35 +175,8 @@ def _members(node: ast.expr) -> list[tuple[str, ast.expr]] | None:
     return None
 
 
-def is_plain(node: ast.expr) -> bool:
-    """Whether an expression surely has no graph."""
-    return isinstance(node, ast.Constant) or _is_a_count(node) or bool(calls_in(node, *_ALREADY_PLAIN))
-
-
 def _is_a_count(node: ast.expr) -> bool:
     return bool(re.search(r"^len\(|\.(size|numel|dim)\([^()]*\)$|\.shape(\[.*\])?$", ast.unparse(node)))
-
-
-def idle_loop(statement: Statement) -> ast.stmt | None:
-    """The outermost loop around a statement in which nothing is trained."""
-    return next((loop for loop in statement.loops if not calls_in(loop, "backward", "step", "grad")), None)
-
-
-def is_reset_each_step(program: Program, holding: Holding) -> bool:
-    """Whether the training loop's own body empties or replaces the container."""
-    training = {id(s.loops[-1]) for method in ("backward", "step") for s, _ in program.calls(method) if s.loops}
-    cleared = [statement for statement, call in program.calls("clear") if holding.root in names_in(call)]
-    replaced = [statement for statement in program.simple if holding.path in assigned_names(statement.node)]
-    return any(
-        each.loops and id(each.loops[-1]) in training and not _grows(each, holding) for each in cleared + replaced
-    )
-
-
-def is_capped(program: Program, holding: Holding) -> bool:
-    """Whether a loop also takes entries out, or writes round a ring."""
-    name = re.escape(re.split(r"[.\]]", as_typed(holding.path))[-1] or holding.root)
-    cap = re.compile(rf"\b{name}\.pop(left)?\(|del \S*\b{name}\[|\b{name} = .*\b{name}\b.*\[-|^\S*\b{name}\[[^]]*%")
-    return any(cap.search(ast.unparse(each.node)) for each in program.simple if each.loops or not each.in_cell)
 
 
 def concatenation(program: Program, holding: Holding) -> tuple[Statement, list[ast.expr]] | None:
@@ -181,10 +188,6 @@ def concatenation(program: Program, holding: Holding) -> tuple[Statement, list[a
             if call is getattr(statement.node, "value", None) and name in map(ast.unparse, pieces):
                 return statement, pieces
     return None
-
-
-def _grows(statement: Statement, holding: Holding) -> bool:
-    return isinstance(statement.node, ast.Assign) and holding.root in names_in(statement.node.value)
 
 
 def closure_return(program: Program) -> Keeper | None:

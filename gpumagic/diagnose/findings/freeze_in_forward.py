@@ -4,14 +4,14 @@ import ast
 import re
 from collections.abc import Iterator
 
+from gpumagic.diagnose.cause import Cause
 from gpumagic.diagnose.evidence import Evidence
-from gpumagic.diagnose.program import Statement, names_in
-from gpumagic.record.report import Finding
+from gpumagic.diagnose.program import Statement, names_in, sets_flag
 from gpumagic.record.trace import Site
 from gpumagic.record.units import listing
 
 
-def freeze_in_forward(evidence: Evidence) -> Iterator[Finding]:
+def freeze_in_forward(evidence: Evidence) -> Iterator[Cause]:
     activity = evidence.trace.activity
     told = set()
     for site in sorted((site for site in activity.sites if site.in_replica and site.file), key=lambda each: each[1:4]):
@@ -25,17 +25,6 @@ def freeze_in_forward(evidence: Evidence) -> Iterator[Finding]:
                         evidence, statement, site, change
                     )
                     yield _misplaced(evidence, statement, site, paths, change[1], is_silent=bool(listed))
-
-
-def sets_flag(node: ast.AST) -> tuple[ast.expr, ast.expr] | None:
-    """Whose `requires_grad` a statement or call sets, and to what."""
-    node = node.value if isinstance(node, ast.Expr) else node
-    target = node.targets[0] if isinstance(node, ast.Assign) else node.func if isinstance(node, ast.Call) else None
-    if isinstance(node, ast.Assign) and isinstance(target, ast.Attribute) and target.attr == "requires_grad":
-        return target.value, node.value
-    if isinstance(node, ast.Call) and isinstance(target, ast.Attribute) and target.attr == "requires_grad_":
-        return target.value, next(iter([*node.args, *(each.value for each in node.keywords)]), ast.Constant(True))
-    return None
 
 
 def _first_change(statement: Statement) -> tuple[ast.expr, ast.expr] | None:
@@ -74,9 +63,9 @@ def _named_paths(evidence: Evidence, statement: Statement, site: Site, change: t
 
 def _misplaced(
     evidence: Evidence, statement: Statement, site: Site, paths: list[str], value: ast.expr, is_silent: bool
-) -> Finding:
+) -> Cause:
     thaws = isinstance(value, ast.Constant) and value.value is True
-    magic, model = "%unfreeze" if thaws else "%freeze", evidence.trace.activity.modules[site.module].path
+    model = evidence.trace.activity.modules[site.module].path
     effect = "A replica's weights are copies, not leaves, so PyTorch refuses."
     if is_silent:
         parts = listing([f"`{path}`" for path in paths]) or "every part"
@@ -87,9 +76,6 @@ def _misplaced(
         )
     place = statement.place(statement.node.lineno)
     message = f"{place[0].upper()}{place[1:]} sets `requires_grad` inside a `DataParallel` replica. {effect}"
-    run = f"run `{magic} {' '.join(paths)}` first" if paths else f"run `{magic}` on those parts of `{model}` first"
-    switch = "" if isinstance(value, ast.Constant) else " `--alternate N` switches it every N steps."
-    fix = f"Remove {statement.place()}, and {run}.{switch}"
-    return evidence.finding(
-        "freeze-in-forward", "problem", message, fix, site=site, holder=paths[0] if paths else model
-    )
+    finding = evidence.finding("freeze-in-forward", "problem", message, site=site, holder=paths[0] if paths else model)
+    facts = {"statement": statement, "thaws": thaws, "is_fixed": isinstance(value, ast.Constant), "model": model}
+    return Cause("freeze-in-forward", finding, site, paths=tuple(paths), facts=facts)

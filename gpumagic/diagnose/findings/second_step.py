@@ -6,10 +6,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from gpumagic.diagnose import thresholds
+from gpumagic.diagnose.cause import Cause
 from gpumagic.diagnose.evidence import Evidence
 from gpumagic.diagnose.program import Statement, assigned_names, names_in
 from gpumagic.diagnose.timeline import History, Instant
-from gpumagic.record.report import HOST, Finding
+from gpumagic.record.report import HOST
 from gpumagic.record.trace import BEFORE, Block
 from gpumagic.record.units import listing, size
 
@@ -27,10 +28,12 @@ class Carried:
         return self.state + self.gradients + self.variables.total()
 
 
-def second_step_growth(evidence: Evidence) -> Iterator[Finding]:
+def second_step_growth(evidence: Evidence) -> Iterator[Cause]:
     steps = evidence.steps
     starts_at = 1 if steps.kind == "module" else 0
-    if len(steps.times) <= starts_at:
+    if len(steps.times) <= starts_at or any(
+        each.start < steps.times[: starts_at + 2][-1] for each in evidence.trace.activity.pauses
+    ):
         return
     for device, history in evidence.histories.items():
         # For module calls, `times` has beginnings, and a step's inputs are made just before it begins.
@@ -106,7 +109,7 @@ def _finding(
     carried: Carried,
     boundary: int,
     rise: int | None = None,
-) -> Finding:
+) -> Cause:
     large = [name for name, count in carried.variables.most_common() if count >= 0.05 * carried.total]
     assignments = {name: found for name in large if (found := _assignment(evidence, name))}
     causes = [
@@ -125,30 +128,25 @@ def _finding(
         else f"Step 2 peaks {size(rise)} higher than step 1, and carries"
     )
     cache = "" if device == HOST else " `empty_cache()` cannot help: this memory is in use."
-    removable = sum(carried.variables[name] for name in assignments)
     first = history.fullest_between(BEFORE, _end_of_backward(evidence, boundary))
-    excess = _excess(evidence, first, carried) if rise is None else None
-    remedies = []
-    if removable and (removable >= carried.gradients or (excess or 0) > carried.gradients):
-        remedies.append((removable, _release_variables(evidence, assignments)))
-    if carried.gradients >= 0.05 * carried.total and (fix := _release_gradients(evidence)):
-        remedies.append((carried.gradients, fix))
-    enough = [fix for count, fix in remedies if count >= (0.25 * carried.total if excess is None else excess)]
-    if not enough and excess and sum(count for count, _ in remedies) >= excess:
-        enough = [" ".join(fix for _, fix in remedies)]
-    fix = enough[0] if enough else _make_room(first, excess, carried)
+    facts = {
+        "carried": carried,
+        "assignments": assignments,
+        "excess": _excess(evidence, first, carried),
+        "first": first,
+    }
     holder = large[0] if large and carried.variables[large[0]] >= max(carried.state, carried.gradients) else None
-    return evidence.finding(
+    finding = evidence.finding(
         "second-step-growth",
-        "problem" if rise is None else "note",
+        "problem" if evidence.is_short(device) else "note",
         f"{opening} {listing(blamed)}.{cache}",
-        fix,
         device=device,
         site=evidence.shortage.site if rise is None and evidence.shortage else instant.site,
         step=2,
         holder=holder,
         count=carried.total,
     )
+    return Cause("second-step-growth", finding, facts=facts)
 
 
 def _excess(evidence: Evidence, first: Instant | None, carried: Carried) -> int | None:
@@ -181,49 +179,3 @@ def _assignment(evidence: Evidence, name: str) -> Statement | None:
     if first and isinstance(first.node, ast.Assign) and name in assigned_names(first.node):
         return first if name not in names_in(first.node.value) else None
     return None
-
-
-def _release_variables(evidence: Evidence, assignments: dict[str, Statement]) -> str:
-    first = min(assignments.values(), key=lambda statement: statement.node.lineno)
-    loop, names = first.loops[-1], list(assignments)
-    body: list[ast.stmt] = getattr(loop, "body", [])
-    uses = [
-        each
-        for each in evidence.program.simple
-        if each.source.file == first.source.file and names_in(each.node) & set(names)
-    ]
-    is_unconditional = all(each.node in body for each in assignments.values())
-    if is_unconditional and all(each.last_line <= (loop.end_lineno or 0) for each in uses):
-        last = [statement for statement in body if names_in(statement) & set(names)][-1]
-        if not hasattr(last, "body"):
-            return f"Add `del {', '.join(names)}` after {first.place(last.end_lineno)}."
-    return f"Add `{' = '.join(names)} = None` before {first.place(first.node.lineno)}."
-
-
-def _release_gradients(evidence: Evidence) -> str | None:
-    cleared = {ast.unparse(call.func).removesuffix(".zero_grad") for _, call in evidence.program.calls("zero_grad")}
-    for statement, call in evidence.program.calls("step"):
-        names = [ast.unparse(call.func).removesuffix(".step"), *map(ast.unparse, call.args)]
-        if optimizer := next((name for name in names if name in cleared), None):
-            return f"Add `{optimizer}.zero_grad()` after {statement.place(statement.last_line)}."
-    return None
-
-
-def _make_room(first: Instant | None, excess: int | None, carried: Carried) -> str:
-    lighter = "an optimizer with less state (Adafactor, or SGD without momentum)" if carried.state else ""
-    per_batch = (
-        sum(block.size for block, category in first.blocks if category in ("activations", "temporaries"))
-        if first
-        else 0
-    )
-    if excess is None:
-        state = f"This is normal. If it must shrink, `%freeze` what need not learn, or use {lighter}."
-        return state if lighter else "Release it before the next step begins."
-    percent = int(20 * thresholds.HEADROOM * (1 - excess / per_batch)) * 5 if per_batch > excess else 0
-    if percent >= 5:
-        also = f" Or use {lighter}." if lighter else ""
-        return f"Cut the batch to {percent}% of its size or less, and accumulate gradients to make up for it.{also}"
-    return (
-        "A smaller batch cannot make up for it. `%freeze` what need not "
-        f"learn{f', or use {lighter}' if lighter else ''}."
-    )

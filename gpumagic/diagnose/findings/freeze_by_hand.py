@@ -1,0 +1,58 @@
+"""not-frozen: something was frozen by hand, and changes all the same."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+from gpumagic.diagnose.cause import Cause
+from gpumagic.diagnose.evidence import Evidence
+from gpumagic.diagnose.shares import lineage
+from gpumagic.record.trace import NO_MODULE
+from gpumagic.record.units import listing, plural
+
+_MESSAGES = {
+    "misspelt-flag": (
+        "The weights of {parts} have `{detail} = False`, which means nothing to PyTorch: its flag is `requires_grad`. "
+        "They still get gradients, and the optimizer updates them."
+    ),
+    "flag-on-module": (
+        "`{detail} = False` is set on {parts}, but PyTorch reads `requires_grad` only from parameters. They still get "
+        "gradients, and the optimizer updates them."
+    ),
+    "moving-statistics": (
+        "The weights of {layers} in {parts} are frozen, but their running statistics still change, because they are in "
+        "training mode."
+    ),
+    "decayed-mask": (
+        "Part of the gradient of {parts} is set to zero before the step, but the optimizer's weight decay of {detail} "
+        "still changes those weights."
+    ),
+}
+
+
+def freeze_by_hand(evidence: Evidence) -> Iterator[Cause]:
+    groups: defaultdict[tuple[str, str], set[int]] = defaultdict(set)
+    for fault in evidence.trace.activity.freeze_faults:
+        groups[fault.kind, fault.detail].add(fault.module)
+    for (kind, detail), modules in groups.items():
+        paths = _covering(evidence, modules - {NO_MODULE}, kind)
+        parts = listing([f"`{path}`" for path in paths]) or "a parameter"
+        message = _MESSAGES[kind].format(parts=parts, detail=detail, layers=plural(len(modules), "norm layer"))
+        # Many people want the statistics to follow their data.
+        finding = evidence.finding(
+            "not-frozen", "note" if kind == "moving-statistics" else "problem", message, holder=next(iter(paths), None)
+        )
+        yield Cause(kind, finding, paths=tuple(paths), facts={"detail": detail})
+
+
+def _covering(evidence: Evidence, modules: set[int], kind: str) -> list[str]:
+    """The outermost modules in which nothing else trains."""
+    names, chosen = evidence.trace.activity.modules, dict[str, None]()
+    blocks = (block for history in evidence.histories.values() for block in history.blocks)
+    trained = {block.label.module for block in blocks if block.label and block.label.category == "gradients"}
+    others = {above for module in trained - modules for above in lineage(names, module)}
+    for module in sorted(modules):
+        line = [each for each in lineage(names, module) if each not in others]
+        is_wider = line and trained and kind in ("misspelt-flag", "moving-statistics")
+        if kind != "flag-on-module" or modules.isdisjoint(list(lineage(names, module))[1:]):
+            chosen[names[line[-1] if is_wider else module].path] = None
+    return list(chosen)

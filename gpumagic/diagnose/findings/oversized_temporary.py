@@ -1,0 +1,57 @@
+"""oversized-temporary: one line builds several full-size intermediates."""
+
+from collections.abc import Iterator
+
+from gpumagic.diagnose import thresholds
+from gpumagic.diagnose.cause import Cause
+from gpumagic.diagnose.evidence import Evidence
+from gpumagic.diagnose.module_loads import blocks_wanted
+from gpumagic.record.report import Severity
+from gpumagic.record.trace import NO_MODULE, Block, Site
+from gpumagic.record.units import size
+
+_HANDLING = ("builds", "moves", "loads", "copies", "restores")
+
+
+def oversized_temporary(evidence: Evidence) -> Iterator[Cause]:
+    for device in evidence.histories:
+        instant, failed = evidence.critical(device), evidence.ran_out(device)
+        site = evidence.shortage.site if evidence.shortage and failed else instant.site if instant else None
+        if instant is None or site is None or site.file is None or not _computes(evidence, site):
+            continue
+        wanted = blocks_wanted(evidence, device, instant)
+        began = max((time for time in evidence.trace.activity.epochs if time <= instant.time), default=0)
+        made = [(block, category) for block, category in wanted if _is_made_at(block, site) and block.born >= began]
+        largest = max((block.size for block, _ in made), default=0)
+        full_size = [(block, category) for block, category in made if 8 * block.size >= largest]
+        passing = sum(block.size for block, category in full_size if category == "temporaries")
+        total = sum(block.size for block, _ in wanted)
+        is_large = passing >= max(thresholds.NOTEWORTHY_BYTES * (not failed), thresholds.TEMPORARY_SHARE * total)
+        if 2 <= len(full_size) <= thresholds.MOST_INTERMEDIATES and is_large:
+            place = evidence.place(site)
+            message = (
+                f"{place[0].upper()}{place[1:]} {'needs' if failed else 'holds'} {len(full_size)} tensors of up to "
+                f"{size(largest)} at once. Intermediates are {size(passing)} of the {size(total)} "
+                f"{'needed' if failed else 'at the fullest moment'}."
+            )
+            severity: Severity = "problem" if evidence.is_short(device) else "note"
+            finding = evidence.finding(
+                "oversized-temporary", severity, message, device=device, site=site, count=passing
+            )
+            yield Cause("oversized-temporary", finding, site)
+
+
+def _is_made_at(block: Block, site: Site) -> bool:
+    return block.site is not None and block.site[1:4] == site[1:4] and not block.label
+
+
+def _computes(evidence: Evidence, site: Site) -> bool:
+    """Building, loading or moving a model makes short-lived tensors too, and so do a library's own layers."""
+    activity = evidence.trace.activity
+    if any(where[1:3] == site[1:3] or where.line == site.line for deed, where in activity.deeds if deed in _HANDLING):
+        return False
+    if site.phase != "forward":
+        return site.phase is None
+    # The line that called a library's layer also runs outside that layer. A line of the user's own `forward` does not.
+    callers = (activity.modules[site.module].parent, NO_MODULE)
+    return not any(each[1:3] == site[1:3] and each.module in callers for each in activity.sites)

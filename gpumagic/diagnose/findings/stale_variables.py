@@ -1,0 +1,62 @@
+"""stale-variables: what an earlier run left in a variable is alive until the cell assigns that variable again."""
+
+from collections.abc import Iterator
+
+from gpumagic.diagnose import thresholds
+from gpumagic.diagnose.cause import Cause
+from gpumagic.diagnose.evidence import Evidence
+from gpumagic.record.census import Storage
+from gpumagic.record.report import Severity
+from gpumagic.record.trace import BEFORE
+from gpumagic.record.units import listing, size
+
+
+def stale_variables(evidence: Evidence) -> Iterator[Cause]:
+    before = evidence.trace.reassigned
+    holdings = [each for each in before.holdings if evidence.program.is_assigned_before_use(each.root)]
+    roots = {each.root for each in holdings}
+    others = (each for each in evidence.census.holdings if each.root not in roots and each.kind != "fresh")
+    kept = {
+        evidence.census.storages[number][:2] for each in others for number in each.reach if evidence.is_older(number)
+    }
+    for device in evidence.trace.devices:
+        by_root: dict[str, set[Storage]] = {}
+        for holding in holdings:
+            storages = (before.storages[number] for number in holding.reach)
+            by_root.setdefault(holding.root, set()).update(
+                s for s in storages if s.device == device and s[:2] not in kept
+            )
+        stale = {storage for storages in by_root.values() for storage in storages}
+        instant = evidence.critical(device) if stale else None
+        older = {block.address for block, _ in instant.blocks if block.born == BEFORE} if instant else set()
+        alive = sum(each.size for each in stale if each.address in older)
+        count = alive if not _left_holes(evidence, device, stale) else sum(each.size for each in stale)
+        whole = evidence.demand if evidence.is_short(device) else evidence.trace.devices[device].peak or 0
+        share = thresholds.CULPRIT_SHARE if evidence.is_short(device) else thresholds.STALE_SHARE
+        rose = evidence.trace.devices[device].peak != evidence.trace.devices[device].start or evidence.is_short(device)
+        if rose and count >= max(thresholds.NOTEWORTHY_BYTES, share * whole):
+            sizes = {root: sum(each.size for each in storages) for root, storages in by_root.items()}
+            # An optimizer or a loss holds all the weights too, so every one of them has to go.
+            names = sorted((root for root in sizes if 50 * sizes[root] >= count), key=lambda root: -sizes[root])
+            yield _cause(evidence, device, names, count, count > alive)
+
+
+def _left_holes(evidence: Evidence, device: str, stale: set[Storage]) -> bool:
+    """Whether they were released, and the room that they left is in pieces that are too small."""
+    shortage = evidence.shortage
+    if shortage is None or shortage.device != device or shortage.reserved is None:
+        return False
+    return min(shortage.reserved - evidence.in_use, sum(each.size for each in stale)) >= evidence.shortfall > 0
+
+
+def _cause(evidence: Evidence, device: str, names: list[str], count: int, left_holes: bool) -> Cause:
+    who, is_one = listing([f"`{name}`" for name in names], 5), len(names) == 1
+    effect = (
+        "The new tensors were placed around the old ones, so the memory that those gave back is in pieces."
+        if left_holes
+        else f"That stays alive until the cell has made what replaces {'it' if is_one else 'them'}."
+    )
+    message = f"{who} still held {size(count)} from an earlier run when the cell began. {effect}"
+    severity: Severity = "problem" if evidence.is_short(device) else "note"
+    finding = evidence.finding("stale-variables", severity, message, device=device, holder=names[0], count=count)
+    return Cause("stale-variables", finding, paths=tuple(names))

@@ -1,0 +1,97 @@
+"""How much of an instant each module has, and which of them are repeated blocks."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from gpumagic.diagnose import thresholds
+from gpumagic.diagnose.evidence import Evidence
+from gpumagic.diagnose.shares import lineage, module_of
+from gpumagic.diagnose.timeline import Instant
+from gpumagic.record.report import Category
+from gpumagic.record.trace import NEVER, NO_MODULE, Block, Label, ModuleName
+from gpumagic.record.units import MiB
+
+WEIGHTS = ("parameters", "gradients", "optimizer")
+
+
+@dataclass
+class Load:
+    """A module's part of an instant, with its submodules'."""
+
+    weights: int = 0
+    work: int = 0
+    saved: int = 0
+    largest: int = 0
+
+    @property
+    def total(self) -> int:
+        return self.weights + self.work
+
+
+def blocks_wanted(evidence: Evidence, device: str, instant: Instant) -> list[tuple[Block, Category]]:
+    """The instant's blocks, with the one that was refused."""
+    shortage, blocks = evidence.shortage, list(instant.blocks)
+    if shortage and shortage.device == device and shortage.requested:
+        blocks.append((Block(None, shortage.requested, instant.time, NEVER, shortage.site, None), "temporaries"))
+    # Before it is a `.grad`, a large weight's gradient is known only by its size.
+    weights = [block for block, kind in blocks if kind == "parameters" and block.size >= thresholds.NOTEWORTHY_WEIGHTS]
+    for position, (block, _) in enumerate(blocks if weights else ()):
+        if not block.label and block.site and block.site.phase in ("backward", "optimizer"):
+            owner = next((each for each in weights if abs(each.size - block.size) < 2 * MiB), None)
+            if owner and owner.label:
+                blocks[position] = (block._replace(label=Label("gradients", owner.label.module)), "gradients")
+    return blocks
+
+
+def loads(names: Sequence[ModuleName], blocks: list[tuple[Block, Category]]) -> defaultdict[int, Load]:
+    found: defaultdict[int, Load] = defaultdict(Load)
+    for block, category in blocks:
+        for module in lineage(names, module_of(block)):
+            load = found[module]
+            if category in WEIGHTS:
+                load.weights += block.size
+            else:
+                load.work += block.size
+                load.saved += block.size * (category == "activations")
+                load.largest = max(load.largest, block.size)
+    return found
+
+
+def owned_weights(evidence: Evidence) -> defaultdict[int, Load]:
+    """Each module's weights, on any device. A replica's share one block, so one card alone can mislead."""
+    blocks = (
+        pair for history in evidence.histories.values() for pair in zip(history.blocks, history.categories, strict=True)
+    )
+    return loads(evidence.trace.activity.modules, [pair for pair in blocks if pair[1] == "parameters"])
+
+
+def is_head(names: Sequence[ModuleName], load: dict[int, Load], module: int) -> bool:
+    """Whether it has the model's last weights. A head that shares the embedding's weights has none, but is last."""
+    *_, root = lineage(names, module)
+    members = [m for m in range(len(names)) if root in lineage(names, m)]
+    last_weighted = max((m for m in members if m in load and load[m].weights), default=root)
+    return any(module in lineage(names, m) for m in members if m >= last_weighted)
+
+
+def repeated_blocks(names: Sequence[ModuleName], load: dict[int, Load], within: int = NO_MODULE) -> list[int]:
+    """Sibling blocks of one class that hold most of the activations, and are deep enough to gain."""
+    children: defaultdict[int, list[int]] = defaultdict(list)
+    for index, name in enumerate(names):
+        children[name.parent].append(index)
+    scope = (
+        load[within].work
+        if within != NO_MODULE
+        else sum(load[root].work for root in children[NO_MODULE] if root in load)
+    )
+    groups: defaultdict[tuple[str, int], list[int]] = defaultdict(list)
+    for parent, members in children.items():
+        is_inside = parent != NO_MODULE and (within == NO_MODULE or within in lineage(names, parent))
+        if is_inside and len(members) >= 2 and len({names[m].kind for m in members}) == 1 and children.get(members[0]):
+            groups[names[members[0]].kind, len(list(lineage(names, parent)))].append(parent)
+    for parents in sorted(groups.values(), key=lambda parents: len(list(lineage(names, parents[0])))):
+        blocks = [load[m] for parent in parents for m in children[parent] if m in load and load[m].work]
+        is_deep = sum(block.work for block in blocks) >= 1.9 * sum(block.largest for block in blocks)
+        if blocks and is_deep and 2 * sum(block.work for block in blocks) >= scope:
+            return [m for parent in parents for m in children[parent]]
+    return []

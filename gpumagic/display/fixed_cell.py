@@ -1,0 +1,90 @@
+"""A corrected cell: what was changed, why, and whether it fits."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from gpumagic.display import html, text
+from gpumagic.display.shown import Shown
+from gpumagic.record.changes import Change
+from gpumagic.record.report import Finding
+from gpumagic.record.units import size
+
+_COSTS = {"none": "same results", "slower": "same results, slower", "numbers": "changes the numbers"}
+
+
+class Step(NamedTuple):
+    change: Change
+    lines: tuple[str, ...]
+    """The lines that go and come, each with its sign."""
+
+    @property
+    def effect(self) -> str:
+        saves = f"saves {size(self.change.saves)}" if self.change.saves else ""
+        return " · ".join(filter(None, [saves, _COSTS[self.change.cost]]))
+
+
+@dataclass(frozen=True, repr=False)
+class Fix(Shown):
+    """`cell` is the corrected source. `fits` is None where that could not be checked, and then `peak` may be too."""
+
+    cell: str
+    fits: bool | None
+    peak: int | None
+    steps: tuple[Step, ...] = ()
+    gpus: str = ""
+    room: int | None = None
+    peak_before: int | None = None
+    diffs: tuple[str, ...] = ()
+    """For the user's files, which are never edited."""
+    advice: tuple[Finding, ...] = ()
+    """What is left for the user to do."""
+    notes: tuple[str, ...] = ()
+    obstacle: str = ""
+    is_inserted: bool = False
+
+    @property
+    def changes(self) -> tuple[Change, ...]:
+        return tuple(step.change for step in self.steps)
+
+    @property
+    def warnings(self) -> tuple[str, ...]:
+        return (self.verdict,) if self.fits is False or self.obstacle else ()
+
+    @property
+    def verdict(self) -> str:
+        opening = "The fixed cell is inserted below." if self.is_inserted else "The fixed cell is in `.cell`."
+        if not self.steps:
+            is_fine = not self.advice and not self.obstacle and self.fits is not False
+            opening = "There is nothing to fix." if is_fine else "gpumagic has no edit for this cell."
+        if self.peak is None:
+            return f"{opening} Not checked: {self.obstacle}" if self.obstacle else opening
+        figures = f"a peak of {size(self.peak)}, where there is room for {size(self.room)}"
+        figures += f" (it needed {size(self.peak_before)})" if self.steps else ""
+        outcomes = {
+            True: f"it fits, with {figures}",
+            False: f"it does not fit, with {figures}",
+            None: (
+                f"the part that there was time for has {figures}. The rest is not checked, "
+                "and `--time-limit` gives it longer"
+            ),
+        }
+        return f"{opening} Simulated on {self.gpus}: {outcomes[self.fits]}."
+
+    @property
+    def file_note(self) -> str:
+        return "The cell also needs this change to your file. Make it yourself, and reload the module."
+
+    def _text(self) -> str:
+        steps = [
+            [
+                *text.paragraph(f"{number}. {step.change.reason} ({step.effect}) {step.change.caveat}".strip()),
+                *(f"     {line}" for line in step.lines),
+            ]
+            for number, step in enumerate(self.steps, 1)
+        ]
+        diffs = [[self.file_note, *diff.split("\n")] for diff in self.diffs]
+        notes = [line for note in self.notes for line in text.paragraph(note)]
+        return text.joined([text.paragraph(self.verdict), *steps, *diffs, *map(text.finding_lines, self.advice), notes])
+
+    def _repr_html_(self) -> str:
+        return html.render("fixed_cell.html", fix=self)

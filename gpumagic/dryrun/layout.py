@@ -1,0 +1,40 @@
+"""Lay the simulated GPU out as the real one is now. In a used kernel, where the tensors lie decides what still fits."""
+
+from collections.abc import Sequence
+
+from gpumagic.dryrun.job import Segment
+from gpumagic.dryrun.world import world
+from gpumagic.internals import cuda
+
+_NO_LIMIT = 1 << 50
+
+
+def copy_segments(segments: Sequence[Segment]) -> None:
+    """Each block that is in use waits in `world.placed` for the storage that it stands for."""
+    rooms, gaps = [card.room for card in world.cards], []
+    for card in world.cards:
+        card.room = _NO_LIMIT
+    for index, blocks in segments:
+        card = world.cards[index]
+        # Every gap so far is still taken, so the pieces can only come out of this segment, and in order.
+        card.free(card.allocate(sum(size for _, size in blocks))[0])
+        for address, size in blocks:
+            here = card.allocate(size)[0]
+            if address is None:
+                gaps.append((card, here))
+            else:
+                world.placed[index, address] = (here, size)
+    for card, address in gaps:
+        card.free(address)
+    for card, room in zip(world.cards, rooms, strict=True):
+        card.room = room
+
+
+def adopt_workspaces() -> None:
+    """What no variable has claimed stays where it is. That includes cuBLAS's workspaces, which need no second one."""
+    for (index, _), (_, size) in world.placed.items():
+        is_free = ((index, size, in_backward) for in_backward in (False, True))
+        if size in cuda.workspace_sizes() and (
+            key := next((key for key in is_free if key not in world.workspaces), None)
+        ):
+            world.workspaces[key] = None

@@ -1,0 +1,126 @@
+"""Give each cause its fix, and choose among the remedies for a device that is too small."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+
+from gpumagic.diagnose.assemble import Diagnosis
+from gpumagic.diagnose.cause import Cause
+from gpumagic.diagnose.evidence import Evidence
+from gpumagic.fixes.advice import Advice
+from gpumagic.fixes.rules import (
+    batches,
+    copies,
+    freezing,
+    graphs,
+    intermediates,
+    keep_less,
+    optimizers,
+    other_gpus,
+    precision,
+    release,
+    submodules,
+)
+from gpumagic.fixes.strain import Strain, strain_of
+from gpumagic.fixes.wording import sentence
+from gpumagic.record.changes import COSTS, Change
+from gpumagic.record.gaps import Gaps
+from gpumagic.record.report import Finding, Record
+
+RULES: dict[str, Callable[[Evidence, Cause], Advice]] = {
+    "graphs": graphs.retained,
+    "needless-graph": graphs.needless,
+    "views": keep_less.views,
+    "pile": keep_less.pile,
+    "joined": keep_less.joined,
+    "garbage-cycles": release.cycles,
+    "unreachable": release.unreachable,
+    "stale-variables": release.stale_variables,
+    "second-step-growth": release.carried_over,
+    **dict.fromkeys(["output", "traceback", "script"], release.kept_by_ipython),
+    **dict.fromkeys(["loaded-weights", "spare-weights", "orphaned-optimizer"], release.leftover),
+    **dict.fromkeys(["misspelt-flag", "flag-on-module", "moving-statistics"], freezing.not_frozen),
+    "decayed-mask": freezing.decayed_mask,
+    "unused-gradients": freezing.unused_gradients,
+    "freeze-in-forward": freezing.in_forward,
+    "nothing-trained": freezing.nothing_trained,
+    "oversized-temporary": intermediates.oversized,
+    "dominant-module": submodules.dominant,
+    "device-imbalance": other_gpus.imbalance,
+    "fragmentation": other_gpus.fragmentation,
+    "other-process": other_gpus.other_process,
+}
+"""By the kind of cause."""
+_BEFORE_CAUSES = (other_gpus.raise_the_limit, intermediates.broadcast, batches.unusual_input)
+_REMEDIES: tuple[Callable[[Strain], Advice], ...] = (
+    copies.in_pieces,
+    copies.weights_on_the_host,
+    graphs.never_trained,
+    optimizers.one_tensor_at_a_time,
+    intermediates.known_shapes,
+    release.unused_variables,
+    precision.from_float64,
+    submodules.recompute,
+    batches.infer_in_pieces,
+    batches.accumulate,
+    submodules.offload_saved,
+    precision.half_weights,
+    submodules.offload_weights,
+    batches.data_on_the_host,
+    optimizers.less_state,
+    precision.autocast,
+)
+"""For a device that is too small, whatever the cause. The first that applies is the one that a report names."""
+_ALWAYS_ENOUGH = ("second-step-growth", "dominant-module", "oversized-temporary", "needless-graph", "stale-variables")
+_NO_REMEDY = "No remedy that gpumagic knows applies here. Something of the above has to be smaller."
+
+
+def advise(diagnosis: Diagnosis, gaps: Gaps) -> Record:
+    record, evidence, causes = diagnosis
+    findings: list[Finding] = []
+    if evidence is not None:
+        advice = _advice(evidence, causes, gaps)
+        for cause, each in zip(causes, advice, strict=True):
+            if cause.kind == "out-of-memory":
+                with gaps.guard("the fix for running out of memory"):
+                    each = _for_the_failure(evidence, causes, advice)
+            text = " ".join(filter(None, [*map(sentence, each.changes[:1]), each.words])) or _NO_REMEDY
+            findings.append(dataclasses.replace(cause.finding, fix=text, changes=tuple(each.changes)))
+    return dataclasses.replace(record, findings=tuple(findings), gaps=tuple(gaps), faults=tuple(gaps.faults))
+
+
+def remedies(evidence: Evidence) -> list[Change]:
+    """Every change that could make the device fit, the cheapest first."""
+    strain = strain_of(evidence)
+    found = [change for remedy in _REMEDIES for change in remedy(strain).changes] if strain else []
+    return sorted(found, key=lambda each: COSTS.index(each.cost))
+
+
+def _advice(evidence: Evidence, causes: Sequence[Cause], gaps: Gaps) -> list[Advice]:
+    found = []
+    for cause in causes:
+        advice = Advice()
+        with gaps.guard(f"the fix for {cause.finding.code}"):
+            advice = RULES[cause.kind](evidence, cause) if cause.kind != "out-of-memory" else advice
+        found.append(advice)
+    return found
+
+
+def _for_the_failure(evidence: Evidence, causes: Sequence[Cause], advice: Sequence[Advice]) -> Advice:
+    if (strain := strain_of(evidence)) is None:
+        return Advice()
+    enough = [
+        (cause.kind in _ALWAYS_ENOUGH[1:3] or cause.kind == "fragmentation", each)
+        for cause, each in zip(causes, advice, strict=True)
+        if (cause.finding.device, cause.finding.severity) == (strain.device, "problem")
+        and cause.kind != "device-imbalance"
+        and ((cause.finding.bytes or 0) >= evidence.shortfall or cause.kind in _ALWAYS_ENOUGH)
+    ]
+    options = [
+        *(remedy(strain) for remedy in _BEFORE_CAUSES),
+        *(each for is_late, each in enough if not is_late and not strain.is_hopeless),
+        *(remedy(strain) for remedy in _REMEDIES[:6]),
+        *(each for is_late, each in enough if is_late),
+        *(remedy(strain) for remedy in _REMEDIES[6:]),
+        Advice(words="This one tensor is larger than the device, so check its shape." * strain.is_hopeless),
+    ]
+    return next((each for each in options if each.changes or each.words), Advice())

@@ -1,0 +1,149 @@
+"""Write edits to the user's statements, and put commands where they work."""
+
+import ast
+import re
+import textwrap
+
+from gpumagic.diagnose.evidence import Evidence
+from gpumagic.diagnose.program import Statement, stored_names
+from gpumagic.record.census import as_typed
+from gpumagic.record.changes import Edit, Form
+
+_INDENT = "    "
+_FUNCTIONS = {"%recompute": "recompute", "%offload": "offload", "%freeze": "freeze", "%unfreeze": "unfreeze"}
+
+
+class Editor:
+    """Each method gives None where the edit cannot be written."""
+
+    def __init__(self, evidence: Evidence) -> None:
+        self._evidence, self._trace = evidence, evidence.trace
+        source = self._trace.sources.get(self._trace.cell.file)
+        self.has_magics = self._trace.cell.first == 1 or bool(source and source.cell is not None)
+
+    def replace(self, statement: Statement, code: str | None) -> Edit | None:
+        if code is None:
+            return None
+        before, indent, after = self._around(statement)
+        if "\n" in code and (before.strip() or _has_code(after)):
+            return None
+        text = before + textwrap.indent(code, indent).lstrip() + after
+        return self._edit(statement, statement.node.lineno, statement.last_line, text, "replace", code)
+
+    def replace_all(self, statements: list[Statement], code: str) -> Edit | None:
+        """Statements that follow one another."""
+        first, last = statements[0], statements[-1]
+        before, indent, _ = self._around(first)
+        if before.strip() or _has_code(self._around(last)[2]):
+            return None
+        place = first.place(first.node.lineno, last.last_line)
+        text = textwrap.indent(code, indent)
+        return Edit(first.source.file, first.node.lineno, last.last_line, text, "replace", code, place)
+
+    def insert(self, statement: Statement, code: str, side: Form = "after") -> Edit | None:
+        before, indent, after = self._around(statement)
+        line = statement.last_line + 1 if side != "before" else statement.node.lineno
+        place = statement.place(line - (side != "before"))
+        if not before.strip() and not _has_code(after):
+            return Edit(statement.source.file, line, line - 1, textwrap.indent(code, indent), side, code, place)
+        if "%" in code or "\n" in code or not statement.is_simple:
+            return None
+        own = statement.code(statement.node)
+        return self.replace(statement, f"{code}; {own}" if side == "before" else f"{own}; {code}")
+
+    def wrap(self, statement: Statement, header: str) -> Edit | None:
+        before, indent, after = self._around(statement)
+        if before.strip() or _has_code(after):
+            return None
+        strings = (each for each in ast.walk(statement.node) if isinstance(each, ast.Constant | ast.JoinedStr))
+        inside = {line for each in strings for line in range(each.lineno + 1, (each.end_lineno or 0) + 1)}
+        numbers, lines = range(statement.node.lineno, statement.last_line + 1), self._lines(statement)
+        unit = "\t" if "\t" in indent else _INDENT
+        body = [lines[n - 1] if n in inside or not lines[n - 1].strip() else unit + lines[n - 1] for n in numbers]
+        return self._edit(statement, numbers[0], numbers[-1], "\n".join([indent + header, *body]), "wrap", header)
+
+    def remove(self, statement: Statement) -> Edit | None:
+        """A `with` statement leaves its body."""
+        before, indent, after = self._around(statement)
+        first, body = statement.node.lineno, getattr(statement.node, "body", [])
+        if isinstance(statement.node, ast.With) and body[0].lineno > first and not before.strip():
+            lines = self._lines(statement)[first : statement.last_line]
+            text = textwrap.indent(textwrap.dedent("\n".join(lines)), indent)
+            return Edit(statement.source.file, first, statement.last_line, text, "remove", "", statement.place(first))
+        return self._edit(statement, first, statement.last_line, f"{before}pass{after}", "remove", "")
+
+    def at_top(self, code: str) -> Edit:
+        cell, own = self._trace.cell, [each for each in self._evidence.program.statements if each.in_cell]
+        is_block = bool(own) and not self._is_whole_cell() and isinstance(own[0].node, ast.With)
+        magics = next(
+            (at for at, line in enumerate(cell.lines) if line.strip() and not line.lstrip().startswith("%%")), 0
+        )
+        line = own[1].node.lineno if is_block else cell.first + magics
+        indent = re.match(r"\s*", cell.lines[line - cell.first] if cell.lines else "")
+        return Edit(cell.file, line, line - 1, textwrap.indent(code, indent[0] if indent else ""), "command", code, "")
+
+    def free(self, *names: str) -> str:
+        return " ".join(["%gpufree -q", *names]) if self.has_magics else f"gpumagic.free({', '.join(map(repr, names))})"
+
+    def command(self, magic: str, paths: list[str], **options: str | bool) -> Edit | None:
+        """After the statement that builds the model, or at the top if the cell does not build it."""
+        roots = {re.split(r"[.\[]", as_typed(path))[0] for path in paths}
+        if not roots or not all(map(str.isidentifier, roots)):
+            return None
+        globals_ = {each.root for each in self._evidence.census.holdings} | {
+            a for each in self._evidence.census.holdings for a in each.aliases
+        }
+        builders = [each for each in self._evidence.program.simple if roots & set(stored_names(each.node))]
+        own = [each for each in builders if each.in_cell and not each.function]
+        builder = self._last_before_the_call(own or ([] if roots <= globals_ else builders))
+        if self.has_magics and not (builder and builder.function):
+            flags = (
+                f"--{name.replace('_', '-')}" + ("" if value is True else f" {value}")
+                for name, value in options.items()
+            )
+            code = " ".join([magic, "-q", *paths, *flags])
+        else:
+            settings = (f"{name}={value if name == 'optimizer' else repr(value)}" for name, value in options.items())
+            code = f"gpumagic.{_FUNCTIONS[magic]}({', '.join([*map(repr, paths), *settings])})"
+        if "optimizer" in options:
+            builder = self._last_before_the_call([*own, *self._assigning(str(options["optimizer"]))])
+        return self.insert(builder, code, "command") if builder else self.at_top(code)
+
+    def _assigning(self, name: str) -> list[Statement]:
+        return [each for each in self._evidence.program.simple if each.in_cell and name in stored_names(each.node)]
+
+    def _last_before_the_call(self, statements: list[Statement]) -> Statement | None:
+        called = {place for call in self._trace.activity.calls if call.weight for place in call.stack}
+        ran = {site[1:3] for site in self._trace.activity.sites}
+        executed = [each for each in statements if (each.source.file, each.node.lineno) in ran] or statements
+        earlier = [
+            each
+            for each in executed
+            if any(file == each.source.file and line > each.last_line for file, line in called)
+        ]
+        return max(earlier or executed[:1], key=lambda each: each.node.lineno, default=None)
+
+    def _is_whole_cell(self) -> bool:
+        lines = self._trace.cell.lines
+        return not lines or "measure(" not in lines[0]
+
+    def _lines(self, statement: Statement) -> list[str]:
+        return list(self._trace.sources[statement.source.file].lines)
+
+    def _around(self, statement: Statement) -> tuple[str, str, str]:
+        """What comes before it on its first line, that line's indentation, and what follows it on its last."""
+        node, lines, parsed = statement.node, self._lines(statement), statement.text.split("\n")
+        first, last = lines[node.lineno - 1], lines[statement.last_line - 1]
+        indent = first[: len(first) - len(first.lstrip())]
+        if parsed[node.lineno - 1].strip() != first.strip():  # A magic, which was parsed as `pass`.
+            return indent, indent, ""
+        shift = len(first) - len(parsed[node.lineno - 1])
+        end = (node.end_col_offset or 0) + len(last) - len(parsed[statement.last_line - 1])
+        return first.encode()[: node.col_offset + shift].decode(), indent, last.encode()[end:].decode()
+
+    def _edit(self, statement: Statement, first: int, last: int, text: str, form: Form, code: str) -> Edit:
+        return Edit(statement.source.file, first, last, text, form, code, statement.place())
+
+
+def _has_code(text: str) -> bool:
+    return bool(text.partition("#")[0].strip(" ;\t"))

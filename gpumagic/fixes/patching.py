@@ -1,0 +1,111 @@
+"""Carry changes out, on a copy of the cell. An edit to an earlier cell's function becomes a new definition of it."""
+
+import ast
+import difflib
+import re
+import textwrap
+from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import dataclass, field
+
+from gpumagic.diagnose.program import parse
+from gpumagic.record.changes import Edit
+from gpumagic.record.report import CellText
+from gpumagic.record.trace import SourceFile
+
+_OWN_MAGICS = re.compile(r"\s*%%(gpumem|gpufit)\b")
+RELEASES = re.compile(r"(\w+ = )+None|%gpufree\b.*|import (gc|gpumagic|torch)")
+"""The lines with which a fixed cell begins."""
+IMPORTED = ("gc", "gpumagic", "torch")
+
+
+@dataclass(frozen=True)
+class Patched:
+    lines: tuple[str, ...]
+    """The cell, without the magic that measured it."""
+    files: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    """The new text of each of the user's files that has to change."""
+
+    @property
+    def source(self) -> str:
+        return "\n".join(self.lines)
+
+
+def patched(
+    cell: CellText,
+    edits: Sequence[Edit],
+    read: Callable[[str], SourceFile],
+    defined: Collection[str] = (),
+    files: dict[str, tuple[str, ...]] | None = None,
+) -> Patched | None:
+    """None if an edit cannot be carried out. `defined` has the names that need no import."""
+    files, definitions = dict(files or {}), []
+    last = cell.first + len(cell.lines)
+    own = [each for each in edits if each.file == cell.file and cell.first <= each.first <= last]
+    for file in dict.fromkeys(each.file for each in edits if each not in own):
+        source, theirs = read(file), [each for each in edits if each.file == file and each not in own]
+        if source.cell is None and not file.startswith("<"):
+            files[file] = tuple(applied(files.get(file, source.lines), theirs))
+        elif (found := _redefinitions(source.lines, theirs)) is None:
+            return None
+        else:
+            definitions += found
+    lines = _body(applied(cell.lines, own, cell.first))
+    magics = next((at for at, line in enumerate(lines) if not line.startswith("%%")), 0)
+    new = "\n".join(each.code for each in edits if each.file not in files)
+    imports = [f"import {name}" for name in IMPORTED if re.search(rf"(?<![\w.]){name}\.", new) and name not in defined]
+    imports = [each for each in imports if each not in lines[magics : magics + len(IMPORTED)]]
+    first = next((at for at, line in enumerate(lines) if at >= magics and not RELEASES.fullmatch(line)), len(lines))
+    return Patched((*lines[:magics], *imports, *lines[magics:first], *definitions, *lines[first:]), files)
+
+
+def applied(lines: Sequence[str], edits: Iterable[Edit], first: int = 1) -> list[str]:
+    result = list(lines)
+    for edit in sorted(dict.fromkeys(edits), key=lambda each: (each.first, each.last), reverse=True):
+        result[edit.first - first : edit.last - first + 1] = edit.text.split("\n")
+    return result
+
+
+def overlap(one: Edit, other: Edit) -> bool:
+    return one.file == other.file and one.first <= other.last and other.first <= one.last
+
+
+def difference(before: Sequence[str], edit: Edit, first: int = 1) -> list[str]:
+    """The lines that go, and those that come, each with its sign."""
+    old = before[edit.first - first : edit.last - first + 1]
+    lines = [line for line in difflib.ndiff(list(old), edit.text.split("\n")) if line[0] in "+-"]
+    lines.sort(key=lambda line: line[0] == "+")
+    texts = textwrap.dedent("\n".join(line[2:] for line in lines)).split("\n")
+    return [f"{line[0]} {text}" for line, text in zip(lines, texts, strict=False)]
+
+
+def _body(lines: list[str]) -> list[str]:
+    lines = [line for line in lines if not _OWN_MAGICS.match(line)]
+    while lines and not lines[0].strip():
+        del lines[0]
+    if lines and re.match(r"\s*with .*\bmeasure\(.*:\s*(#.*)?$", lines[0]):
+        del lines[0]
+    is_indented = bool(lines) and lines[0][:1].isspace()
+    return textwrap.dedent("\n".join(lines)).split("\n") if is_indented else lines
+
+
+def _redefinitions(lines: Sequence[str], edits: list[Edit]) -> list[str] | None:
+    tree, found = parse(lines)[1], []
+    functions = [(None, node) for node in tree.body if isinstance(node, ast.FunctionDef)]
+    classes = (node for node in tree.body if isinstance(node, ast.ClassDef))
+    methods = [(kind.name, node) for kind in classes for node in kind.body if isinstance(node, ast.FunctionDef)]
+    for owner, node in (*functions, *methods):
+        first, last = min([node.lineno, *(each.lineno for each in node.decorator_list)]), node.end_lineno or node.lineno
+        inside = [each for each in edits if node.lineno < each.first <= last + (each.last < each.first)]
+        edits = [each for each in edits if each not in inside]
+        if inside:
+            text = textwrap.dedent("\n".join(applied(lines[first - 1 : last], inside, first)))
+            found += [*(_as_method(owner, node, text) if owner else text).split("\n"), ""]
+    return None if edits else found
+
+
+def _as_method(owner: str, node: ast.FunctionDef, text: str) -> str:
+    """It is set on the class that exists, so that objects which were made earlier get it too."""
+    name = f"{owner}_{node.name.strip('_')}"
+    text = re.sub(rf"\bdef {node.name}\b", f"def {name}", text, count=1)
+    text = text.replace("super()", f"super({owner}, {node.args.args[0].arg})") if node.args.args else text
+    return f"{text}\n\n{owner}.{node.name} = {name}"

@@ -1,0 +1,120 @@
+"""Freeze what was meant to be frozen, and train what was meant to learn."""
+
+import ast
+
+from gpumagic.diagnose.cause import Cause
+from gpumagic.diagnose.evidence import Evidence
+from gpumagic.diagnose.program import Statement, sets_flag, stored_names
+from gpumagic.fixes.advice import Advice, change
+from gpumagic.fixes.edits import Editor
+from gpumagic.record.changes import Change, Edit
+
+_WHY_IDLE = {
+    "frozen": "Run `%unfreeze` on what should learn, or drop the optimizer.",
+    "cleared": "Call `zero_grad()` before `backward()` or after `step()`.",
+    "other-model": "Create the optimizer again, after the model is final.",
+    "autograd-off": (
+        "Remove what switches autograd off. `torch.set_grad_enabled(True)` undoes an earlier cell's switch."
+    ),
+    "no-backward": "Call `backward()` on the loss before `step()`.",
+    "cut": "Look for `.detach()`, `.data`, `.item()`, `.numpy()` or `torch.tensor(...)` on the way to the loss.",
+    "unknown": (
+        "Check that the loss is computed from its parameters, with autograd on, "
+        "and that `backward()` comes before `step()`."
+    ),
+}
+_SWITCHES = ("no_grad", "inference_mode", "set_grad_enabled")
+
+
+def not_frozen(evidence: Evidence, cause: Cause) -> Advice:
+    edit, is_statistics = Editor(evidence).command("%freeze", list(cause.paths)), cause.kind == "moving-statistics"
+    reason = (
+        f"The {'statistics' if is_statistics else 'weights'} of `{cause.finding.holder}` changed, "
+        "though it was frozen by hand."
+    )
+    words = "That holds them still, even through `train()`. If they should follow your data, change nothing."
+    return Advice(
+        change("freeze", "numbers", reason, edit), words if is_statistics else "Or call `.requires_grad_(False)` on it."
+    )
+
+
+def decayed_mask(evidence: Evidence, cause: Cause) -> Advice:
+    paths = {each.path for each in evidence.census.optimizers}
+    changes: list[Change] = []
+    for statement in evidence.program.simple:
+        call = getattr(statement.node, "value", None)
+        if isinstance(call, ast.Call) and paths & set(stored_names(statement.node)) and len(paths) == 1:
+            others = [*call.args, *(each for each in call.keywords if each.arg != "weight_decay")]
+            new = f"{statement.code(call.func)}({', '.join([*map(statement.code, others), 'weight_decay=0'])})"
+            edit = Editor(evidence).replace(statement, statement.rewritten({call: new}))
+            changes += change("no-decay", "numbers", "Weight decay moved weights whose gradient was zero.", edit)
+    words = "If other weights need the decay, give this one a parameter group of its own, with `weight_decay=0`."
+    return Advice(
+        changes[:1],
+        words
+        if changes
+        else "Put that weight in a parameter group with `weight_decay=0`, or restore those rows after each step.",
+    )
+
+
+def unused_gradients(evidence: Evidence, cause: Cause) -> Advice:
+    editor, paths, optimizer = Editor(evidence), list(cause.paths), cause.facts["optimizer"]
+    add = f"%unfreeze {' '.join(paths)} --optimizer {optimizer or 'NAME'}"
+    if cause.facts["is_thawed"]:
+        edit = _after_thawing(evidence, editor, paths, optimizer) if optimizer else None
+        changes = change("add-to-optimizer", "numbers", f"No optimizer had `{paths[0]}`.", edit)
+        return Advice(changes, "" if changes else f"Once they are unfrozen, run `{add}`.")
+    edit = editor.command("%freeze", paths, live_stats=True)
+    changes = change(
+        "freeze", "none", f"No optimizer used the gradients of `{paths[0]}`.", edit, saves=cause.finding.bytes
+    )
+    return Advice(
+        changes,
+        f"If they should learn, run `{add}` instead."
+        if changes
+        else f"Freeze them. If they should learn, run `{add}`.",
+    )
+
+
+def _after_thawing(evidence: Evidence, editor: Editor, paths: list[str], optimizer: str) -> Edit | None:
+    """Not earlier, since the command also unfreezes."""
+    thaws = [
+        each for each in evidence.program.simple if (found := sets_flag(each.node)) and getattr(found[1], "value", True)
+    ]
+    if not thaws:
+        return editor.command("%unfreeze", paths, optimizer=optimizer)
+    loops = [
+        loop
+        for loop in thaws[-1].loops
+        if not any(isinstance(each, ast.Call) and "backward" in ast.unparse(each.func) for each in ast.walk(loop))
+    ]
+    inner = evidence.program.of(loops[-1]) if loops and isinstance(thaws[-1].parents[-1], ast.For) else thaws[-1]
+    return editor.insert(inner, f"gpumagic.unfreeze({', '.join(map(repr, paths))}, optimizer={optimizer})")
+
+
+def in_forward(evidence: Evidence, cause: Cause) -> Advice:
+    editor, facts = Editor(evidence), cause.facts
+    magic, statement = "%unfreeze" if facts["thaws"] else "%freeze", facts["statement"]
+    switch = "" if facts["is_fixed"] else "`--alternate N` switches it every N steps."
+    edits = (editor.remove(statement), editor.command(magic, list(cause.paths)))
+    changes = change("freeze", "numbers", "`requires_grad` was set inside a replica, where it does nothing.", *edits)
+    otherwise = f"Remove {statement.place()}, and run `{magic}` on those parts of `{facts['model']}` first. "
+    return Advice(changes, (otherwise * (not changes) + switch).strip())
+
+
+def nothing_trained(evidence: Evidence, cause: Cause) -> Advice:
+    reason, editor = cause.facts["reason"], Editor(evidence)
+    off = next(filter(_switches_autograd_off, evidence.program.statements), None) if reason == "autograd-off" else None
+    if off is None:
+        return Advice(words=_WHY_IDLE[reason])
+    forced = [each for each in evidence.program.simple if sets_flag(each.node) and each.node.lineno > off.last_line][:1]
+    edits = (editor.remove(each) for each in (off, *forced))
+    changes = change("autograd-on", "numbers", "Autograd was off, so nothing was trained.", *edits)
+    return Advice(changes, "To save memory, use `%recompute` instead." if changes else _WHY_IDLE[reason])
+
+
+def _switches_autograd_off(statement: Statement) -> bool:
+    node = statement.node
+    calls = [each.context_expr for each in node.items] if isinstance(node, ast.With) else [getattr(node, "value", None)]
+    switches = [each for each in calls if isinstance(each, ast.Call) and ast.unparse(each.func).endswith(_SWITCHES)]
+    return len(calls) == 1 and any(not any(getattr(given, "value", True) for given in each.args) for each in switches)

@@ -1,0 +1,160 @@
+"""Make no graph where none is needed, and keep none that has been used."""
+
+import ast
+from collections.abc import Sequence
+
+from gpumagic.diagnose.cause import Cause
+from gpumagic.diagnose.evidence import Evidence
+from gpumagic.diagnose.program import Statement, as_receiver, calls_in, names_in
+from gpumagic.fixes import keepers
+from gpumagic.fixes.advice import Advice, change
+from gpumagic.fixes.edits import Editor
+from gpumagic.fixes.strain import Strain
+from gpumagic.record.census import Holding
+from gpumagic.record.changes import Change, Edit
+from gpumagic.record.trace import Call
+
+_NO_GRAD = "with torch.no_grad():"
+
+
+def needless(evidence: Evidence, cause: Cause) -> Advice:
+    changes = _without_autograd(evidence, cause.calls, cause.finding.bytes)
+    return Advice(changes, "" if changes else f"Run that call under `{_NO_GRAD}`.")
+
+
+def never_trained(strain: Strain) -> Advice:
+    """The first forward pass failed, in a cell that has no code for training."""
+    call, saved = strain.call, strain.parts.activations
+    if call is None or strain.is_training is not None or saved < max(1, strain.evidence.shortfall):
+        return Advice()
+    changes = _without_autograd(strain.evidence, [call], saved)
+    return Advice(changes, "Do that only if you will not call backward on its result." * bool(changes))
+
+
+def retained(evidence: Evidence, cause: Cause) -> Advice:
+    holding = cause.holding
+    if holding is None or holding.graphs is None:
+        return Advice()
+    name, is_unused = holding.path, not holding.graphs.ran_backward
+    if is_unused and any(holding.root in names_in(call.func) for _, call in evidence.program.calls("backward")):
+        return Advice(
+            words=f"Call `backward()` on each part as it is made, and not once on `{name}`. "
+            "The gradients add up the same."
+        )
+    if holding.kind == "gradients":
+        return Advice(
+            words="Use `torch.autograd.grad(..., create_graph=True)` instead of `backward(create_graph=True)`."
+        )
+    changes = _without_autograd(evidence, cause.calls, cause.finding.bytes) if is_unused else []
+    detached = _detached(evidence, holding, cause.finding.bytes)
+    changes += detached
+    if cause.facts.get("is_mostly_own") and holding.kind != "tensor":
+        return Advice(changes, f"Most of it is the tensors themselves, so keep only what you need of each in `{name}`.")
+    if changes:
+        return Advice(changes, "For a plain number, use `.item()` instead." * (holding.scalars and changes == detached))
+    if holding.kind == "optimizer":
+        return Advice(words=f"Decorate `{holding.type_name}.step` with `@torch.no_grad()`, and detach what it stores.")
+    if is_unused:
+        return Advice(words=f"Compute what goes into `{name}` under `{_NO_GRAD}`, or `.detach()` it first.")
+    example = f", such as `{holding.example}`," if holding.example != name else ""
+    return Advice(words=f"Call `.detach()` on each tensor{example} before it goes into `{name}`.")
+
+
+def _without_autograd(evidence: Evidence, calls: Sequence[Call], saves: int | None) -> list[Change]:
+    firsts = list({call.stack: call for call in calls[::-1]}.values())
+    edits = list(dict.fromkeys(_switch_off(evidence, call) for call in firsts))
+    # One loop may cover several of the calls.
+    outer = [
+        each
+        for each in edits
+        if not each
+        or not any(o and o is not each and o.file == each.file and o.first <= each.first <= o.last for o in edits)
+    ]
+    names = evidence.trace.activity.modules
+    reason = f"`{names[calls[0].module].path}` made autograd graphs that no backward pass used." if calls else ""
+    return change("no-grad", "none", reason, *outer, saves=saves)
+
+
+def _switch_off(evidence: Evidence, call: Call) -> Edit | None:
+    """Around the most code in which nothing was seen to need a graph."""
+    activity, editor = evidence.trace.activity, Editor(evidence)
+    used = [each for each in activity.calls if each.start in activity.used]
+    needed = {
+        place
+        for stack in [each.stack for each in used] + [each.stack for each in activity.backwards]
+        for place in stack
+    }
+    # A graph that waits for its backward pass may be continued on the same line.
+    last_backward = max((each.end for each in activity.backwards if each.end < call.start), default=0)
+    is_amid_training = any(last_backward < each.start <= call.end for each in used)
+
+    def is_idle(statement: Statement) -> bool:
+        lines = range(statement.node.lineno, statement.last_line + 1)
+        trains = any(file == statement.source.file and line in lines for file, line in needed)
+        return not trains and not calls_in(statement.node, "backward", "step", "grad")
+
+    statement = None
+    for file, line in call.stack:
+        if (statement := evidence.program.at(file, line)) and not is_amid_training:
+            around = [evidence.program.of(loop) for loop in statement.loops]
+            if edit := next(
+                filter(None, (editor.wrap(each, _NO_GRAD) for each in (*around, statement) if is_idle(each))), None
+            ):
+                return edit
+    if statement is None or (node := call_node(evidence, statement, call)) is None:
+        return None
+    if is_idle(statement) and _is_only_the_call(statement, node) and (edit := editor.wrap(statement, _NO_GRAD)):
+        return edit
+    if any(each.module == call.module and each.stack[-1:] == call.stack[-1:] for each in used):
+        return None
+    return editor.replace(statement, statement.rewritten({node.func: f"torch.no_grad()({statement.code(node.func)})"}))
+
+
+def call_node(evidence: Evidence, statement: Statement, call: Call) -> ast.Call | None:
+    """The expression that made a call which was seen."""
+    path = evidence.trace.activity.modules[call.module].path
+    nodes = [each for each in ast.walk(statement.node) if isinstance(each, ast.Call)]
+    found = [each for each in nodes if ast.unparse(each.func) in (path, *call.names)]
+    found = found or [each for each in nodes if getattr(each.func, "attr", None) == path.rpartition(".")[2]]
+    return found[0] if len(found) == 1 else None
+
+
+def _is_only_the_call(statement: Statement, call: ast.Call) -> bool:
+    """As in `target = teacher(x).logits.detach()`."""
+    value = getattr(statement.node, "value", None) if isinstance(statement.node, ast.Assign) else None
+    while value is not call and isinstance(value, ast.Attribute | ast.Subscript | ast.Call):
+        if isinstance(value, ast.Call) and any(names_in(each) for each in value.args):
+            return False
+        value = value.func if isinstance(value, ast.Call) else value.value
+    return value is call
+
+
+def _detached(evidence: Evidence, holding: Holding, saves: int | None) -> list[Change]:
+    editor, reason = Editor(evidence), f"`{holding.path}` kept the autograd graph of every pass."
+    suspects = [each.root for each in evidence.census.holdings if each.attached or each.kind == "model"]
+    closure = keepers.closure_return(evidence.program) if holding.kind == "optimizer" else None
+    found = []
+    for keeper in [closure] if closure else keepers.find_keepers(evidence, holding)[:3]:
+        statement = keeper.statement
+        if keeper is closure:
+            edit = editor.replace(statement, f"return {as_receiver(statement, keeper.values[0])}.detach()")
+        elif keeper.feeds_itself:
+            edit = _cut_between_steps(evidence, holding, keeper)
+        else:
+            edit = editor.replace(statement, keepers.with_method(keeper, holding, "detach()", suspects))
+        # Carried state is the one case in which backward has gone through the older graphs.
+        cuts = keeper.feeds_itself and any(each.keeps_graph for each in evidence.trace.activity.backwards)
+        caveat = "Gradients then no longer flow back into earlier passes." * cuts
+        found += change("detach", "numbers" if cuts else "none", reason, edit, saves=saves, caveat=caveat)
+    return found[:1]
+
+
+def _cut_between_steps(evidence: Evidence, holding: Holding, keeper: keepers.Keeper) -> Edit | None:
+    """State that is carried from pass to pass is detached after each backward pass."""
+    name, program = holding.path.partition(" (in ")[0], evidence.program
+    value = f"{name}.detach()" if holding.kind == "tensor" else f"{holding.type_name}(part.detach() for part in {name})"
+    places = [place for each in evidence.trace.activity.backwards[:1] for place in each.stack]
+    after = next((each for place in places if (each := program.at(*place)) and each.loops), None)
+    if after is None or (name != holding.path and after.function is not keeper.statement.function):
+        after = keeper.statement if name.isidentifier() else None
+    return Editor(evidence).insert(after, f"{name} = {value}") if after else None

@@ -1,0 +1,100 @@
+"""Avoid large tensors that exist only for the length of one line."""
+
+import ast
+import itertools
+import math
+import re
+
+from gpumagic.diagnose import shapes
+from gpumagic.diagnose.cause import Cause
+from gpumagic.diagnose.evidence import Evidence
+from gpumagic.diagnose.program import Statement, names_in
+from gpumagic.fixes.advice import Advice, change
+from gpumagic.fixes.edits import Editor
+from gpumagic.fixes.in_place_form import in_place_form
+from gpumagic.fixes.rules import batches
+from gpumagic.fixes.strain import Strain, strain_of
+
+_CHUNKED = "`gpumagic.chunked.apply_` does an elementwise operation a piece at a time."
+_NEW_AXIS = re.compile(r"([\w.]+?)(?:\[[^]]*None[^]]*\]|\.unsqueeze\([^)]*\))")
+_ATTENTION = "`F.scaled_dot_product_attention`, which libraries call `sdpa`, never builds that matrix."
+
+
+def oversized(evidence: Evidence, cause: Cause) -> Advice:
+    strain = strain_of(evidence, cause.finding.device)
+    statement = cause.site and evidence.program.at(cause.site.file, cause.site.file_line)
+    if strain is None or not statement:
+        return Advice(words="Do this line on a slice at a time.")
+    if (known := known_shapes(strain)).words:
+        return known
+    if _has_graph(evidence):  # In-place operations can overwrite what autograd has saved.
+        smaller = batches.accumulate(strain)
+        return (
+            smaller
+            if smaller.words or smaller.changes
+            else Advice(words="Do this line on a slice at a time, under `torch.utils.checkpoint.checkpoint`.")
+        )
+    floats = {
+        each.path: each.shown_bytes
+        for each in evidence.census.holdings
+        if each.kind == "tensor" and each.is_plain_float
+    }
+    edit = Editor(evidence).replace(statement, in_place_form(statement, floats))
+    changes = change("in-place", "none", f"{statement.place().capitalize()} held several intermediates at once.", edit)
+    return Advice(changes, f"If that is not enough, {_CHUNKED}" if changes else "Do this line on a slice at a time.")
+
+
+def known_shapes(strain: Strain) -> Advice:
+    """All pairs of two sets of points, and all pairs of a sequence's positions."""
+    statement, large = strain.statement, [each for each in (strain.request, *strain.tensors[:1]) if each]
+    large = [each for each in large if 5 * shapes.total_bytes([each]) >= strain.demand]
+    if statement and strain.site.phase != "backward" and (operands := _pairwise_operands(statement)):
+        pair = ", ".join(operands)
+        pieces = f" `gpumagic.chunked.cdist({pair})` and `nearest` also work in blocks." * (
+            not _has_graph(strain.evidence)
+        )
+        return Advice(
+            words="If these are pairwise distances, "
+            f"`torch.cdist({pair})` needs no tensor of all the differences.{pieces}"
+        )
+    for form in filter(shapes.is_square, large):
+        lengths = {size for each in strain.inputs for size in each.shape[1:]}
+        names = {getattr(each, "attr", None) for each in ast.walk(statement.node)} if statement else set()
+        is_image = any(len(each.shape) == 4 for each in strain.inputs)
+        if "softmax" in names or (form.shape[-1] in lengths and len(form.shape) > 2 and not is_image):
+            return Advice(
+                words=f"That is a score for every pair of {form.shape[-1]} positions, as in attention. {_ATTENTION}"
+            )
+    return Advice()
+
+
+def broadcast(strain: Strain) -> Advice:
+    """A column against a row: the request has every pair of two variables' elements."""
+    statement, request, operands = strain.statement, strain.request, strain.evidence.trace.scene.operands
+    if statement is None or request is None or any(isinstance(each, ast.MatMult) for each in ast.walk(statement.node)):
+        return Advice()
+    named = {each.name: each for frame in operands for each in frame if each.name in names_in(statement.node)}
+    for a, b in itertools.permutations(named.values(), 2):
+        if a.shape == (*b.shape, 1) and math.prod(request.shape) == math.prod(b.shape) * b.shape[-1] > math.prod(
+            a.shape
+        ):
+            return Advice(
+                words=f"`{a.name}` has one more dimension than `{b.name}`, so they broadcast, and every element of one "
+                f"meets every element of the other. If they should pair up, use `{a.name}.view_as({b.name})`."
+            )
+    return Advice()
+
+
+def _has_graph(evidence: Evidence) -> bool:
+    activity = evidence.trace.activity
+    return bool(activity.backwards) or any(call.with_grad and call.nodes for call in activity.calls)
+
+
+def _pairwise_operands(statement: Statement) -> tuple[str, str] | None:
+    """The `a` and `b` of `a[:, None] - b[None]`, however the new axes are written."""
+    for node in ast.walk(statement.node):
+        if isinstance(node, ast.BinOp) and isinstance(node.op, ast.Sub):
+            left, right = (_NEW_AXIS.fullmatch(ast.unparse(each)) for each in (node.left, node.right))
+            if left and right:
+                return left[1], right[1]
+    return None

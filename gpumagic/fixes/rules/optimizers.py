@@ -1,0 +1,61 @@
+"""Make the optimizer's update, or its state, smaller."""
+
+import ast
+
+from gpumagic.diagnose.program import calls_in
+from gpumagic.fixes.advice import Advice, change
+from gpumagic.fixes.strain import Strain
+
+
+def one_tensor_at_a_time(strain: Strain) -> Advice:
+    """One tensor at a time still needs three temporaries: two of its own, and one left from the last."""
+    parts, evidence = strain.parts, strain.evidence
+    largest = (
+        max((block.size for block, kind in strain.instant.blocks if kind == "parameters"), default=0)
+        if strain.instant
+        else 0
+    )
+    if (
+        strain.site.phase != "optimizer"
+        or not strain.on_gpu
+        or parts.temporaries < max(1, 3 * (strain.requested or largest))
+    ):
+        return Advice()
+    reason = "The optimizer updated all weights at once, with a temporary copy of them."
+    paths = [each.path for each in evidence.census.optimizers]
+    statement = strain.statement
+    steps = calls_in(statement.node, "step") if statement else []
+    owner = steps[0].func.value if steps and isinstance(steps[0].func, ast.Attribute) else None
+    names = [ast.unparse(each) for each in (owner, *(steps[0].args if steps else ())) if each is not None]
+    name = next((each for each in names if each in paths or each.isidentifier()), None)
+    code = f'for group in {name}.param_groups:\n    group["foreach"] = False'
+    built = next(
+        (each for each in evidence.program.simple if name and ast.unparse(each.node).startswith(f"{name} = ")), None
+    )
+    call = getattr(built.node, "value", None) if built else owner
+    if (
+        (where := built or statement)
+        and isinstance(call, ast.Call)
+        and not any(each.arg in ("foreach", "fused") for each in call.keywords)
+    ):
+        arguments = [*map(where.code, (*call.args, *call.keywords)), "foreach=False"]
+        edit = strain.editor.replace(where, where.rewritten({call: f"{where.code(call.func)}({', '.join(arguments)})"}))
+    else:
+        edit = strain.editor.at_top(code.replace("\n   ", "")) if name in paths else None
+    changes = change("foreach-off", "slower", reason, edit, saves=parts.temporaries)
+    words = (
+        "It then updates one tensor at a time."
+        if changes
+        else "Pass `foreach=False` to the optimizer, so that it updates one tensor at a time."
+    )
+    return Advice(changes, f"{words} The batch is not the cause.")
+
+
+def less_state(strain: Strain) -> Advice:
+    has_state = strain.parts.optimizer or strain.site.phase == "optimizer"
+    if not (strain.parts.gradients or has_state) or 2 * strain.weights < strain.demand:
+        return Advice()
+    lighter = ", or use an optimizer with less state, such as Adafactor or plain SGD" * bool(has_state)
+    return Advice(
+        words=f"The weights and what training adds to them fill the device. `%freeze` what need not learn{lighter}."
+    )

@@ -1,0 +1,48 @@
+"""Advice about a GPU as a whole. No edit of the cell carries it out."""
+
+from gpumagic.diagnose.cause import Cause
+from gpumagic.diagnose.evidence import Evidence
+from gpumagic.fixes.advice import Advice
+from gpumagic.fixes.strain import Strain
+
+
+def imbalance(evidence: Evidence, cause: Cause) -> Advice:
+    roomy = cause.facts["roomy"]
+    if cause.facts["is_unused"]:
+        return Advice(
+            words=f'Use {roomy}: `.to("{roomy}")`, or `torch.cuda.set_device({roomy[5:]})` before anything else.'
+        )
+    if cause.facts["is_parallel"]:
+        return Advice(
+            words="Compute the loss inside `forward`, so that only a number is gathered. "
+            f"Or pass `output_device={roomy[5:]}` to `DataParallel`, and put the targets on {roomy}."
+        )
+    return Advice(
+        words=f'Put some of it on {roomy}: `.to("{roomy}")` for tensors, '
+        f"or `%offload PATH --to {roomy}` for a submodule."
+    )
+
+
+def fragmentation(evidence: Evidence, cause: Cause) -> Advice:
+    return Advice(
+        words="Set `PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True` in the environment before PyTorch starts CUDA, "
+        "and restart the kernel."
+    )
+
+
+def other_process(evidence: Evidence, cause: Cause) -> Advice:
+    pids = cause.facts["pids"]
+    look = f"`ps -fp {pids[0]}` shows what it is" if pids else "`nvidia-smi` lists them"
+    return Advice(
+        words=f"Stop {'it' if len(pids) == 1 else 'them'} ({look}; often another notebook's kernel), "
+        "or use another GPU."
+    )
+
+
+def raise_the_limit(strain: Strain) -> Advice:
+    shortage = strain.evidence.shortage
+    if shortage and shortage.limited_to and shortage.free and shortage.free >= strain.requested:
+        return Advice(
+            words="Raise the limit with `torch.cuda.set_per_process_memory_fraction(1.0)`: the GPU itself has room."
+        )
+    return Advice()

@@ -1,0 +1,60 @@
+"""Use fewer bytes for each number."""
+
+import ast
+
+from gpumagic.diagnose import shapes
+from gpumagic.diagnose.program import as_receiver, calls_in
+from gpumagic.fixes.advice import Advice, change
+from gpumagic.fixes.strain import Strain
+from gpumagic.record.units import size
+
+
+def from_float64(strain: Strain) -> Advice:
+    wide = [each for each in (*strain.tensors, strain.request) if each and each.dtype == "float64"]
+    if 3 * shapes.total_bytes(wide) < strain.demand and not any(each.dtype == "float64" for each in strain.inputs):
+        return Advice()
+    return Advice(
+        words="These tensors are float64, as NumPy makes them. `.float()` on the data and the model halves them."
+    )
+
+
+def half_weights(strain: Strain) -> Advice:
+    """Only for inference: training in half precision alone loses small updates."""
+    evidence, wide = strain.evidence, strain.weight_dtypes["float32"]
+    lines = sorted(site.line for deed, site in evidence.trace.activity.deeds if deed == "moves" and site.line)
+    statement = evidence.program.in_cell(lines[0]) if lines else None
+    trains = strain.is_training or strain.parts.gradients or any(evidence.program.calls("backward"))
+    if (
+        not strain.on_gpu
+        or trains
+        or 2 * strain.weights < strain.demand
+        or 2 * wide < strain.weight_dtypes.total()
+        or not wide
+    ):
+        return Advice()
+    moves = calls_in(statement.node, "to", "cuda") if statement else []
+    model = moves[0].func.value if len(moves) == 1 and isinstance(moves[0].func, ast.Attribute) else None
+    code = (
+        statement.rewritten({model: f"{as_receiver(statement, model)}.to(torch.bfloat16)"})
+        if statement and model
+        else None
+    )
+    edit, facts = (
+        strain.editor.replace(statement, code) if statement else None,
+        f"The weights take {size(wide)} in float32, and half of that in bfloat16.",
+    )
+    changes = change("half-weights", "numbers", facts, edit, saves=wide // 2, caveat="That changes the numbers.")
+    return Advice(
+        changes, facts if changes else f"{facts} Load them with `dtype=torch.bfloat16`, which changes the numbers."
+    )
+
+
+def autocast(strain: Strain) -> Advice:
+    call, forms = strain.call, [form for _, form in strain.evidence.trace.activity.forms]
+    statement = strain.evidence.program.at(*call.stack[-1]) if call and call.stack else None
+    is_wide = bool(forms) and not any(each.dtype in ("float16", "bfloat16", "float64") for each in forms)
+    if not strain.on_gpu or statement is None or not is_wide or 2 * strain.per_batch < strain.demand:
+        return Advice()
+    edit = strain.editor.wrap(statement, 'with torch.autocast("cuda", dtype=torch.bfloat16):')
+    reason = "The activations were float32. With mixed precision most are bfloat16."
+    return Advice(change("mixed-precision", "numbers", reason, edit, caveat="Mixed precision changes the numbers."))

@@ -1,0 +1,189 @@
+"""Let go of what nothing needs any more."""
+
+import ast
+import re
+from collections import defaultdict
+
+from gpumagic.diagnose import thresholds
+from gpumagic.diagnose.cause import Cause
+from gpumagic.diagnose.evidence import Evidence
+from gpumagic.diagnose.program import Statement, names_in
+from gpumagic.fixes.advice import Advice, change
+from gpumagic.fixes.edits import Editor
+from gpumagic.fixes.rules import batches, optimizers
+from gpumagic.fixes.strain import Strain, strain_of
+from gpumagic.record.census import Holding
+from gpumagic.record.changes import Change, Edit
+from gpumagic.record.units import listing, size
+
+_CURES = {
+    "method": "An object stores its own bound method `{}`. Call it by name, or keep a `weakref.WeakMethod`.",
+    "closure": "The inner function `{0}` is part of what it refers to. Set `{0} = None` when done, or move it out.",
+    "frame": "`{}` keeps a caught exception, which holds its frame. Keep `str(error)` instead.",
+    "class": "`{}` objects refer back to their owner, or to each other. Make the back reference a `weakref`.",
+}
+
+
+def stale_variables(evidence: Evidence, cause: Cause) -> Advice:
+    """An assignment works whether or not the variable exists, so the cell still runs in a fresh kernel."""
+    editor, names = Editor(evidence), listing([f"`{name}`" for name in cause.paths], 5)
+    edit = editor.at_top(f"{' = '.join(cause.paths)} = None\n{editor.free()}")
+    reason = (
+        f"{names} from an earlier run stayed alive until the cell had made the new one{'s' * (len(cause.paths) > 1)}."
+    )
+    return Advice(change("release-first", "none", reason, edit, saves=cause.finding.bytes))
+
+
+def kept_by_ipython(evidence: Evidence, cause: Cause) -> Advice:
+    editor, reason = Editor(evidence), f"IPython kept tensors in `{cause.paths[0]}`."
+    words = "A `;` after a cell's last line prevents it." * (cause.kind == "output")
+    return Advice(change("free", "none", reason, editor.at_top(editor.free()), saves=cause.finding.bytes), words)
+
+
+def leftover(evidence: Evidence, cause: Cause) -> Advice:
+    editor, name, saves = Editor(evidence), cause.paths[0], cause.finding.bytes
+    uses = [
+        each
+        for each in evidence.program.simple
+        if each.in_cell and not each.function and names_in(each.node) & set(cause.paths)
+    ]
+    if not all(map(str.isidentifier, cause.paths)):
+        return Advice(words=f"Run `del {name}`.")
+    if cause.kind == "loaded-weights" and uses and not uses[-1].loops:
+        return Advice(
+            change(
+                "delete",
+                "none",
+                f"`{name}` had been loaded into the model.",
+                editor.insert(uses[-1], f"del {name}"),
+                saves=saves,
+            )
+        )
+    if uses:
+        return Advice(words=f"Run `%gpufree {' '.join(cause.paths)}` when you no longer need it.")
+    edit, is_useless = (
+        editor.at_top(f"{' = '.join(cause.paths)} = None\n{editor.free()}"),
+        cause.kind == "orphaned-optimizer",
+    )
+    caveat = "" if is_useless else "Do that only if you no longer need it."
+    return Advice(
+        change(
+            "delete", "none" if is_useless else "variables", f"Nothing used `{name}`.", edit, saves=saves, caveat=caveat
+        )
+    )
+
+
+def cycles(evidence: Evidence, cause: Cause) -> Advice:
+    link, statement = cause.holding and cause.holding.through, evidence.program.in_cell(cause.site and cause.site.line)
+    cure = _CURES[link.form].format(link.name) if link else "Break the cycle, or make one of its links a `weakref`."
+    body = getattr(statement.loops[-1], "body", []) if statement and statement.loops else []
+    edit = Editor(evidence).insert(evidence.program.of(body[-1]), "gc.collect()") if body else None
+    changes = change(
+        "collect", "slower", "Reference cycles held tensors until the collector ran.", edit, saves=cause.finding.bytes
+    )
+    return Advice(
+        changes,
+        f"It is faster to have no cycle. {cure}" if changes else f"{cure} Until then, `gc.collect()` frees the memory.",
+    )
+
+
+def unreachable(evidence: Evidence, cause: Cause) -> Advice:
+    activity = evidence.trace.activity
+    if any(deed == "packs" and site.phase is None for deed, site in activity.deeds):
+        return Advice(
+            words="If the pack hook returns the tensor itself, make it return `tensor.detach()`. "
+            "Otherwise the graph is a cycle that is never collected."
+        )
+    if any(each.keeps_graph for each in activity.backwards):
+        return Advice(
+            words="If it calls `backward(create_graph=True)`, use `torch.autograd.grad`, "
+            "or set each `.grad` to `None` afterwards."
+        )
+    where = f"what {place} calls" if (place := evidence.place(cause.site)) else "the libraries that the cell calls"
+    return Advice(words=f"Only C++ or a library's own variables hold it. Look for a cache or a hook in {where}.")
+
+
+def unused_variables(strain: Strain) -> Advice:
+    """Large variables from earlier, that this cell never mentions."""
+    evidence, by_root = strain.evidence, defaultdict[str, list[Holding]](list)
+    for holding in (each for each in evidence.census.holdings if each.root.isidentifier() and each.kind != "fresh"):
+        by_root[holding.root].append(holding)
+    sizes = {
+        root: evidence.bytes_by_device({s for each in held for s in each.reach})[strain.device]
+        for root, held in by_root.items()
+    }
+    least, chosen = thresholds.CULPRIT_SHARE * strain.demand, dict[str, None]()
+    called = {re.split(r"[.\[]", each.path)[0] for each in evidence.trace.activity.modules}
+    for root in sorted(
+        (root for root in sizes if sizes[root] >= least and not strain.is_hopeless), key=lambda root: -sizes[root]
+    ):
+        names = [root, *sorted({re.split(r"[.\[]", alias)[0] for each in by_root[root] for alias in each.aliases})]
+        if not any(name in called or evidence.program.mentions(name) for name in names):
+            chosen |= dict.fromkeys(names)
+            count = evidence.bytes_by_device(
+                evidence.freed_by([each for name in chosen for each in by_root.get(name, ())])
+            )[strain.device]
+            if count >= max(evidence.shortfall, least):
+                edit, caveat = (
+                    strain.editor.at_top(strain.editor.free(*chosen)),
+                    f"Do that only if you are done with it: this cell does not use its {size(count)}.",
+                )
+                return Advice(
+                    change("delete", "variables", f"The cell does not use `{root}`.", edit, saves=count, caveat=caveat)
+                )
+    return Advice()
+
+
+def carried_over(evidence: Evidence, cause: Cause) -> Advice:
+    carried, assignments, excess = (cause.facts[name] for name in ("carried", "assignments", "excess"))
+    removable, changes = sum(carried.variables[name] for name in assignments), list[Change]()
+    if removable:
+        reason = f"{listing([f'`{name}`' for name in assignments])} from the last step stayed alive during the next."
+        changes += change("release-each-step", "none", reason, _released(evidence, assignments), saves=removable)
+    if carried.gradients >= 0.05 * carried.total:
+        reason = "The last step's gradients stayed alive during the next forward pass."
+        changes += change("clear-earlier", "none", reason, _cleared(evidence), saves=carried.gradients)
+    changes.sort(key=lambda each: -(each.saves or 0))
+    needed = 0.25 * carried.total if excess is None else excess
+    if changes and (changes[0].saves or 0) >= needed:
+        return Advice(changes)
+    if (saves := sum(each.saves or 0 for each in changes)) >= needed and changes[1:]:
+        edits = (edit for each in changes for edit in each.edits)
+        return Advice(
+            change("release-each-step", "none", " ".join(each.reason for each in changes), *edits, saves=saves)
+        )
+    strain = strain_of(evidence, cause.finding.device)
+    if excess is None or strain is None:
+        return Advice(
+            words="This is normal, and later steps need no more."
+            if carried.state
+            else "Release it before the next step begins."
+        )
+    first = cause.facts["first"]
+    per_batch = (
+        sum(block.size for block, kind in first.blocks if kind in ("activations", "temporaries")) if first else 0
+    )
+    smaller = (
+        batches.accumulate(strain, thresholds.HEADROOM * (1 - excess / per_batch)) if per_batch > excess else Advice()
+    )
+    return (
+        smaller
+        if smaller.changes or smaller.words
+        else Advice(words=f"A smaller batch cannot make up for it. {optimizers.less_state(strain).words}".strip())
+    )
+
+
+def _released(evidence: Evidence, assignments: dict[str, Statement]) -> Edit | None:
+    """Setting it to None just before it is assigned again leaves the last value for the code after the loop."""
+    first = min(assignments.values(), key=lambda statement: statement.node.lineno)
+    return Editor(evidence).insert(first, f"{' = '.join(assignments)} = None", "before")
+
+
+def _cleared(evidence: Evidence) -> Edit | None:
+    """Only where the gradients are cleared in every step anyway."""
+    cleared = {ast.unparse(call.func).removesuffix(".zero_grad") for _, call in evidence.program.calls("zero_grad")}
+    for statement, call in evidence.program.calls("step"):
+        names = [ast.unparse(call.func).removesuffix(".step"), *map(ast.unparse, call.args)]
+        if optimizer := next((name for name in names if name in cleared), None):
+            return Editor(evidence).insert(statement, f"{optimizer}.zero_grad()")
+    return None

@@ -1,0 +1,178 @@
+"""Recompute parts of a model, or run them on the CPU."""
+
+import ast
+import math
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+
+from gpumagic.diagnose.cause import Cause
+from gpumagic.diagnose.evidence import Evidence
+from gpumagic.diagnose.module_loads import Load, is_head, loads, owned_weights, repeated_blocks
+from gpumagic.diagnose.program import as_receiver
+from gpumagic.diagnose.shares import lineage
+from gpumagic.fixes.advice import Advice, change
+from gpumagic.fixes.rules import batches
+from gpumagic.fixes.strain import Strain, strain_of
+from gpumagic.record.changes import Change, Edit
+from gpumagic.record.trace import NO_MODULE, ModuleName
+from gpumagic.record.units import amount, plural
+
+_PARALLEL = ("DataParallel", "DistributedDataParallel")
+_LOSS = re.compile(r"(cross_entropy|_loss|kl_div|_with_logits)$")
+_FUSED = (
+    "For a softmax over many classes, "
+    "`F.linear_cross_entropy` with `options=` (PyTorch 2.13) never builds all the logits."
+)
+
+
+def recompute(strain: Strain, within: int = NO_MODULE) -> Advice:
+    names = strain.evidence.trace.activity.modules
+    saved = [each for each in strain.instant.blocks if each[1] == "activations"] if strain.instant else []
+    load = loads(names, saved)
+    blocks = repeated_blocks(names, load, within) if strain.is_training else []
+    if not blocks or 4 * sum(load[each].saved for each in blocks) < strain.demand:
+        return Advice()
+    counts = [len(blocks)]
+    if strain.evidence.shortage is None and strain.evidence.is_short(strain.device):  # It is known how much must go.
+        totals = [sum(load[each].saved for each in blocks[:count]) for count in range(len(blocks) + 1)]
+        least = next((count for count, total in enumerate(totals) if total >= strain.evidence.shortfall), len(blocks))
+        steps = (least, least + 1, least + 2, math.ceil(1.3 * least), (least + len(blocks)) // 2, len(blocks))
+        counts = sorted({min(max(1, each), len(blocks)) for each in steps})
+    changes = []
+    for count in counts:
+        which = "They are" if count == len(blocks) else f"The first {count:,} are" if count > 1 else "The first is"
+        reason = f"{plural(len(blocks), 'block')} kept their activations for backward. {which} now recomputed."
+        edit = strain.editor.command("%recompute", patterns(names, blocks[:count]))
+        changes += change("recompute", "slower", reason, edit)
+    return Advice(changes, "The results are the same, and it keeps fewer activations." * bool(changes))
+
+
+def patterns(names: Sequence[ModuleName], blocks: list[int]) -> list[str]:
+    """The shortest paths that name the blocks."""
+    by_parent: defaultdict[int, list[str]] = defaultdict(list)
+    for block in blocks:
+        by_parent[names[block].parent].append(names[block].path)
+    found = []
+    for parent, paths in by_parent.items():
+        if len(paths) == sum(each.parent == parent for each in names):
+            found.append(f"{names[parent].path}.*")
+        else:
+            is_start = paths == [f"{names[parent].path}[{index}]" for index in range(len(paths))]
+            found += [f"{names[parent].path}[:{len(paths)}]"] if is_start else paths
+    return found
+
+
+def offload_saved(strain: Strain, module: int | None = None) -> Advice:
+    module = strain.call.module if module is None and strain.call else module
+    if module is None or not strain.on_gpu or not strain.is_training or 2 * strain.parts.activations < strain.demand:
+        return Advice()
+    path = strain.evidence.trace.activity.modules[module].path
+    edit = strain.editor.command("%offload", [path], saved=True)
+    reason = f"`{path}` kept its activations on the GPU. Now they wait on the CPU."
+    return Advice(change("offload-activations", "slower", reason, edit))
+
+
+def offload_weights(strain: Strain) -> Advice:
+    """Ever larger parts, short of most of the model: that would be training on the CPU."""
+    evidence, names = strain.evidence, strain.evidence.trace.activity.modules
+    if not strain.on_gpu or strain.instant is None or strain.call is None or 2 * strain.weights < strain.demand:
+        return Advice()
+    load, root = loads(names, strain.instant.blocks), strain.call.module
+    parts = [
+        m
+        for m in load
+        if root in lineage(names, m) and 0 < load[m].weights < 0.8 * load[root].weights and _can_move(strain, m)
+    ]
+    enough = sorted((m for m in parts if load[m].weights >= evidence.shortfall), key=lambda m: load[m].weights)
+    chosen = (
+        [enough[0], enough[-1]]
+        if enough and evidence.shortage is None
+        else sorted(parts, key=lambda m: -load[m].weights)[:1]
+    )
+    return Advice([each for module in dict.fromkeys(chosen) for each in _offloaded(strain, module).changes])
+
+
+def _offloaded(strain: Strain, module: int) -> Advice:
+    path = strain.evidence.trace.activity.modules[module].path
+    edit = strain.editor.command("%offload", [path]) if _can_move(strain, module) else None
+    return Advice(change("offload", "slower", f"`{path}` now runs on the CPU, with its weights.", edit))
+
+
+def _can_move(strain: Strain, module: int) -> bool:
+    names = strain.evidence.trace.activity.modules
+    return strain.on_gpu and not any(names[each].kind in _PARALLEL for each in lineage(names, module))
+
+
+def dominant(evidence: Evidence, cause: Cause) -> Advice:
+    module, load, echo = (cause.facts[name] for name in ("module", "load", "echo"))
+    strain, names = strain_of(evidence, cause.finding.device), evidence.trace.activity.modules
+    if strain is None:
+        return Advice()
+    if load.weights >= load.work + echo:
+        return _for_weights(strain, module)
+    smaller = batches.accumulate(strain) if strain.is_training else batches.infer_in_pieces(strain)
+    if load.largest * 6 < load.total + echo:
+        options = (
+            recompute(strain, module),
+            _recompute_whole(strain, module, load),
+            offload_saved(strain, module),
+            smaller,
+        )
+    elif is_head(names, owned_weights(evidence), module):
+        head, fused = _offload_head(strain, module), _FUSED * bool(strain.is_training)
+        return Advice(
+            [*head, *smaller.changes],
+            fused if head else f"{smaller.words} {fused}".strip() or "Make its output smaller.",
+        )
+    else:
+        options = (smaller, offload_saved(strain, module), _offloaded(strain, module), Advice())
+    return next(
+        (each for each in options if each.changes or each.words), Advice(words="Make its input or its output smaller.")
+    )
+
+
+def _recompute_whole(strain: Strain, module: int, load: Load) -> Advice:
+    """That helps only where the peak is not in its own backward pass, and a single layer has nothing to drop."""
+    names = strain.evidence.trace.activity.modules
+    if (
+        strain.on_gpu
+        or not strain.is_training
+        or 2 * load.saved < load.work
+        or not any(each.parent == module for each in names)
+    ):
+        return Advice()
+    edit = strain.editor.command("%recompute", [names[module].path])
+    return Advice(change("recompute", "slower", f"`{names[module].path}` kept its activations for backward.", edit))
+
+
+def _for_weights(strain: Strain, module: int) -> Advice:
+    evidence, path = strain.evidence, strain.evidence.trace.activity.modules[module].path
+    count = owned_weights(evidence)[module].weights // (2 if "float32" not in strain.weight_dtypes else 4)
+    learns = strain.is_training or strain.parts.gradients
+    frozen = f" If it need not learn, `%freeze {path}` drops its gradients and optimizer state." * bool(learns)
+    return Advice(
+        _offloaded(strain, module).changes,
+        f"It has about {amount(count)} weights, whatever the batch. A smaller layer needs less.{frozen}",
+    )
+
+
+def _offload_head(strain: Strain, module: int) -> list[Change]:
+    """The loss has to follow the output to the CPU."""
+    names, editor = strain.evidence.trace.activity.modules, strain.editor
+    path, edits = names[module].path, list[Edit | None]()
+    for statement in strain.evidence.program.simple if _can_move(strain, module) else ():
+        for call in (
+            node
+            for node in ast.walk(statement.node)
+            if isinstance(node, ast.Call) and len(node.args) >= 2 and not edits
+        ):
+            called = ast.unparse(call.func)
+            if any(name.path == called and name.kind.endswith("Loss") for name in names):
+                edits = [editor.command("%offload", [path, called], keep_output=True)]
+            elif _LOSS.search(called):
+                code = statement.rewritten({call.args[1]: f"{as_receiver(statement, call.args[1])}.cpu()"})
+                edits = [editor.command("%offload", [path], keep_output=True), editor.replace(statement, code)]
+    return change(
+        "offload", "slower", f"The output of `{path}` was too large. It and the loss now run on the CPU.", *edits
+    )

@@ -1,0 +1,129 @@
+"""The state of a device that is too small, as the remedies' preconditions need it."""
+
+from collections import Counter
+from dataclasses import dataclass
+from functools import cached_property
+
+from gpumagic.diagnose import devices, shapes
+from gpumagic.diagnose.evidence import Evidence
+from gpumagic.diagnose.module_loads import blocks_wanted
+from gpumagic.diagnose.program import Statement, calls_in
+from gpumagic.diagnose.timeline import Instant, parts_of
+from gpumagic.fixes.edits import Editor
+from gpumagic.record.report import HOST, Parts, Shaped
+from gpumagic.record.trace import Call, Site
+
+_TRAINING_CALLS = ("backward", "grad", "step", "fit", "train")
+
+
+@dataclass(frozen=True)
+class Strain:
+    evidence: Evidence
+    device: str
+    site: Site
+    instant: Instant | None
+    parts: Parts
+    requested: int
+    call: Call | None
+
+    @cached_property
+    def editor(self) -> Editor:
+        return Editor(self.evidence)
+
+    @cached_property
+    def statement(self) -> Statement | None:
+        return self.evidence.program.at(self.site.file, self.site.file_line)
+
+    @property
+    def on_gpu(self) -> bool:
+        return self.device != HOST
+
+    @property
+    def demand(self) -> int:
+        return self.parts.total + self.requested
+
+    @property
+    def weights(self) -> int:
+        """With their gradients and optimizer state."""
+        is_more = self.site.phase == "optimizer" or self.is_building
+        return self.parts.parameters + self.parts.gradients + self.parts.optimizer + self.requested * is_more
+
+    @property
+    def is_building(self) -> bool:
+        deeds = self.evidence.trace.activity.deeds
+        return any(deed in ("builds", "moves") and site[1:3] == self.site[1:3] for deed, site in deeds)
+
+    @property
+    def is_hopeless(self) -> bool:
+        figures = self.evidence.trace.devices.get(self.device)
+        return bool(figures and figures.capacity and self.requested > figures.capacity)
+
+    @cached_property
+    def tensors(self) -> tuple[Shaped, ...]:
+        return shapes.largest_tensors(self.evidence, self.device)
+
+    @cached_property
+    def request(self) -> Shaped | None:
+        return shapes.request(self.evidence)
+
+    @cached_property
+    def inputs(self) -> tuple[Shaped, ...]:
+        return shapes.inputs_at(self.evidence, self.device)[0]
+
+    @cached_property
+    def batch(self) -> int | None:
+        """The first dimension of the model's inputs, where they agree on it."""
+        lengths = {each.shape[0] for each in self.inputs if each.shape}
+        return lengths.pop() if len(lengths) == 1 else None
+
+    @property
+    def per_batch(self) -> int:
+        """The bytes that a smaller batch would shrink."""
+        if self.site.phase == "optimizer" or self.is_building or not self.inputs:
+            return 0
+        if self.instant is None:
+            return self.parts.activations + self.parts.temporaries + self.requested
+        blocks = blocks_wanted(self.evidence, self.device, self.instant)
+        return sum(block.size for block, kind in blocks if kind in ("activations", "temporaries"))
+
+    @cached_property
+    def is_training(self) -> bool | None:
+        """Whether the model's graph is, or will be, used by backward. None where that cannot be told yet."""
+        evidence, call = self.evidence, self.call
+        activity = evidence.trace.activity
+        if call and not (call.with_grad and call.nodes):
+            return False
+        if self.site.phase in ("backward", "optimizer") or (
+            call and any(each.start in activity.used for each in activity.calls if each.stack == call.stack)
+        ):
+            return True
+        if call is None:
+            return True if evidence.trace.optimizer_steps else None
+        if evidence.shortage is None:
+            return False
+        # The first forward pass failed. Only the code that was still to run can tell.
+        return any(calls_in(each.node, *_TRAINING_CALLS) for each in evidence.program.statements) or None
+
+    @cached_property
+    def weight_dtypes(self) -> Counter[str]:
+        """The bytes of the large weights, wherever they are."""
+        found: Counter[str] = Counter()
+        for storage in self.evidence.census.storages:
+            if storage.role == "parameters" and storage.form:
+                found[storage.form.dtype] += storage.form.bytes
+        return found
+
+
+def strain_of(evidence: Evidence, device: str | None = None) -> Strain | None:
+    """By default, of the device that is short of memory."""
+    device = device or evidence.short_device
+    if device is None:
+        return None
+    instant, call, shortage = evidence.critical(device), evidence.call_at(device), evidence.shortage
+    if shortage and shortage.device == device:
+        parts = devices.parts_at_failure(evidence, shortage)
+        return Strain(evidence, device, shortage.site, instant, parts, shortage.requested or 0, call)
+    if instant is None:
+        return None
+    parts = parts_of((block.size, category) for block, category in instant.blocks)
+    return Strain(evidence, device, instant.site or Site(), instant, parts, 0, call)

@@ -1,0 +1,27 @@
+"""A change as a sentence."""
+
+from gpumagic.record.changes import Change, Edit
+
+_FORMS = {
+    "replace": "replace {place} with {code}",
+    "before": "add {code} before {place}",
+    "after": "add {code} after {place}",
+    "wrap": "put {place} under {code}",
+    "remove": "remove {place}",
+}
+
+
+def sentence(change: Change) -> str:
+    steps = [_instruction(edit) for edit in change.edits]
+    text = ", and ".join(steps)
+    return f"{text[0].upper()}{text[1:]}. {change.caveat}".strip()
+
+
+def _instruction(edit: Edit) -> str:
+    lines = edit.code.split("\n")
+    code = " and ".join(f"`{line}`" for line in lines)
+    if edit.form == "replace" and len(lines) > 1:
+        return f"rewrite {edit.place} as `%gpufix` shows"
+    if not edit.place:
+        return f"add {code} at the top of the cell"
+    return _FORMS["after" if edit.form == "command" else edit.form].format(place=edit.place, code=code)

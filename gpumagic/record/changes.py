@@ -1,0 +1,35 @@
+"""A fix as data. It is part of the saved format, and the sentences that describe it are made from it."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+Cost = Literal["none", "slower", "numbers", "variables"]
+COSTS: tuple[Cost, ...] = ("none", "slower", "numbers", "variables")
+"""Cheapest first: the same results, the same results more slowly, other results, and a variable that is lost."""
+Form = Literal["replace", "before", "after", "wrap", "remove", "command"]
+
+
+@dataclass(frozen=True)
+class Edit:
+    """Lines `first` to `last` of a file or a cell become `text`. To insert, `last` is one less than `first`."""
+
+    file: str
+    first: int
+    last: int
+    text: str
+    form: Form
+    code: str
+    """What is new, without the indentation."""
+    place: str
+    """Where that goes, as in "line 4 of cell 2". Empty for the top of the measured cell."""
+
+
+@dataclass(frozen=True)
+class Change:
+    kind: str
+    cost: Cost
+    reason: str
+    edits: tuple[Edit, ...]
+    saves: int | None = None
+    """The bytes that it should save. In a checked fix, the bytes by which it lowered the simulated peak."""
+    caveat: str = ""
