@@ -70,7 +70,7 @@ def afresh(nb):
 
 
 @contextmanager
-def training_seen():
+def training_seen(values=True):
     """Every loss that a backward pass starts from, and a checksum of the weights after every step."""
     losses, weights, backward = [], [], torch.Tensor.backward
 
@@ -79,7 +79,9 @@ def training_seen():
         return backward(loss, *args, **kwargs)
 
     def note_weights(optimizer, *_):
-        weights.append([zlib.crc32(each.detach().cpu().numpy()) for each in optimizer.param_groups[0]["params"]])
+        weights.append(
+            [zlib.crc32(each.detach().cpu().numpy()) for each in optimizer.param_groups[0]["params"] if values]
+        )
 
     torch.Tensor.backward, handle = note_loss, register_optimizer_step_post_hook(note_weights)
     try:

@@ -6,12 +6,13 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from types import FrameType
 
+from gpumagic.internals import collector
 from gpumagic.record.census import Census, Held, held_by_path
 from gpumagic.record.gaps import UnavailableError
 from gpumagic.record.trace import Boundary, Reading, Rounds
 from gpumagic.record.units import KiB
 
-_EVERY_ROUND_UNTIL, _SPACING = 8, 1.4
+_EVERY_ROUND_UNTIL, _SPACING = 8, 1.2
 _LEAST_RISE = 64 * KiB
 _MOST_LOOKS, _MOST_READINGS, _MOST_TENSORS = 40, 300, 60_000
 
@@ -42,14 +43,15 @@ class Probes:
 
     def read(self, boundary: Boundary) -> None:
         loop = self._loops[boundary]
-        loop.due = loop.rounds + 1 if loop.rounds < _EVERY_ROUND_UNTIL else int(loop.rounds * _SPACING)
+        loop.due = loop.rounds + 1 if loop.rounds < _EVERY_ROUND_UNTIL else round(loop.rounds * _SPACING)
         steps, is_step = self._steps(), boundary.kind == "step"
         if not is_step and (self._readings <= 0 or (steps and steps - loop.steps >= loop.rounds > 1)):
             return  # Every round has had a step, and those are read.
         self._readings -= 1
         level = self._level()
         has_risen = loop.level is not None and level >= loop.level + _LEAST_RISE
-        held = self._held() if has_risen and self._tensors > 0 and (self._looks > 0 or is_step) else None
+        with collector.collector_paused():  # Our own objects must not set it off, and so hide a leak through cycles.
+            held = self._held() if has_risen and self._tensors > 0 and (self._looks > 0 or is_step) else None
         if has_risen or loop.level is None or level < loop.level:
             loop.level = level
         loop.readings.append(Reading(loop.rounds, time.time_ns(), level, has_risen, held))

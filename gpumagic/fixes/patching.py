@@ -44,18 +44,36 @@ def patched(
     for file in dict.fromkeys(each.file for each in edits if each not in own):
         source, theirs = read(file), [each for each in edits if each.file == file and each not in own]
         if source.cell is None and not file.startswith("<"):
-            files[file] = tuple(applied(files.get(file, source.lines), theirs))
+            files[file] = _with_imports(applied(files.get(file, source.lines), theirs), theirs)
         elif (found := _redefinitions(source.lines, theirs)) is None:
             return None
         else:
             definitions += found
     lines = _body(applied(cell.lines, own, cell.first))
     magics = next((at for at, line in enumerate(lines) if not line.startswith("%%")), 0)
-    new = "\n".join(each.code for each in edits if each.file not in files)
-    imports = [f"import {name}" for name in IMPORTED if re.search(rf"(?<![\w.]){name}\.", new) and name not in defined]
+    imports = _imports((each for each in edits if each.file not in files), defined)
     imports = [each for each in imports if each not in lines[magics : magics + len(IMPORTED)]]
     first = next((at for at, line in enumerate(lines) if at >= magics and not RELEASES.fullmatch(line)), len(lines))
     return Patched((*lines[:magics], *imports, *lines[magics:first], *definitions, *lines[first:]), files)
+
+
+def _with_imports(lines: list[str], edits: Sequence[Edit]) -> tuple[str, ...]:
+    """In a file they go before its first statement, apart from a docstring and `__future__`."""
+    body = parse(lines)[1].body
+    known = {
+        each.asname or each.name.partition(".")[0]
+        for node in body
+        if isinstance(node, ast.Import)
+        for each in node.names
+    }
+    code = (each for each in body if not isinstance(each, ast.Expr) and getattr(each, "module", "") != "__future__")
+    first = next((min([each.lineno, *(d.lineno for d in getattr(each, "decorator_list", ()))]) - 1 for each in code), 0)
+    return (*lines[:first], *_imports(edits, known), *lines[first:])
+
+
+def _imports(edits: Iterable[Edit], defined: Collection[str]) -> list[str]:
+    new = "\n".join(each.code for each in edits)
+    return [f"import {name}" for name in IMPORTED if re.search(rf"(?<![\w.]){name}\.", new) and name not in defined]
 
 
 def applied(lines: Sequence[str], edits: Iterable[Edit], first: int = 1) -> list[str]:
@@ -90,6 +108,8 @@ def _body(lines: list[str]) -> list[str]:
 
 def _redefinitions(lines: Sequence[str], edits: list[Edit]) -> list[str] | None:
     tree, found = parse(lines)[1], []
+    called = {id(each.func) for each in ast.walk(tree) if isinstance(each, ast.Call)}
+    passed = {each.id for each in ast.walk(tree) if isinstance(each, ast.Name) and id(each) not in called}
     functions = [(None, node) for node in tree.body if isinstance(node, ast.FunctionDef)]
     classes = (node for node in tree.body if isinstance(node, ast.ClassDef))
     methods = [(kind.name, node) for kind in classes for node in kind.body if isinstance(node, ast.FunctionDef)]
@@ -99,8 +119,21 @@ def _redefinitions(lines: Sequence[str], edits: list[Edit]) -> list[str] | None:
         edits = [each for each in edits if each not in inside]
         if inside:
             text = textwrap.dedent("\n".join(applied(lines[first - 1 : last], inside, first)))
-            found += [*(_as_method(owner, node, text) if owner else text).split("\n"), ""]
+            text = (
+                _as_method(owner, node, text)
+                if owner
+                else _as_callback(node, text)
+                if node.name in passed and not node.decorator_list
+                else text
+            )
+            found += [*text.split("\n"), ""]
     return None if edits else found
+
+
+def _as_callback(node: ast.FunctionDef, text: str) -> str:
+    """A hook that is registered already would not see a new function of the same name."""
+    text = re.sub(rf"\bdef {node.name}\b", f"def fixed_{node.name}", text, count=1)
+    return f"{text}\n\n{node.name}.__code__ = fixed_{node.name}.__code__"
 
 
 def _as_method(owner: str, node: ast.FunctionDef, text: str) -> str:

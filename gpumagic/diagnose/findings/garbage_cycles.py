@@ -10,7 +10,7 @@ from gpumagic.diagnose.cause import Cause
 from gpumagic.diagnose.evidence import Evidence, busiest_site
 from gpumagic.record.census import GARBAGE
 from gpumagic.record.report import Severity
-from gpumagic.record.trace import BEFORE, NEVER, Block
+from gpumagic.record.trace import BEFORE, Block
 from gpumagic.record.units import size
 
 
@@ -48,9 +48,13 @@ def garbage_cycles(evidence: Evidence) -> Iterator[Cause]:
 
 
 def _collected(evidence: Evidence, device: str) -> list[Block]:
+    """What the largest collection freed. A cell that collects in every round never has more than that waiting."""
+    by_collection: defaultdict[object, list[Block]] = defaultdict(list)
     spans = evidence.trace.activity.collections
-    freed = (block for block in evidence.histories[device].blocks if block.born != BEFORE and block.freed != NEVER)
-    return [block for block in freed if spans and span_at(spans, block.freed)]
+    for block in evidence.histories[device].blocks if spans else ():
+        if block.born != BEFORE and (span := span_at(spans, block.freed)):
+            by_collection[span].append(block)
+    return max(by_collection.values(), key=lambda blocks: sum(each.size for each in blocks), default=[])
 
 
 def rounds_of(evidence: Evidence, blocks: list[Block]) -> int:

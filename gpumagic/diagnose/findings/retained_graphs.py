@@ -143,7 +143,7 @@ def _finding(
     per_pass = thresholds.GRAPH_BYTES_PER_PASS if graphs.ran_backward else thresholds.UNUSED_GRAPH_BYTES_PER_PASS
     saved = evidence.bytes_by_device(freed - holding.storages)[device]
     # A running average has one value however long its graph gets, so its own size says nothing.
-    is_running = holding.kind in ("tensor", "optimizer") or (graphs.ran_backward and holding.attached < passes / 2)
+    is_running = holding.kind in ("tensor", "optimizer") or holding.attached < passes / 2
     piled = saved if is_running else count
     is_heavy = piled >= passes * per_pass and (piled >= thresholds.GRAPH_BYTES or not graphs.ran_backward)
     unit, rounds = ("pass", age.passes_here)

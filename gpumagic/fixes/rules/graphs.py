@@ -12,6 +12,7 @@ from gpumagic.fixes.edits import Editor
 from gpumagic.fixes.strain import Strain
 from gpumagic.record.census import Holding
 from gpumagic.record.changes import Change, Edit
+from gpumagic.record.report import HOST
 from gpumagic.record.trace import Call
 
 _NO_GRAD = "with torch.no_grad():"
@@ -46,10 +47,17 @@ def retained(evidence: Evidence, cause: Cause) -> Advice:
             words="Use `torch.autograd.grad(..., create_graph=True)` instead of `backward(create_graph=True)`."
         )
     changes = _without_autograd(evidence, cause.calls, cause.finding.bytes) if is_unused else []
-    detached = _detached(evidence, holding, cause.finding.bytes)
-    changes += detached
     if cause.facts.get("is_mostly_own") and holding.kind != "tensor":
-        return Advice(changes, f"Most of it is the tensors themselves, so keep only what you need of each in `{name}`.")
+        on_host = (
+            [] if cause.finding.device == HOST else _detached(evidence, holding, cause.finding.bytes, "detach().cpu()")
+        )
+        less = (
+            f"Most of it is the tensors themselves, so keep only what you need of each in `{name}`, "
+            "and `.detach()` that."
+        )
+        return Advice(on_host, less)
+    detached = _detached(evidence, holding, cause.finding.bytes, "detach()")
+    changes += detached
     if changes:
         return Advice(changes, "For a plain number, use `.item()` instead." * (holding.scalars and changes == detached))
     if holding.kind == "optimizer":
@@ -129,7 +137,7 @@ def _is_only_the_call(statement: Statement, call: ast.Call) -> bool:
     return value is call
 
 
-def _detached(evidence: Evidence, holding: Holding, saves: int | None) -> list[Change]:
+def _detached(evidence: Evidence, holding: Holding, saves: int | None, method: str) -> list[Change]:
     editor, reason = Editor(evidence), f"`{holding.path}` kept the autograd graph of every pass."
     suspects = [each.root for each in evidence.census.holdings if each.attached or each.kind == "model"]
     closure = keepers.closure_return(evidence.program) if holding.kind == "optimizer" else None
@@ -141,11 +149,18 @@ def _detached(evidence: Evidence, holding: Holding, saves: int | None) -> list[C
         elif keeper.feeds_itself:
             edit = _cut_between_steps(evidence, holding, keeper)
         else:
-            edit = editor.replace(statement, keepers.with_method(keeper, holding, "detach()", suspects))
+            edit = editor.replace(statement, keepers.with_method(keeper, holding, method, suspects))
         # Carried state is the one case in which backward has gone through the older graphs.
         cuts = keeper.feeds_itself and any(each.keeps_graph for each in evidence.trace.activity.backwards)
         caveat = "Gradients then no longer flow back into earlier passes." * cuts
-        found += change("detach", "numbers" if cuts else "none", reason, edit, saves=saves, caveat=caveat)
+        found += change(
+            "detach",
+            "numbers" if cuts else "slower" if "cpu" in method else "none",
+            reason,
+            edit,
+            saves=saves,
+            caveat=caveat,
+        )
     return found[:1]
 
 

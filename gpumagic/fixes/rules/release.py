@@ -163,6 +163,7 @@ def carried_over(evidence: Evidence, cause: Cause) -> Advice:
     per_batch = (
         sum(block.size for block, kind in first.blocks if kind in ("activations", "temporaries")) if first else 0
     )
+    excess += strain.parts.parameters * (per_batch > excess)  # The gradients of one part stay during the next.
     smaller = (
         batches.accumulate(strain, thresholds.HEADROOM * (1 - excess / per_batch)) if per_batch > excess else Advice()
     )

@@ -1,6 +1,7 @@
 # holder: ^all_maps\b
 # kind: tensors
 # retained: 4194304
+# no_edit_on: cpu
 # %% setup
 import torch
 from torch import nn

@@ -1,6 +1,7 @@
 # holder: ^activations\b
 # kind: graph
 # retained: 4194304
+# no_edit_on: cpu
 # %% setup
 import torch
 import torch.nn.functional as F

@@ -1,6 +1,7 @@
 # holder: ^snapshots\b
 # kind: tensors
 # retained: 5242880
+# no_edit_on: cpu
 # %% setup
 import torch
 import torch.nn.functional as F

@@ -1,6 +1,7 @@
 # holder: ^model\b.*(_forward_hooks|hook)
 # kind: tensors
 # retained: 4194304
+# no_edit_on: cpu cuda
 # %% setup
 import torch
 from torch import nn

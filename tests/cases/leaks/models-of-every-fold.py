@@ -1,6 +1,7 @@
 # holder: ^folds\b
 # kind: tensors
 # retained: 8388608
+# no_edit_on: cpu cuda
 # %% setup
 import torch
 from torch import nn

@@ -1,6 +1,7 @@
 # holder: ^optimizer\b
 # kind: tensors
 # retained: 4554936
+# no_edit_on: cpu cuda
 # %% setup
 import torch
 import torch.nn.functional as F

@@ -1,6 +1,7 @@
 # holder: (?i)cycle|garbage|unreachable
 # kind: graph
 # retained: 8912896
+# no_edit_on: cpu cuda
 # %% setup
 import torch
 from torch import nn

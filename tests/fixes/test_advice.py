@@ -1,0 +1,37 @@
+"""Each case through the user's whole loop: it fails, it is measured, it is fixed, and the fixed cell runs."""
+
+import re
+
+import pytest
+
+from tests.casebook import cases, training_seen
+from tests.notebook import problems
+
+CASES = pytest.mark.parametrize("case", [case.param() for case in cases("advice")])
+
+
+@pytest.mark.slow
+@CASES
+def test_the_cause_is_named_and_the_fixed_cell_runs(nb, case):
+    setup, cell = case.of("faulty")
+    nb.run(setup)
+    if raises := case.header.get("raises"):
+        nb.attempt(cell)
+    words = " ".join(f"{each['message']} {each['fix']}" for each in nb.measure(cell, raises=raises)["findings"][:3])
+    assert all(re.search(each, words, re.I) for each in case.header["mentions"].split()), words
+    assert not any(re.search(each, words, re.I) for each in case.header.get("never", "").split()), words
+    if "after" in case.header:
+        nb.run("%gpufix -q -v fix")
+        assert nb.ns["fix"].changes and nb.ns["fix"].fits == (True if "cards" in case.header else None)
+        with training_seen(values=False) as (_, steps):
+            nb.run(nb.ns["fix"].cell)
+        nb.run(f"STEPS = {len(steps)}\nassert {case.header['after']}")
+
+
+@CASES
+def test_the_corrected_case_raises_no_alarm(nb, case):
+    setup, cell = case.of("fixed")
+    nb.run(setup)
+    report = nb.measure(cell)
+    assert not problems(report)
+    assert "quiet" not in case.header or not [each for each in report["findings"] if "retained" in each["code"]]
