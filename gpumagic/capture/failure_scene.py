@@ -4,6 +4,8 @@ import dataclasses
 from collections.abc import Sequence
 from types import FrameType
 
+import torch
+
 from gpumagic.capture import shapes
 from gpumagic.internals import autograd, call_stack, modules, tensors, user_code
 from gpumagic.record.report import Shaped
@@ -30,4 +32,6 @@ def read_scene(frames: Sequence[FrameType]) -> Scene:
             is_torch = str(frame.f_globals.get("__name__")).startswith("torch.")  # Its names mean nothing to the user.
             operands.append(tuple(dataclasses.replace(each, name="") if is_torch else each for each in found if each))
         inputs = shapes.of_arguments(calls[0].get("args"), calls[0].get("kwargs")) if calls else ()
-    return Scene(inputs, tuple(operands))
+    asked = call_stack.read_locals(frames[-1]).get("dtype") if frames else None
+    dtype = asked if isinstance(asked, torch.dtype) else torch.get_default_dtype()
+    return Scene(inputs, tuple(operands), str(dtype).removeprefix("torch."))

@@ -20,11 +20,14 @@ class Categories:
 
     def __init__(self, activity: Activity, failed_at: int | None) -> None:
         self._activity, self._failed_at = activity, failed_at
+        self._building = {site for deed, site in activity.deeds if deed == "builds"}
         self._releasing = [backward for backward in activity.backwards if not backward.keeps_graph]
 
     def of(self, block: Block) -> Category:
         if block.label:
             return block.label.category
+        if block.site in self._building and block.freed > (self._failed_at or NEVER):
+            return "parameters"  # Of a model that was never finished, and so never called.
         activity = self._activity
         born_in = span_at(activity.backwards, block.born)
         freed_in = span_at(activity.backwards, block.freed) if block.freed != NEVER else None

@@ -111,7 +111,7 @@ class Strain:
         for storage in self.evidence.census.storages:
             if storage.role == "parameters" and storage.form:
                 found[storage.form.dtype] += storage.form.bytes
-        return found
+        return found or Counter({self.evidence.trace.scene.dtype: self.weights} if self.is_building else {})
 
 
 def strain_of(evidence: Evidence, device: str | None = None) -> Strain | None:

@@ -128,6 +128,8 @@ class Scene(NamedTuple):
     inputs: tuple[Shaped, ...] = ()
     operands: tuple[tuple[Shaped, ...], ...] = ()
     """The tensors of the innermost frames, innermost first."""
+    dtype: str = ""
+    """The one that a new layer was getting."""
 
 
 Deed = Literal["builds", "moves", "loads", "copies", "restores", "packs", "clears"]

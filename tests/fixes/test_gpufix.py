@@ -83,6 +83,7 @@ def test_an_edit_to_a_file_comes_as_a_diff(nb, tmp_path, monkeypatch):
     nb.run(MLP + "import helpers\nx = get_batch()[0]")
     nb.measure("kept = []\nhelpers.score(model, x, kept)")
     found = fix(nb)
+    assert found.diffs, repr(found)
     assert "+    with torch.no_grad():" in found.diffs[0] and "+import torch" in found.diffs[0]
     assert "keeps none of those graphs" in nb.text() and (tmp_path / "helpers.py").read_text() == source
 

@@ -34,7 +34,7 @@ from tests.notebook import IMPORTS, rise
             "",
             "model = nn.Sequential(*[nn.Linear(8192, 8192, device='cuda') for _ in range(5)])",
             "bfloat16",
-            "%freeze|batch",
+            "%freeze|smaller batch",
         ),
         ("", "x = torch.empty(2**29, device='cuda')", "larger than the device", "chunked|batch"),
         (
@@ -57,7 +57,8 @@ SETUP = f"""{IMPORTS}
 class Net(nn.Module):
     def __init__(self):
         super().__init__()
-        self.first, self.wide, self.last = nn.Linear(16, 16), nn.Sequential(nn.Linear(16, 4096), nn.GELU()), nn.Linear(4096, 4)
+        self.first, self.wide = nn.Linear(16, 16), nn.Sequential(nn.Linear(16, 4096), nn.GELU())
+        self.last = nn.Linear(4096, 4)
     def forward(self, x):
         return self.last(self.wide(self.first(x)))
 model = Net().double()

@@ -37,7 +37,8 @@ def retained(evidence: Evidence, cause: Cause) -> Advice:
     if holding is None or holding.graphs is None:
         return Advice()
     name, is_unused = holding.path, not holding.graphs.ran_backward
-    if is_unused and any(holding.root in names_in(call.func) for _, call in evidence.program.calls("backward")):
+    is_awaited = any(holding.root in names_in(call.func) for _, call in evidence.program.calls("backward"))
+    if is_unused and is_awaited and not any(each.keeps_graph for each in evidence.trace.activity.backwards):
         return Advice(
             words=f"Call `backward()` on each part as it is made, and not once on `{name}`. "
             "The gradients add up the same."

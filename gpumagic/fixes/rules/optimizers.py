@@ -53,8 +53,12 @@ def one_tensor_at_a_time(strain: Strain) -> Advice:
 
 def less_state(strain: Strain) -> Advice:
     has_state = strain.parts.optimizer or strain.site.phase == "optimizer"
-    if not (strain.parts.gradients or has_state) or 2 * strain.weights < strain.demand:
+    if 2 * strain.weights < strain.demand:
         return Advice()
+    if not (strain.parts.gradients or has_state):
+        return Advice(
+            words="The weights alone fill the device, whatever the batch. It takes a smaller model, or a larger device."
+        )
     lighter = ", or use an optimizer with less state, such as Adafactor or plain SGD" * bool(has_state)
     return Advice(
         words=f"The weights and what training adds to them fill the device. `%freeze` what need not learn{lighter}."

@@ -41,7 +41,7 @@ def half_weights(strain: Strain) -> Advice:
     )
     edit, facts = (
         strain.editor.replace(statement, code) if statement else None,
-        f"The weights take {size(wide)} in float32, and half of that in bfloat16.",
+        f"The weights take {'at least ' * (not moves)}{size(wide)} in float32, and half of that in bfloat16.",
     )
     changes = change("half-weights", "numbers", facts, edit, saves=wide // 2, caveat="That changes the numbers.")
     return Advice(
