@@ -99,6 +99,9 @@ def _is_leak(evidence: Evidence, holding: Holding, age: Age) -> bool:
         return False
     if max(age.steps, age.retained) >= thresholds.FEWEST_PASSES:
         return holding.most_items is None or _holds_much(evidence, holding, age)
+    unused = {call.start for calls in evidence.unused_calls.values() for call in calls}
+    if sum(call.start in unused for call in _calls_behind(evidence, graphs)) >= thresholds.FEWEST_PASSES:
+        return True
     if age.is_dated and not ran_out:
         return False
     if graphs.ran_backward:
