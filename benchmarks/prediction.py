@@ -101,6 +101,21 @@ def fitting():
         row(f"  a batch of {batch} on a stand-in card", "runs" if ran else "runs out", expected)
 
 
+def fixing():
+    """A batch that is twice too large: it fails with no magic, is corrected, and the corrected cell is run."""
+    shell = Shell()
+    shell.run(training(vision("resnet50", 256), CLASSIFY).strip(), may_fail=True)
+    seconds = shell.run("%gpufix -q -v fixed")
+    fixed = shell.ns["fixed"]
+    row(f"%gpufix on ResNet-50 ({len(fixed.changes)} changes, fits: {fixed.fits})", f"{seconds:.1f} s", "under 30 s")
+    shell.run(f"%%gpumem -q -v real\n{fixed.cell}")
+    row(
+        "  its predicted peak, against the run",
+        f"{fixed.peak / peaks(shell.ns['real'])['cuda:0'] - 1:+.2%}",
+        "within 2%",
+    )
+
+
 if __name__ == "__main__":
     if sys.argv[1:2] == ["--one"]:
         print(json.dumps(predict(*sys.argv[2:])))
@@ -109,3 +124,4 @@ if __name__ == "__main__":
         accuracy(word)
         extremes() if word in ("", "extremes") else None
         fitting() if word in ("", "fit") else None
+        fixing() if word in ("", "fix") else None  # Last: it uses the cards, which forks could not after it.

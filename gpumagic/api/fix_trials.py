@@ -14,7 +14,7 @@ from gpumagic.fixes.patching import RELEASES, Patched
 from gpumagic.record.changes import COSTS, Change
 from gpumagic.record.gaps import Gaps
 from gpumagic.record.report import CellText, Finding
-from gpumagic.record.trace import SourceFile
+from gpumagic.record.trace import SourceFile, Trace
 
 _SECONDS_OF_LOOPS = 6
 _SPARE = 0.015
@@ -56,6 +56,7 @@ class Trials:
             f"cuda:{index}": int(card.capacity * (1 - _SPARE)) - setting.context
             for index, card in enumerate(setting.cards)
         }
+        self._whole = {f"cuda:{index}": card.capacity - setting.context for index, card in enumerate(setting.cards)}
         self.goal, self.count = dict(self._rooms), 0
         self.are_long = False
         """Whether loops get all the time that there is. At first they get little, since most failures come early."""
@@ -81,11 +82,17 @@ class Trials:
         findings = advise(diagnosis, gaps).findings
         with gaps.guard("the remedies"):
             found = remedies(diagnosis.evidence) if diagnosis.evidence else []
-        excess = max((peak - self.goal[name] for name, peak in peaks.items()), default=0)
+        excess = max((peak - self._allowed(name, trace) for name, peak in peaks.items()), default=0)
         own = [change for each in findings if each.bytes for change in each.changes]
         ordered = sorted(dict.fromkeys([*own, *found]), key=lambda each: COSTS.index(each.cost))
         facts = {"peak": max(peaks.values(), default=0), "excess": excess, "findings": findings, "goal": self.goal}
         return dataclasses.replace(outcome, remedies=tuple(ordered), **facts)  # type: ignore[arg-type]
+
+    def _allowed(self, name: str, trace: Trace) -> int:
+        """What is on the GPU before the cell starts has found its room, and needs no margin."""
+        start = trace.devices[name].start or 0
+        is_in_place = self.goal[name] == self._rooms[name] and start <= self._whole[name]
+        return max(self.goal[name], start if is_in_place else 0)
 
     def fits_in_pieces(self, outcome: Outcome) -> bool:
         """Whether the allocator also finds room for each block. It surely does if it never reserved too much."""

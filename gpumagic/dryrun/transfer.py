@@ -13,6 +13,7 @@ from torch import nn
 
 from gpumagic.control.freeze import eval_mode
 from gpumagic.dryrun.arrays import reduce_array
+from gpumagic.dryrun.caches import reduce_cache
 from gpumagic.dryrun.tensor import META, Memory, for_real, simulated
 from gpumagic.dryrun.world import HOST, world
 from gpumagic.internals import tensors
@@ -87,6 +88,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return _same, (value._orig_mod,)
         if issubclass(kind, nn.Module) and nn.utils.parametrize.is_parametrized(value):  # It refuses to be pickled.
             return object.__new__, (kind,), vars(value)
+        if reduced := reduce_cache(value):
+            return reduced
         if reduced := eval_mode.reduce_hold(value):
             return reduced
         if reduced := reduce_array(value):

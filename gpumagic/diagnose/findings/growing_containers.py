@@ -45,7 +45,7 @@ def growing_holders(evidence: Evidence) -> Iterator[Cause]:
                 f"has grown to {size(count)}{made}. To make it longer, there must be room for it twice",
             )
         else:
-            is_counted = holding.kind in ("optimizer", "fresh")
+            is_counted = holding.kind in ("optimizer", "fresh", "cache") or holding.items < 2
             entries = plural(holding.tensors, "tensor") if is_counted else plural(holding.items, "entry", "entries")
             kind, what = "pile", f"has piled up {entries} with {size(count)}{made}"
         yield _cause(evidence, kind, holding, device, count, f"`{holding.path}` {what}.", grown)

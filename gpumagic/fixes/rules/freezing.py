@@ -32,7 +32,10 @@ def not_frozen(evidence: Evidence, cause: Cause) -> Advice:
         f"The {'statistics' if is_statistics else 'weights'} of `{cause.finding.holder}` changed, "
         "though it was frozen by hand."
     )
-    words = "That holds them still, even through `train()`. If they should follow your data, change nothing."
+    words = (
+        "That holds them still, where `eval()` lasts only until the next `train()`. "
+        "If they should follow your data, change nothing."
+    )
     return Advice(
         change("freeze", "numbers", reason, edit), words if is_statistics else "Or call `.requires_grad_(False)` on it."
     )

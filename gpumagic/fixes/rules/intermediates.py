@@ -8,12 +8,13 @@ import re
 from gpumagic.diagnose import shapes
 from gpumagic.diagnose.cause import Cause
 from gpumagic.diagnose.evidence import Evidence
-from gpumagic.diagnose.program import Statement, names_in
+from gpumagic.diagnose.program import Statement, calls_in, names_in
 from gpumagic.fixes.advice import Advice, change
 from gpumagic.fixes.edits import Editor
 from gpumagic.fixes.in_place_form import in_place_form
 from gpumagic.fixes.rules import batches
 from gpumagic.fixes.strain import Strain, strain_of
+from gpumagic.record.report import Shaped
 
 _CHUNKED = "`gpumagic.chunked.apply_` does an elementwise operation a piece at a time."
 _NEW_AXIS = re.compile(r"([\w.]+?)(?:\[[^]]*None[^]]*\]|\.unsqueeze\([^)]*\))")
@@ -58,14 +59,20 @@ def known_shapes(strain: Strain) -> Advice:
             f"`torch.cdist({pair})` needs no tensor of all the differences.{pieces}"
         )
     for form in filter(shapes.is_square, large):
-        lengths = {size for each in strain.inputs for size in each.shape[1:]}
-        names = {getattr(each, "attr", None) for each in ast.walk(statement.node)} if statement else set()
-        is_image = any(len(each.shape) == 4 for each in strain.inputs)
-        if "softmax" in names or (form.shape[-1] in lengths and len(form.shape) > 2 and not is_image):
+        if _is_attention(strain, form):
             return Advice(
                 words=f"That is a score for every pair of {form.shape[-1]} positions, as in attention. {_ATTENTION}"
             )
     return Advice()
+
+
+def _is_attention(strain: Strain, square: Shaped) -> bool:
+    """Its side is the length of a sequence of vectors, as that of a square image is not."""
+    trace, side = strain.evidence.trace, square.shape[-1]
+    forms = [*strain.inputs, *itertools.chain(*trace.scene.operands), *(form for _, form in trace.activity.forms)]
+    is_sequence = any(each.shape.count(side) == 1 and side in each.shape[-3:] and len(each.shape) > 1 for each in forms)
+    is_stack = len(square.shape) > 2  # A single matrix may as well be of distances.
+    return is_sequence and (is_stack or bool(strain.statement and calls_in(strain.statement.node, "softmax")))
 
 
 def broadcast(strain: Strain) -> Advice:

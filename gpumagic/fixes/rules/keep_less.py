@@ -4,7 +4,7 @@ import ast
 
 from gpumagic.diagnose.cause import Cause
 from gpumagic.diagnose.evidence import Evidence
-from gpumagic.diagnose.program import as_receiver
+from gpumagic.diagnose.program import as_receiver, names_in
 from gpumagic.fixes import keepers
 from gpumagic.fixes.advice import Advice, change
 from gpumagic.fixes.edits import Editor
@@ -29,8 +29,10 @@ def pile(evidence: Evidence, cause: Cause) -> Advice:
     if holding is None or holding.kind == "hooks":
         return Advice(words="Register each hook once, or call `.remove()` on the handle that registering it returns.")
     if holding.kind == "cache":
-        statement = evidence.program.in_cell(cause.site and cause.site.line)
-        edit = Editor(evidence).insert(statement, f"{name}.cache_clear()") if statement and statement.loops else None
+        callers = (each for each in evidence.program.simple if each.loops and name in names_in(each.node))
+        statement = next(callers, None) or evidence.program.in_cell(cause.site and cause.site.line)
+        clear = f"{name}.cache_clear()"
+        edit = Editor(evidence).insert(statement, clear, "before") if statement and statement.loops else None
         words = (
             "Or give the cache a small `maxsize`."
             if edit
