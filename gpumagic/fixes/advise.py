@@ -55,6 +55,7 @@ _REMEDIES: tuple[Callable[[Strain], Advice], ...] = (
     copies.in_pieces,
     copies.weights_on_the_host,
     graphs.never_trained,
+    graphs.in_no_optimizer,
     optimizers.one_tensor_at_a_time,
     intermediates.known_shapes,
     release.unused_variables,
@@ -70,6 +71,8 @@ _REMEDIES: tuple[Callable[[Strain], Advice], ...] = (
     precision.autocast,
 )
 """For a device that is too small, whatever the cause. The first that applies is the one that a report names."""
+_PLAIN = _REMEDIES.index(precision.from_float64)
+"""The remedies before this one go ahead of a large module or line, which is often only where the memory ran out."""
 _ALWAYS_ENOUGH = ("second-step-growth", "dominant-module", "oversized-temporary", "needless-graph", "stale-variables")
 _NO_REMEDY = "No remedy that gpumagic knows applies here. Something of the above has to be smaller."
 
@@ -118,9 +121,9 @@ def _for_the_failure(evidence: Evidence, causes: Sequence[Cause], advice: Sequen
     options = [
         *(remedy(strain) for remedy in _BEFORE_CAUSES),
         *(each for is_late, each in enough if not is_late and not strain.is_hopeless),
-        *(remedy(strain) for remedy in _REMEDIES[:6]),
+        *(remedy(strain) for remedy in _REMEDIES[:_PLAIN]),
         *(each for is_late, each in enough if is_late),
-        *(remedy(strain) for remedy in _REMEDIES[6:]),
+        *(remedy(strain) for remedy in _REMEDIES[_PLAIN:]),
         Advice(words="This one tensor is larger than the device, so check its shape." * strain.is_hopeless),
     ]
     return next((each for each in options if each.changes or each.words), Advice())

@@ -32,12 +32,30 @@ def never_trained(strain: Strain) -> Advice:
     return Advice(changes, "Do that only if you will not call backward on its result." * bool(changes))
 
 
+def in_no_optimizer(strain: Strain) -> Advice:
+    """Such as a teacher. Freezing it, unlike `no_grad`, still lets gradients through to its input."""
+    call, evidence = strain.call, strain.evidence
+    if call is None or call.training or not (call.with_grad and call.nodes) or strain.site.phase != "forward":
+        return Advice()
+    path, weights = evidence.trace.activity.modules[call.module].path, evidence.census.weights
+    own = [each for each in weights if each.model == path]
+    is_left_out = any(each.optimized for each in weights) and not any(each.optimized for each in own)
+    if not is_left_out or not any(each.trainable for each in own) or 2 * strain.parts.activations < strain.demand:
+        return Advice()
+    reason = f"`{path}` is in eval mode and in no optimizer, but its weights have `requires_grad`, so it keeps a graph."
+    return Advice(change("freeze", "none", reason, strain.editor.command("%freeze", [path])), reason)
+
+
 def retained(evidence: Evidence, cause: Cause) -> Advice:
     holding = cause.holding
     if holding is None or holding.graphs is None:
         return Advice()
     name, is_unused = holding.path, not holding.graphs.ran_backward
     is_awaited = any(holding.root in names_in(call.func) for _, call in evidence.program.calls("backward"))
+    if is_unused and is_awaited and not evidence.made_here(holding.graphs.storages):
+        return Advice(
+            words=f"It is left from before this run. Release it with `%gpufree {holding.root}`, and measure again."
+        )
     if is_unused and is_awaited and not any(each.keeps_graph for each in evidence.trace.activity.backwards):
         return Advice(
             words=f"Call `backward()` on each part as it is made, and not once on `{name}`. "
