@@ -16,7 +16,7 @@ from tests.machine import ROOT
 BASE = {"record", "internals"}
 MAY_IMPORT = {
     "record": set(),
-    "internals": set(),
+    "internals": {"record"},
     "capture": BASE,
     "retention": BASE,
     "control": BASE,

@@ -142,6 +142,9 @@ def with_method(keeper: Keeper, holding: Holding, method: str, suspects: Collect
 
 
 def _tensors_in(node: ast.expr, steps: list[str], suspects: Collection[str], alone: bool) -> Iterator[ast.expr]:
+    if steps and isinstance(node, ast.DictComp | ast.ListComp):
+        yield from _tensors_in(node.value if isinstance(node, ast.DictComp) else node.elt, steps[1:], suspects, True)
+        return
     members = _members(node)
     if members is None:
         is_no_tensor = isinstance(node, ast.Constant | ast.Starred) or any(

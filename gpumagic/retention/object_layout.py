@@ -45,7 +45,7 @@ _CHUNK = 1 << 16
 _HEAP = 1 << 9
 
 _class_dict = vars(type)["__dict__"].__get__
-_bases = vars(type)["__mro__"].__get__
+_order = vars(type)["__mro__"].__get__
 _flags = vars(type)["__flags__"].__get__
 name_of = vars(type)["__name__"].__get__
 _module_dict = vars(types.ModuleType)["__dict__"].__get__
@@ -102,6 +102,10 @@ def _shape(kind: type) -> Shape:
     base = next((base for base in (dict, list, tuple, deque, set, frozenset) if issubclass(kind, base)), None)
     native = any(type(_class_dict(each).get("__new__")) is types.BuiltinFunctionType for each in _bases(kind)[:-1])
     return Shape(kind, _form(kind, base, bool(getter or slots)), is_users_class(kind), getter, slots, base, native)
+
+
+def _bases(kind: type) -> tuple[type, ...]:
+    return _order(kind) or (kind, object)  # A class whose making was interrupted has no order.
 
 
 def _is_slot(member: object) -> bool:

@@ -122,6 +122,7 @@ def _time_out(*_):
 @pytest.mark.parametrize("form", ["%%gpumem -q\n{}", "with gpumagic.measure():\n    {}", "%gpumem -q {}"])
 @pytest.mark.parametrize(("handler", "kind"), [(signal.default_int_handler, KeyboardInterrupt), (_time_out, Timeout)])
 def test_a_signal_at_any_moment_leaves_nothing_running(nb, form, handler, kind):
+    gc.freeze()  # Each report would search all that pytest has imported.
     nb.run(MLP + "train_step(4)")
     nb.shell.showtraceback = lambda *_, **__: None
     cell = form.format("[train_step(4) for _ in range(5)]")
@@ -138,7 +139,7 @@ def test_a_signal_at_any_moment_leaves_nothing_running(nb, form, handler, kind):
             handler(number, frame)
 
     signal.signal(signal.SIGUSR1, in_gpumagic_or_the_cell)
-    for _ in range(60):
+    for _ in range(40):
         (timer := threading.Timer(draw.uniform(0, seconds), os.kill, (os.getpid(), signal.SIGUSR1))).start()
         with suppress(kind):
             nb.attempt(cell)

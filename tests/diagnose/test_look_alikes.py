@@ -32,7 +32,10 @@ def validate():
 )
 def test_a_pile_grows_and_a_buffer_does_not(nb, device, start, line, piles):
     nb.run(MLP)
-    assert [each["holder"] for each in nb.measure(STEPS.format(start, line))["findings"]] == ["kept"] * piles
+    found = [
+        each for each in nb.measure(STEPS.format(start, line))["findings"] if each["code"] != "oversized-temporary"
+    ]
+    assert [each["holder"] for each in found] == ["kept"] * piles
 
 
 @pytest.mark.parametrize(("length", "severity"), [(8, "note"), (10_000, "problem")])

@@ -142,13 +142,14 @@ def test_past_the_limit_the_list_says_it_is_partial_and_still_adds_up():
     assert census.total("cpu") >= 200 * 1024
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("can_fork", [True, False])
 def test_a_long_chain_can_be_deleted_after_many_looks(nb, monkeypatch, can_fork):
     if not can_fork:
         monkeypatch.setattr("gpumagic.retention.forked.CAN_FORK", False)
     nb.run("w = torch.ones(1, requires_grad=True)\ntotal = w * 1\nparts = []")
-    for _ in range(16):
-        report = nb.measure("for _ in range(1200):\n    total = total + w\n    parts.append(total)", gaps=not can_fork)
+    for _ in range(8):
+        report = nb.measure("for _ in range(2400):\n    total = total + w\n    parts.append(total)", gaps=not can_fork)
     assert any("too long to follow" in gap for gap in report["gaps"]) != can_fork
     assert findings(report, "graph-retained")[0]["holder"] in ("total", "parts")
     # A small stack shows the overflow at a length that a test can afford.

@@ -29,6 +29,8 @@ def oversized(evidence: Evidence, cause: Cause) -> Advice:
     if (known := known_shapes(strain)).words:
         return known
     if _has_graph(evidence):  # In-place operations can overwrite what autograd has saved.
+        if strain.site.phase is None:
+            return Advice(words="Do this line on a slice at a time.")
         smaller = batches.accumulate(strain)
         return (
             smaller
