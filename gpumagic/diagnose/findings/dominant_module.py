@@ -138,7 +138,8 @@ def _finding(
         evidence.shortage is not None and module in lineage(names, evidence.shortage.site.module)
     )
     if inside != count:  # The list of modules has only this part.
-        message += f" The module itself has {size(inside)}, and the rest was refused or is made from its output."
+        rest = "was refused or is made from its output" if refused else "is made from its output"
+        message += f" The module itself has {size(inside)}, and the rest {rest}."
     own = [
         block for block, category in blocks if category not in WEIGHTS and module in lineage(names, module_of(block))
     ]

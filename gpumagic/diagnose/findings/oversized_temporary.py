@@ -14,6 +14,7 @@ _HANDLING = ("builds", "moves", "loads", "copies", "restores")
 
 
 def oversized_temporary(evidence: Evidence) -> Iterator[Cause]:
+    highest = max((history.peak for history in evidence.histories.values()), default=0)
     for device in evidence.histories:
         instant, failed = evidence.critical(device), evidence.ran_out(device)
         site = evidence.shortage.site if evidence.shortage and failed else instant.site if instant else None
@@ -27,7 +28,8 @@ def oversized_temporary(evidence: Evidence) -> Iterator[Cause]:
         passing = sum(block.size for block, category in full_size if category == "temporaries")
         total = sum(block.size for block, _ in wanted)
         is_large = passing >= max(thresholds.NOTEWORTHY_BYTES * (not failed), thresholds.TEMPORARY_SHARE * total)
-        if 2 <= len(full_size) <= thresholds.MOST_INTERMEDIATES and is_large:
+        matters = evidence.is_short(device) or passing >= thresholds.CULPRIT_SHARE * highest
+        if 2 <= len(full_size) <= thresholds.MOST_INTERMEDIATES and is_large and matters:
             place = evidence.place(site)
             message = (
                 f"{place[0].upper()}{place[1:]} {'needs' if failed else 'holds'} {len(full_size)} tensors of up to "
