@@ -204,9 +204,9 @@ class _Block(AbstractContextManager[Report]):
         workspace = Workspace.of_caller()
         try:
             if workspace.frame:
-                self._measurement.start(
-                    MeasuredCode.around(workspace.frame, workspace.read), workspace.frame, workspace
-                )
+                # A recording lives until the collector runs, and the frame's tensors must not.
+                code = MeasuredCode.around(workspace.frame, workspace.without_frame().read)
+                self._measurement.start(code, workspace.frame, workspace)
             return self._measurement.report
         except BaseException:
             self._measurement.abandon()

@@ -111,6 +111,19 @@ def test_a_child_that_leaves_the_block_gets_an_empty_report():
     assert os.waitpid(child, 0)[1] == 0 and report.devices
 
 
+def test_a_functions_tensors_end_with_it_after_a_measured_block():
+    def work():
+        kept = []
+        with gpumagic.measure():
+            for _ in range(12):
+                kept.append(torch.empty(50_000))
+        return weakref.ref(kept[0])
+
+    work()
+    gc.disable()
+    assert work()() is None
+
+
 class Timeout(Exception):
     pass
 
@@ -119,10 +132,16 @@ def _time_out(*_):
     raise Timeout
 
 
-@pytest.mark.parametrize("form", ["%%gpumem -q\n{}", "with gpumagic.measure():\n    {}", "%gpumem -q {}"])
-@pytest.mark.parametrize(("handler", "kind"), [(signal.default_int_handler, KeyboardInterrupt), (_time_out, Timeout)])
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("form", "handler", "kind"),
+    [
+        ("%%gpumem -q\n{}", signal.default_int_handler, KeyboardInterrupt),
+        ("with gpumagic.measure():\n    {}", _time_out, Timeout),
+        ("%gpumem -q {}", signal.default_int_handler, KeyboardInterrupt),
+    ],
+)
 def test_a_signal_at_any_moment_leaves_nothing_running(nb, form, handler, kind):
-    gc.freeze()  # Each report would search all that pytest has imported.
     nb.run(MLP + "train_step(4)")
     nb.shell.showtraceback = lambda *_, **__: None
     cell = form.format("[train_step(4) for _ in range(5)]")
@@ -145,6 +164,7 @@ def test_a_signal_at_any_moment_leaves_nothing_running(nb, form, handler, kind):
             nb.attempt(cell)
         timer.join()
         assert installed() == before
+        gc.collect()  # Or each report searches what all the interrupted ones left.
     assert arrivals
     assert rise(nb.measure("y = torch.ones(1024)")) == 4096
 

@@ -2,6 +2,7 @@
 # kind: tensors
 # retained: 4194304
 # needs: torchmetrics
+# no_edit_on: cpu cuda
 # %% setup
 from torchmetrics.regression import SpearmanCorrCoef
 import torch
