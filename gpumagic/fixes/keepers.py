@@ -59,10 +59,14 @@ def find_keepers(evidence: Evidence, holding: Holding) -> list[Keeper]:
         dict.fromkeys(
             sorted(
                 [*exact, *ordered],
-                key=lambda each: not (each.statement.loops or each.statement.function or each.is_comprehension),
+                key=lambda each: 0 if each in exact and each.statement.loops else 1 if _repeats(each) else 2,
             )
         )
     )
+
+
+def _repeats(keeper: Keeper) -> bool:
+    return bool(keeper.statement.loops or keeper.statement.function or keeper.is_comprehension)
 
 
 def _is_anothers(keeper: Keeper, holding: Holding, variables: set[str], keys: list[str]) -> bool:

@@ -123,7 +123,9 @@ class GpuMem:
         number = cell.result.execution_count if cell.result else None
         measurement = Measurement(Budget.of(options.detail), options.keep_frames)
 
-        code = MeasuredCode(CellText(cell.filename, first, cell.lines), cell.shift, number, notebook.read)
+        code = MeasuredCode(
+            CellText(cell.filename, first, cell.lines), cell.shift, number, notebook.without_frame().read
+        )
         with as_usage_error(RuntimeError):
             Recording.check_thread()
 

@@ -146,7 +146,15 @@ def _finding(
     per_pass = thresholds.GRAPH_BYTES_PER_PASS if graphs.ran_backward else thresholds.UNUSED_GRAPH_BYTES_PER_PASS
     saved = evidence.bytes_by_device(freed - holding.storages)[device]
     # A running average has one value however long its graph gets, so its own size says nothing.
-    is_running = holding.kind in ("tensor", "optimizer") or holding.attached < passes / 2
+    has_grown = any(
+        each.held.holding.path == holding.path and each.loop.boundary.kind == "step" for each in evidence.grown
+    )
+    stayed_level = (
+        min(age.steps, evidence.trace.optimizer_steps) >= thresholds.FEWEST_PASSES
+        and holding.most_items is None
+        and not has_grown
+    )
+    is_running = holding.kind in ("tensor", "optimizer") or holding.attached < passes / 2 or stayed_level
     piled = saved if is_running else count
     is_heavy = piled >= passes * per_pass and (piled >= thresholds.GRAPH_BYTES or not graphs.ran_backward)
     unit, rounds = ("pass", age.passes_here)
