@@ -113,7 +113,7 @@ def _is_leak(evidence: Evidence, holding: Holding, age: Age) -> bool:
     return (
         was_seen
         or is_kept
-        or (has_entries and holding.attached >= age.passes)
+        or (has_entries and holding.attached >= 0.9 * age.passes)
         or (holding.scalars and not age.passes_here)
     )
 
