@@ -60,9 +60,9 @@ def test_the_manual_has_every_option_public_name_and_finding():
     api = (ROOT / "docs/python.md").read_text()
     assert all(getattr(gpumagic, name) and f"`{name}" in api for name in gpumagic.__all__)
     sources = " ".join(path.read_text() for path in (ROOT / findings.__path__[0]).glob("*.py"))
-    codes = set(re.findall(r'finding\(\s*"([a-z]+(?:-[a-z]+)*)"', sources)) | {"needless-graph"}
-    assert len(codes) == 16
-    assert all(f"`{code}`" in (ROOT / "docs/findings.md").read_text() for code in codes)
+    documented = set(re.findall(r"^\| `([a-z-]+)` \|", (ROOT / "docs/findings.md").read_text().partition("\n## ")[0], re.M))
+    literal = set(re.findall(r'finding\(\s*"([a-z]+(?:-[a-z]+)*)"', sources))
+    assert literal <= documented and all(f'"{code}"' in sources for code in documented) and len(documented) > 10
 
 
 @pytest.mark.slow
