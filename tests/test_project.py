@@ -25,7 +25,8 @@ MAY_IMPORT = {
     "diagnose": {"record"},
     "fixes": {"record", "diagnose"},
     "display": {"record", "control"},
-    "api": BASE | {"capture", "retention", "control", "dryrun", "diagnose", "fixes", "display"},
+    "libraries": BASE | {"dryrun", "diagnose", "fixes"},
+    "api": BASE | {"capture", "retention", "control", "dryrun", "diagnose", "fixes", "libraries", "display"},
     "magics": {"record", "capture", "retention", "control", "dryrun", "display", "api"},
 }
 
@@ -60,7 +61,9 @@ def test_the_manual_has_every_option_public_name_and_finding():
     api = (ROOT / "docs/python.md").read_text()
     assert all(getattr(gpumagic, name) and f"`{name}" in api for name in gpumagic.__all__)
     sources = " ".join(path.read_text() for path in (ROOT / findings.__path__[0]).glob("*.py"))
-    documented = set(re.findall(r"^\| `([a-z-]+)` \|", (ROOT / "docs/findings.md").read_text().partition("\n## ")[0], re.M))
+    documented = set(
+        re.findall(r"^\| `([a-z-]+)` \|", (ROOT / "docs/findings.md").read_text().partition("\n## ")[0], re.M)
+    )
     literal = set(re.findall(r'finding\(\s*"([a-z]+(?:-[a-z]+)*)"', sources))
     assert literal <= documented and all(f'"{code}"' in sources for code in documented) and len(documented) > 10
 

@@ -10,7 +10,7 @@ from gpumagic.api.failures import keeps_nothing_on_failure
 from gpumagic.api.model_parts import Change, Part, as_change, find, split, surroundings_of, warned
 from gpumagic.api.workspace import Workspace
 from gpumagic.control.find_models import Surroundings
-from gpumagic.control.freeze import actions, flags, schedules
+from gpumagic.control.freeze import actions, flags, optimizers, schedules
 from gpumagic.control.freeze.schedules import Rhythm
 from gpumagic.control.module_tree import ControlError, descendants
 from gpumagic.control.selection import Selection
@@ -81,6 +81,7 @@ def freeze_in(around: Surroundings, selection: Selection, live_stats: bool, rhyt
 
 
 def unfreeze_in(around: Surroundings, selection: Selection, everything: bool, optimizer: Optimizer | None) -> Change:
+    optimizer = optimizers.unwrapped(optimizer)
     if optimizer is not None and not isinstance(optimizer, Optimizer):
         raise ControlError(f"Expected an optimizer, not {type(optimizer).__name__}. Nothing was changed.")
     name = next((name for name, each in around.optimizers.items() if each is optimizer), "the optimizer")

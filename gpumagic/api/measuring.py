@@ -25,6 +25,7 @@ from gpumagic.diagnose.assemble import diagnose
 from gpumagic.diagnose.program import parse, stored_names
 from gpumagic.fixes.advise import advise
 from gpumagic.internals import accelerator, call_stack, collector, cuda
+from gpumagic.libraries import known
 from gpumagic.record.census import Census, Storage, owners
 from gpumagic.record.gaps import Gaps, faults_ignored
 from gpumagic.record.report import FORMAT, HOST, Record
@@ -87,7 +88,9 @@ class Measurement:
             self._borrowed = [storage for storage in older if storage.device == HOST and not storage.tracked]
             meters.append(HostMeter(gaps, older, heap.survey))
         with gaps.guard("everything"):
-            observers = Observers(looks.while_running, read_loss_graph)
+            observers = Observers(
+                looks.while_running, read_loss_graph, lambda frames: known.read(frames, namespace.namespace)
+            )
             self._recording = Recording(code, self._budget, meters, gaps, observers, self._watch_host)
             self._recording.undo.callback(looks.watch_optimizers())
             self._recording.start(frame)
@@ -114,7 +117,7 @@ class Measurement:
                 recording.stop(error)
                 census = self._look(recording, workspace, error)
                 trace = self._with_host(recording.trace(census.modules, census.storages), census)
-                trace = dataclasses.replace(trace, reassigned=self._reassigned)
+                trace = dataclasses.replace(trace, reassigned=self._reassigned, earlier=workspace.earlier_cells())
                 record = advise(diagnose(trace, census, gaps), gaps)
         record = record or _empty_record(gaps, *([] if list(gaps) else [_INTERRUPTED]))
         if error is not None and oom_errors.refusal_in(error) and not self._keep_frames:

@@ -4,8 +4,9 @@ import ast
 import dataclasses
 import inspect
 import re
+import sys
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, Literal
 
@@ -18,6 +19,7 @@ from gpumagic.api.workspace import Workspace
 from gpumagic.capture import nvml
 from gpumagic.capture.budget import DEFAULT_STEPS, Budget
 from gpumagic.control.freeze import schedules
+from gpumagic.diagnose import earlier_cells
 from gpumagic.diagnose.assemble import diagnose
 from gpumagic.dryrun.client import Simulator
 from gpumagic.dryrun.gpu_models import DEFAULT_CONTEXT, CardModel, parse_cards, parse_size
@@ -26,10 +28,12 @@ from gpumagic.dryrun.transfer import Parcel
 from gpumagic.fixes.advise import advise
 from gpumagic.fixes.patching import IMPORTED
 from gpumagic.internals import cuda
+from gpumagic.libraries import known
 from gpumagic.record.census import owners
 from gpumagic.record.gaps import Gaps
 from gpumagic.record.report import FORMAT, CellText, Record
 from gpumagic.record.units import listing, size
+from gpumagic.retention.object_layout import is_users_module
 from gpumagic.retention.take_census import take_census
 
 DEFAULT_SECONDS = 60
@@ -112,8 +116,9 @@ def make_setting(
     variables = {root.path: root.value for root in workspace.variables()} | dict(extra or {})
     # Names inside magics' lines count too, and those are strings by now.
     words = dict.fromkeys(word for cell in cells for word in re.findall(r"[^\W\d]\w*", cell.python))
-    words |= dict.fromkeys(IMPORTED)  # A fix may use them.
-    parcel = Parcel(variables, words, workspace.namespace)
+    # A fix may use these, and may repeat the statements that made the cell's variables.
+    words |= dict.fromkeys([*IMPORTED, *_ingredients(workspace, words, variables)])
+    parcel = Parcel(variables, words, workspace.namespace, known.reduce)
     if needed := [name for name in parcel.unsent if _is_read_first(name, cells)]:
         name = "the function, or something that it uses," if needed[0] == FUNCTION else f"`{needed[0]}`"
         raise UnsendableError(
@@ -127,9 +132,27 @@ def make_setting(
         tuple(cells),
         parcel.data,
         sources,
+        known.FOR_SIMULATIONS,
         _bystanders(workspace, parcel, len(cards)),
         _own_segments() if on is None else (),
+        tuple(
+            name
+            for name in sorted(parcel.modules)
+            if name in sys.modules and not is_users_module(sys.modules[name]) and name != "__main__"
+        ),
+        tuple(workspace.earlier_cells()),
     )
+
+
+def _ingredients(workspace: Workspace, names: Collection[str], variables: Mapping[str, Any]) -> set[str]:
+    """What earlier cells made the trainers and loaders among these variables from, and their arguments."""
+    if not any(known.is_made_again(variables.get(name)) for name in names):
+        return set()
+    needed = earlier_cells.needed_by(earlier_cells.statements_of(workspace.earlier_cells()), names)
+    again = earlier_cells.following_from(
+        needed, lambda each: any(known.is_made_again(variables.get(name)) for name in earlier_cells.binds(each.node))
+    )
+    return {name for each in again for name in earlier_cells.reads(each.node)}
 
 
 def _context(given: int | str | None) -> int:

@@ -72,6 +72,10 @@ class Workspace:
         """The last measured or simulated report, or the text of a later cell that ran out of memory."""
         return None
 
+    def earlier_cells(self) -> list[SourceFile]:
+        """Those that really ran, oldest first."""
+        return []
+
     def as_python(self, source: str) -> str:
         """With magics turned into calls."""
         return source

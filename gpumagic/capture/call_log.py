@@ -13,20 +13,26 @@ from gpumagic.capture import shapes
 from gpumagic.capture.called_modules import Models
 from gpumagic.internals import autograd, call_stack, modules, tensors, user_code
 from gpumagic.record.report import Shaped
-from gpumagic.record.trace import NO_MODULE, Backward, Call, Line, LossGraph, Site
+from gpumagic.record.trace import NO_MODULE, Backward, Call, Line, LossGraph, Settings, Site
 from gpumagic.record.units import KiB
 
 _LARGE = 256 * KiB
-_MOST_FORMS, _MOST_LOOKS_AT_A_LINE = 5000, 3
+_MOST_FORMS, _MOST_LOOKS_AT_A_LINE, _MOST_READINGS = 5000, 3, 40
 
 
 class CallLog:
-    def __init__(self, models: Models, read_graph: Callable[[Sequence[Any]], LossGraph | None]) -> None:
+    def __init__(
+        self,
+        models: Models,
+        read_graph: Callable[[Sequence[Any]], LossGraph | None],
+        read_settings: Callable[[FrameType], Settings],
+    ) -> None:
         self.calls: list[Call] = []
         self.backwards: list[Backward] = []
         self.used: set[int] = set()
         self.forms: set[tuple[int, Shaped]] = set()
-        self._models, self._read_graph = models, read_graph
+        self._models, self._read_graph, self._read_settings = models, read_graph, read_settings
+        self._settings: dict[tuple[Any, ...], tuple[Settings, int, tuple[Shaped, ...]]] = {}
         self._waiting: list[Call] = []
         """Calls that made a graph which no backward pass has used yet."""
         self._proven: dict[tuple[Any, ...], LossGraph] = {}
@@ -44,6 +50,7 @@ class CallLog:
             self._mixes_rows[index, training] = _mixes_rows(module)
         with tensors.undisturbed():
             inputs, around = shapes.of_arguments(variables["args"], variables["kwargs"]), shapes.of_variables(named)
+        settings = self._settings_of(frame, (index, stack, training, with_grad), inputs[:1])
         weight, start, first_node = self._models.weight(module, index), time_ns(), autograd.next_node_number()
 
         def end(output: Any, time: int) -> None:
@@ -52,12 +59,34 @@ class CallLog:
                 form = tensors.shaped(output) if tensors.is_tensor(output) else None
             nodes, mixes = range(first_node, autograd.next_node_number()), self._mixes_rows[index, training]
             call = Call(
-                start, time, index, weight, with_grad, nodes, site, training, inputs, form, stack, names, around, mixes
+                start,
+                time,
+                index,
+                weight,
+                with_grad,
+                nodes,
+                site,
+                training,
+                inputs,
+                form,
+                stack,
+                names,
+                around,
+                mixes,
+                *settings,
             )
             self.calls.append(call)
             self._waiting += [call] if with_grad and nodes else []
 
         return end
+
+    def _settings_of(self, frame: FrameType, key: tuple[Any, ...], first: tuple[Shaped, ...]) -> Settings:
+        """A loop's calls are alike, so they are read again only at first, and when the input has another shape."""
+        settings, readings, last = self._settings.get(key, (Settings(), 0, ()))
+        if readings < _MOST_LOOKS_AT_A_LINE or (first != last and readings < _MOST_READINGS and settings.setups):
+            settings = self._read_settings(frame)
+            self._settings[key] = (settings, readings + 1, first)
+        return settings
 
     def note_output(self, index: int, output: Any) -> None:
         with torch._C.DisableTorchFunction():

@@ -31,7 +31,19 @@ from gpumagic.internals import autograd, call_stack, collector, interrupts, user
 from gpumagic.internals.dynamo import has_compiled, hide_from_compiler
 from gpumagic.record.census import Census, ModuleNames, Storage
 from gpumagic.record.gaps import Gaps, describe, faults_ignored
-from gpumagic.record.trace import BEFORE, NEVER, Boundary, DeviceTrace, Label, LossGraph, Scene, Shortage, Site, Trace
+from gpumagic.record.trace import (
+    BEFORE,
+    NEVER,
+    Boundary,
+    DeviceTrace,
+    Label,
+    LossGraph,
+    Scene,
+    Settings,
+    Shortage,
+    Site,
+    Trace,
+)
 from gpumagic.record.units import MiB
 
 _LATER_STEP, _LATER_STEPS = Budget(1, 0.3), Budget(2, 0.3)
@@ -45,6 +57,8 @@ class Observers(NamedTuple):
 
     look: Callable[[FrameType], Census]
     read_graph: Callable[[Sequence[Any]], LossGraph | None]
+    read_settings: Callable[[Sequence[FrameType]], Settings]
+    """From running frames, outermost first."""
 
 
 class Recording:
@@ -73,7 +87,9 @@ class Recording:
             self._on_boundary,
             functools.partial(gaps.fault, SUBJECT),
             observers.read_graph if observers else lambda losses: None,
+            lambda frame: self._settings_in(list(call_stack.stack(frame))[::-1]),
         )
+        self._observers = observers
         self._window = Window(self._sites, budget, gaps, listeners)
         self.steps = Steps(self._sites, gaps, self._before_step, self._on_step)
         self._probes = observers and Probes(observers.look, self._level, lambda: self.steps.count)
@@ -187,6 +203,7 @@ class Recording:
             refused_flag=self._refused_flag,
             rounds=self._probes.rounds() if self._probes else (),
             scene=self._scene,
+            settings=self._settings_in(()),
         )
 
     def _with_detail(self, meter: Meter, device: str, storages: Sequence[Storage]) -> DeviceTrace:
@@ -333,9 +350,13 @@ class Recording:
         seen = self._shortages.get(refusal.device) if refusal.requested else None
         told = Shortage(refusal.device, NEVER, site, self.steps.count, refusal.requested, refusal.free)
         self._shortage = seen or told
-        self._scene = read_scene(
-            [frame for each in dict.fromkeys([error, refusal.error]) for frame, _ in call_stack.frames_of(each)]
-        )
+        frames = [frame for each in dict.fromkeys([error, refusal.error]) for frame, _ in call_stack.frames_of(each)]
+        self._scene = read_scene(frames)._replace(settings=self._settings_in(frames))
+
+    def _settings_in(self, frames: Sequence[FrameType]) -> Settings:
+        with self._gaps.guard("the settings of libraries"):
+            return self._observers.read_settings(frames) if self._observers else Settings()
+        return Settings()
 
 
 @functools.cache

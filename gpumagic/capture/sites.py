@@ -7,7 +7,7 @@ from torch import nn
 
 from gpumagic.capture.called_modules import Models
 from gpumagic.capture.measured_code import MeasuredCode
-from gpumagic.internals import autograd, call_stack, modules, user_code
+from gpumagic.internals import autograd, call_stack, dynamo, modules, user_code
 from gpumagic.record.report import Phase
 from gpumagic.record.trace import Site
 
@@ -37,7 +37,10 @@ class Sites:
         site = Site()
         for frame, number in frames:
             code = frame.f_code
-            if code is self.module_call and (module := call_stack.read_locals(frame).get("self")) is not None:
+            is_call = code is self.module_call or code is nn.Module.__call__.__code__  # `compile()` replaces the first.
+            if is_call and (module := call_stack.read_locals(frame).get("self")) is not None:
+                if dynamo.is_generated(module):
+                    continue
                 phase: Phase = "backward" if site.phase == "backward" else "forward"
                 index = self.models.index(module, frame)
                 site = site._replace(module=index, phase=phase, in_replica=modules.is_replica(module))

@@ -15,9 +15,9 @@ import torch
 from gpumagic.capture.budget import LINES_PER_FUNCTION, Budget
 from gpumagic.capture.call_log import CallLog
 from gpumagic.capture.sites import Sites
-from gpumagic.internals import autograd, call_stack, modules, tracing
+from gpumagic.internals import autograd, call_stack, dynamo, modules, tracing
 from gpumagic.record.report import Phase
-from gpumagic.record.trace import NEVER, NO_MODULE, Boundary, Deed, Line, LossGraph, Site
+from gpumagic.record.trace import NEVER, NO_MODULE, Boundary, Deed, Line, LossGraph, Settings, Site
 
 _NOWHERE = Site()
 
@@ -28,6 +28,7 @@ class Listeners(NamedTuple):
     on_boundary: Callable[[Boundary], None]
     on_fault: Callable[[Exception], None]
     read_graph: Callable[[Sequence[Any]], LossGraph | None]
+    read_settings: Callable[[FrameType], Settings]
 
 
 class _Track:
@@ -63,7 +64,7 @@ class Tracer:
     """Lines are followed in the cell's thread and in DataParallel's; backward passes and module calls in all."""
 
     def __init__(self, sites: Sites, budget: Budget, listeners: Listeners) -> None:
-        self.calls = CallLog(sites.models, listeners.read_graph)
+        self.calls = CallLog(sites.models, listeners.read_graph, listeners.read_settings)
         self.deeds: set[tuple[Deed, Site]] = set()
         self.interest: dict[int, int] = {}
         self.listings: set[tuple[Site, int]] = set()
@@ -233,6 +234,9 @@ class Tracer:
         thread, variables = self._thread, call_stack.read_locals(frame)
         module = variables["self"]
         around, is_replica = thread.levels[-1].site, modules.is_replica(module)
+        if dynamo.is_generated(module):
+            self._push(frame.f_code, around)
+            return
         if is_replica and not around.in_replica:
             self._models.label_weights(module)
             if thread.track is None:

@@ -8,6 +8,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from gpumagic.control import paths
+from gpumagic.control.freeze.optimizers import unwrapped
 from gpumagic.control.module_tree import descendants
 from gpumagic.control.paths import Target
 from gpumagic.internals import modules
@@ -24,8 +25,12 @@ class Surroundings:
 
     @cached_property
     def optimizers(self) -> dict[str, Optimizer]:
-        found = {id(each.value): each for each in self._nearby[::-1] if issubclass(type(each.value), Optimizer)}
-        return {each.path: each.value for each in found.values() if "param_groups" in vars(each.value)}
+        found = {
+            id(inner): (each.path, inner)
+            for each in self._nearby[::-1]
+            if issubclass(type(inner := unwrapped(each.value)), Optimizer)
+        }
+        return {path: each for path, each in found.values() if "param_groups" in vars(each)}
 
     @cached_property
     def models(self) -> list[Target]:

@@ -81,6 +81,9 @@ def diagnose(trace: Trace, census: Census, gaps: Gaps) -> Diagnosis:
         for finder in FINDERS:
             with gaps.guard(f"the check for {finder.__name__.replace('_', ' ')}"):
                 causes += finder(evidence)
+        for setup in evidence.setups:
+            with gaps.guard("what the libraries' settings explain"):
+                causes = setup.explain(evidence, causes)
         causes = _ranked(each for each in causes if not _is_beside_the_point(evidence, each, causes))
         if trace.shortage:
             failure = devices.failure(evidence, trace.shortage)

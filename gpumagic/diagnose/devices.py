@@ -7,7 +7,7 @@ from gpumagic.diagnose import shapes, shares
 from gpumagic.diagnose.evidence import Evidence
 from gpumagic.diagnose.timeline import Instant, parts_of
 from gpumagic.record.gaps import Gaps
-from gpumagic.record.report import Category, Device, Failure, Moment, Parts, Sample, Timeline
+from gpumagic.record.report import Category, Device, Failure, Moment, Parts, Sample, Stage, Timeline
 from gpumagic.record.trace import BEFORE, NEVER, NO_MODULE, DeviceTrace, Shortage
 
 
@@ -62,7 +62,14 @@ def _inherited(instant: Instant) -> int:
 def _moment(evidence: Evidence, instant: Instant, total: int) -> Moment:
     site, parts = instant.site, parts_of(((block.size, category) for block, category in instant.blocks), total)
     step = None if instant.time == BEFORE else evidence.steps.at(instant.time)
-    return Moment(step, total, parts, site.line if site else None, evidence.source(site), site.phase if site else None)
+    moment = Moment(step, total, parts, site.line if site else None, evidence.source(site), site and site.phase)
+    return _staged(evidence, moment, evidence.steps.stage_at(instant.time, site), evidence.steps.taken_by(instant.time))
+
+
+def _staged(evidence: Evidence, moment: Moment, stage: Stage | None, steps_before: int) -> Moment:
+    if stage in (None, "training") or evidence.steps.kind == "module":
+        return replace(moment, stage=stage)
+    return replace(moment, stage=stage, step=None, steps_before=steps_before)
 
 
 def failure(evidence: Evidence, shortage: Shortage) -> Failure:
@@ -75,6 +82,8 @@ def failure(evidence: Evidence, shortage: Shortage) -> Failure:
         evidence.source(site),
         site.phase,
     )
+    stage = evidence.trace.scene.settings.stage or evidence.steps.stage_at(shortage.time, site)
+    moment = _staged(evidence, moment, stage, shortage.after_steps)
     free = figures.rss.available if figures and figures.rss else shortage.free
     module = None if site.module == NO_MODULE else evidence.trace.activity.modules[site.module].path
     inputs, usual = shapes.inputs_at(evidence, shortage.device)

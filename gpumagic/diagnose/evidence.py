@@ -5,17 +5,18 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
-from gpumagic.diagnose import thresholds
+from gpumagic.diagnose import earlier_cells, thresholds
 from gpumagic.diagnose.categories import Categories, span_at
 from gpumagic.diagnose.growth import Grown, growing_holders
-from gpumagic.diagnose.program import Program
+from gpumagic.diagnose.program import Program, Statement
 from gpumagic.diagnose.shares import source_of
 from gpumagic.diagnose.step_numbers import Steps
 from gpumagic.diagnose.timeline import History, Instant
 from gpumagic.record.census import Census, Holding, held_by_path, owners
 from gpumagic.record.report import HOST, Finding, Severity, Source
-from gpumagic.record.trace import BEFORE, NEVER, Block, Call, Line, Site, Trace
+from gpumagic.record.trace import BEFORE, NEVER, Block, Call, Line, Settings, Site, Trace
 from gpumagic.record.units import size
 
 
@@ -113,6 +114,14 @@ class Evidence:
             return max(0, figures.card.free + (figures.card.cache or 0) - (figures.peak - figures.end))
         return None if figures.capacity is None else max(0, figures.capacity - figures.peak)
 
+    def capacity(self, device: str) -> int | None:
+        """What this process's tensors can have of it."""
+        figures, shortage = self.trace.devices.get(device), self.shortage
+        if shortage and shortage.device == device and shortage.reserved is not None and shortage.free is not None:
+            return min(shortage.reserved + shortage.free, shortage.limited_to or NEVER)
+        room = self.room(device)
+        return self.trace.goal.get(device) or (None if figures is None or room is None else (figures.peak or 0) + room)
+
     def growth(self, device: str, total: int, count: int | None, unit: str = "step") -> Growth | None:
         """`total` bytes came in over `count` steps, or passes."""
         if not count or count < 2 or total < count:
@@ -142,6 +151,39 @@ class Evidence:
         is_step = kind == "step" or (self.steps.kind != "optimizer" and abs((self.steps.count or -9) - rounds) <= 1)
         unit = "step" if is_step else "call of the model" if kind == "call" else "round of the loop"
         return self.growth(grown.device, grown.rate * rounds, rounds, unit)
+
+    def grown_at(self, path: str) -> Grown | None:
+        return next((each for each in self.grown if each.held.holding.path == path), None)
+
+    @cached_property
+    def earlier(self) -> list[Statement]:
+        return earlier_cells.statements_of(self.trace.earlier)
+
+    def setups_at(self, device: str) -> tuple[Any, ...]:
+        """The libraries' settings at the critical instant. A failure outside the model has no frames of the model."""
+        call, failed = self.call_at(device), self.trace.scene.settings if self.ran_out(device) else Settings()
+        is_same_work = call and (not failed.stage or failed.stage == call.stage)
+        kinds = set(map(type, failed.setups))
+        return (
+            (*failed.setups, *(each for each in call.setups if type(each) not in kinds))
+            if call and is_same_work
+            else failed.setups
+        )
+
+    @cached_property
+    def setups(self) -> list[Any]:
+        """One for each object and stage: that of a critical instant, or else the latest."""
+        critical = (
+            each
+            for name in sorted(self.trace.devices, key=lambda name: (self.is_short(name), name != HOST))
+            for each in self.setups_at(name)
+        )
+        seen = [
+            *(each for call in self.trace.activity.calls for each in call.setups),
+            *self.trace.settings.setups,
+            *critical,
+        ]
+        return list({(type(each), each.name, getattr(each, "stage", None)): each for each in seen}.values())
 
     def holding_at(self, path: str) -> Holding | None:
         return next((each for each in self.census.holdings if each.path == path), None)

@@ -4,13 +4,15 @@ import math
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
 
-from gpumagic.record.report import StepKind
-from gpumagic.record.trace import Call, Trace
+from gpumagic.diagnose.categories import span_at
+from gpumagic.record.report import Stage, StepKind
+from gpumagic.record.trace import Call, Site, Trace
 
 
 class Steps:
     def __init__(self, trace: Trace) -> None:
         activity = trace.activity
+        self._activity = activity
         self._failed = trace.error is not None
         self._reopenings = list(zip((each.end for each in activity.pauses), activity.steps_at_reopening, strict=True))
         self.kind: StepKind | None = None
@@ -27,9 +29,8 @@ class Steps:
 
     def at(self, time: int) -> int | None:
         """For a time in the detailed window. None after the last step."""
-        if reopening := bisect_right(self._reopenings, (time, math.inf)):
-            since, complete = self._reopenings[reopening - 1]
-            return self.after(complete + bisect_left(self.times, time) - bisect_left(self.times, since))
+        if bisect_right(self._reopenings, (time, math.inf)):
+            return self.after(self.taken_by(time))
         if self.kind == "module":
             return max(1, bisect_right(self.times, time))
         return self._numbered(bisect_left(self.times, time)) if self.kind else None
@@ -37,6 +38,33 @@ class Steps:
     def after(self, optimizer_steps: int | None) -> int | None:
         """For a moment after the window, where only optimizer steps are counted."""
         return self._numbered(optimizer_steps) if self.kind == "optimizer" and optimizer_steps is not None else None
+
+    def stage_at(self, time: int, site: Site | None) -> Stage | None:
+        """That of the latest call, if that is still running, or its line is, or another like it follows."""
+        calls = [each for each in self._activity.calls if each.weight]
+        position = bisect_right(calls, time, key=lambda each: each.start)
+        if not position or site is None or span_at(self._activity.pauses, time):
+            return None
+        if site.phase in ("backward", "optimizer"):
+            return "training"
+        last, following = calls[position - 1], calls[position : position + 1]
+        goes_on = time <= last.end or site.line == last.site.line or any(each.stack == last.stack for each in following)
+        return self._stage_of(last) if goes_on else None
+
+    def _stage_of(self, call: Call) -> Stage | None:
+        """Without a library to ask, evaluation is a call in eval mode of a model that the cell also trains."""
+        used = self._activity.used
+        if call.stage or call.start in used:
+            return call.stage or "training"
+        trained = (each for each in self._activity.calls if each.start in used and each.training)
+        return "evaluation" if not call.training and any(each.module == call.module for each in trained) else None
+
+    def taken_by(self, time: int) -> int:
+        """The steps that were complete."""
+        if reopening := bisect_right(self._reopenings, (time, math.inf)):
+            since, complete = self._reopenings[reopening - 1]
+            return complete + bisect_left(self.times, time) - bisect_left(self.times, since)
+        return bisect_left(self.times, time)
 
     def _numbered(self, complete: int) -> int | None:
         return complete + 1 if self.count is None or complete < self.count or self._failed else None

@@ -39,6 +39,10 @@ TEMPORARY_SHARE = 0.3
 IMBALANCE_RATIO, IMBALANCE_SHARE = 2, 0.1
 NEIGHBOUR_SHARE = 0.25
 LARGEST_CONTEXT = 1536 * MiB
+LOGITS_SHARE = 0.15
+"""For one float32 copy. A loss makes about three."""
+CACHE_HEADROOM = 0.85
+"""A cache that grows a token at a time leaves gaps."""
 HEADROOM = 0.93
 """The part of a card's room that a suggestion may count on: the rest goes to rounding and fragmentation."""
 

@@ -143,7 +143,7 @@ class Comparison(Shown):
 
 def _why_stopped(record: Record) -> str:
     if record.failure:
-        return "ran out of memory" + (f" in step {step:,}" if (step := record.failure.moment.step) else "")
+        return "ran out of memory" + (f" in {when}" if (when := record.failure.moment.when) else "")
     return f"was stopped by {record.error.partition(':')[0]}" if record.error else ""
 
 

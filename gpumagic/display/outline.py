@@ -118,7 +118,8 @@ class Outline:
         capacity = f" of {size(device.capacity)}" if device.capacity and name != HOST else ""
         if device.peak == device.start and not self.record.simulated:
             return f"No rise above the {size(device.start)} already on {name}"
-        where = [f"in step {device.peak_step:,}"] if device.peak_step else []
+        when = device.fullest_seen.when if device.at_peak and device.fullest_seen else ""
+        where = [f"in {when}"] if when else [f"in step {device.peak_step:,}"] if device.peak_step else []
         where += [f"at line {device.peak_line}"] if device.peak_line else []
         opening = "Peak"
         if self.record.simulated:
@@ -274,7 +275,7 @@ def _focus(record: Record, name: str, device: Device) -> Focus:
     moment = device.fullest_seen
     when = "at the peak"
     if moment and device.at_peak is None:
-        when = f"at the fullest moment{f' of step {moment.step}' if moment.step else ' seen in detail'}"
+        when = f"at the fullest moment{f' of {moment.when}' if moment.when else ' seen in detail'}"
     elif moment and moment.phase:
         when += f", in {_PHASES[moment.phase]}"
     return Focus(name, device, moment, when, device.lines, device.modules, device)

@@ -8,6 +8,7 @@ import sys
 import threading
 import time
 import warnings
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import IO, NoReturn
@@ -55,8 +56,10 @@ def main() -> None:
         meter = machine.install(setting)
     except Exception as error:
         _answer(answers, _not_with_this_pytorch(error))
+    _import(setting.imports if will_repeat else ())
     with contextlib.suppress(EOFError):
         while True:
+            gc.freeze()
             asked = pickle.load(requests)
             if not will_repeat or os.fork() == 0:
                 overlay.start_afresh()
@@ -84,7 +87,7 @@ class _Publisher:
                 pickle.load(self._requests)
 
 
-def _import(libraries: list[str]) -> None:
+def _import(libraries: Sequence[str]) -> None:
     """Once, instead of in each trial."""
     for name in libraries:
         with contextlib.suppress(Exception):

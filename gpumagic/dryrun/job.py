@@ -1,12 +1,14 @@
 """What the child is asked, and what it answers."""
 
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from types import FrameType
+from typing import Literal, NamedTuple
 
 from gpumagic.dryrun.gpu_models import CardModel
 from gpumagic.record.census import Census
 from gpumagic.record.report import CellText
-from gpumagic.record.trace import SourceFile, Trace
+from gpumagic.record.trace import Settings, SourceFile, Trace
 
 Segment = tuple[int, tuple[tuple[int | None, int], ...]]
 """A GPU, and the address and size of each block. A free one has no address."""
@@ -24,6 +26,13 @@ class Cell:
     number: int | None = None
 
 
+class Libraries(NamedTuple):
+    """Functions of `libraries`, which builds on this package."""
+
+    read: Callable[[Sequence[FrameType], Mapping[str, object]], Settings]
+    prepare: Callable[[], None]
+
+
 @dataclass(frozen=True)
 class Setting:
     """What stays the same for every trial."""
@@ -34,10 +43,14 @@ class Setting:
     """The last is measured. Those before it only set the scene."""
     variables: bytes
     sources: dict[str, SourceFile]
+    libraries: Libraries
     bystanders: tuple[tuple[str, int, int, int], ...] = ()
     """Variable, GPU, address and size of each block that was not sent, such as those of a graph."""
     segments: tuple[Segment, ...] = ()
     """Those of the real GPUs, where it is they that are simulated."""
+    imports: tuple[str, ...] = ()
+    """Libraries that every trial will need."""
+    earlier: tuple[SourceFile, ...] = ()
 
 
 @dataclass(frozen=True)

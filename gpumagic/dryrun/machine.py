@@ -76,6 +76,7 @@ def install(setting: Setting) -> SimulatedMeter:
     cuda_api.install(meter.before_reset)
     for part in (placement, checkpoints, kernels, inference, recurrent, parallel, loops):
         part.install()
+    setting.libraries.prepare()
     replace(torch, compile=ignore_compile)
     torch.distributions.Distribution.set_default_validate_args(False)
     mode.__enter__()

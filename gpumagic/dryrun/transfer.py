@@ -4,7 +4,8 @@ import io
 import marshal
 import pickle
 import types
-from collections.abc import Iterable, Mapping
+import weakref
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, cast
 
 import cloudpickle
@@ -22,12 +23,16 @@ from gpumagic.record.units import MiB
 
 GRAPH = "_gpumagic_graph"
 """On a tensor that had a graph: the memory that stands in for it."""
+Reduce = Callable[[object], tuple[Any, ...] | None]
 
 
 class Parcel:
     """The pickled variables, with the files that their code is from and the card storages that they hold."""
 
-    def __init__(self, namespace: Mapping[str, Any], names: Iterable[str], shared_globals: Mapping[str, Any]) -> None:
+    def __init__(
+        self, namespace: Mapping[str, Any], names: Iterable[str], shared_globals: Mapping[str, Any], reduce: Reduce
+    ) -> None:
+        self._reduce = reduce
         chosen = {name: namespace[name] for name in names if name in namespace}
         self.unsent: dict[str, str] = {}
         try:
@@ -41,11 +46,12 @@ class Parcel:
             self._pack({name: value for name, value in chosen.items() if name not in self.unsent}, shared_globals)
 
     def _pack(self, variables: dict[str, Any], shared_globals: Mapping[str, Any]) -> None:
-        pickler = _Pickler(buffer := io.BytesIO())
+        pickler = _Pickler(buffer := io.BytesIO(), self._reduce)
         # The cell and the functions from earlier cells must share one dictionary of globals there too.
         theirs = pickler.globals_ref[id(shared_globals)] = {"__name__": "__main__"}
         pickler.dump((theirs, variables))
         self.data, self.files, self.places = buffer.getvalue(), pickler.files, {key[:2] for key in pickler.storages}
+        self.modules = pickler.modules
 
 
 def unpack(data: bytes) -> dict[str, Any]:
@@ -72,22 +78,32 @@ class _Storage:
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    def __init__(self, file: io.BytesIO) -> None:
+    def __init__(self, file: io.BytesIO, reduce: Reduce) -> None:
         super().__init__(file)
+        self._reduce = reduce
         self.files: set[str] = set()
+        self.modules: set[str] = set()
         self.storages: dict[tuple[str, int, int], _Storage] = {}
 
     def reducer_override(self, value: Any) -> Any:
         kind = type(value)
+        if kind is types.FunctionType or issubclass(kind, type):
+            self.modules.add(str(value.__module__))
         if kind is types.CodeType:  # cloudpickle would erase the file's name.
             self.files.add(value.co_filename)
             return marshal.loads, (marshal.dumps(value),)
+        if reduced := self._reduce(value):
+            return reduced
         if issubclass(kind, torch.optim.Optimizer):  # Its own state drops every attribute but three.
             return object.__new__, (kind,), {name: each for name, each in vars(value).items() if name != "step"}
         if issubclass(kind, nn.Module) and "_orig_mod" in vars(value).get("_modules", ()):
             return _same, (value._orig_mod,)
         if issubclass(kind, nn.Module) and nn.utils.parametrize.is_parametrized(value):  # It refuses to be pickled.
             return object.__new__, (kind,), vars(value)
+        if kind is weakref.ref:
+            return (weakref.ref, (target,)) if (target := value()) is not None else (_dead_reference, ())
+        if kind is types.MethodType and hasattr(value.__func__, "__wrapped__"):  # By name it would find itself.
+            return types.MethodType, (value.__func__, value.__self__)
         if reduced := reduce_cache(value):
             return reduced
         if reduced := eval_mode.reduce_hold(value):
@@ -106,6 +122,10 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         attributes = vars(tensor) | ({GRAPH: []} if tensors.has_graph(tensor) else {})
         facts = (tensor.requires_grad, isinstance(tensor, nn.Parameter), tensors.gradient(tensor), attributes)
         return _rebuild_tensor, (self.storages.setdefault(key, _Storage(tensor)), geometry, *facts)
+
+
+def _dead_reference() -> object:
+    return weakref.ref(set[object]())
 
 
 def _same(value: object) -> object:

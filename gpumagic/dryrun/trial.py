@@ -47,9 +47,11 @@ def run(setting: Setting, trial: Trial, meter: SimulatedMeter) -> Result:
         return _obstacle(error, "while bringing in what the cell needs")
     code = MeasuredCode(cell.text, 0, cell.number, lambda file: setting.sources.get(file) or read_file(file))
     looks = Looks(lambda: roots.variables(namespace))
-    observers = Observers(looks.while_running, read_loss_graph) if trial.explain else None
+    observers = Observers(
+        looks.while_running, read_loss_graph, lambda frames: setting.libraries.read(frames, namespace)
+    )
     reassigned = _cards_only(looks.before(_assigned_in(cell))) if trial.explain else Census()
-    recording = Recording(code, Budget(trial.steps_in_detail), [meter], gaps, observers)
+    recording = Recording(code, Budget(trial.steps_in_detail), [meter], gaps, observers if trial.explain else None)
     recording.start()
     stopped = _execute(cell, namespace, trial)
     failed = None if isinstance(stopped, OutOfTime) else stopped
@@ -64,7 +66,9 @@ def run(setting: Setting, trial: Trial, meter: SimulatedMeter) -> Result:
         with gaps.guard("who holds the memory"):
             found = [*roots.of_error(failed, None), *roots.variables(namespace)]
             census = take_census(found, live_blocks(), 0, recording.steps.optimized) if trial.explain else census
-        trace = dataclasses.replace(recording.trace(census.modules, census.storages), reassigned=reassigned)
+        trace = dataclasses.replace(
+            recording.trace(census.modules, census.storages), reassigned=reassigned, earlier=setting.earlier
+        )
     is_complete = world.is_complete and (failed is None or refusal is not None)
     return Result(trace, _cards_only(census), _notices(), tuple(gaps), is_complete, faults=tuple(gaps.faults))
 

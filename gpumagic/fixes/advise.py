@@ -14,6 +14,7 @@ from gpumagic.fixes.rules import (
     graphs,
     intermediates,
     keep_less,
+    library_settings,
     optimizers,
     other_gpus,
     precision,
@@ -50,8 +51,9 @@ RULES: dict[str, Callable[[Evidence, Cause], Advice]] = {
     "other-process": other_gpus.other_process,
 }
 """By the kind of cause."""
-_BEFORE_CAUSES = (other_gpus.raise_the_limit, intermediates.broadcast, batches.unusual_input)
+_BEFORE_CAUSES = (other_gpus.raise_the_limit, library_settings.own, intermediates.broadcast, batches.unusual_input)
 _REMEDIES: tuple[Callable[[Strain], Advice], ...] = (
+    library_settings.own,
     copies.in_pieces,
     copies.weights_on_the_host,
     graphs.never_trained,
@@ -63,12 +65,15 @@ _REMEDIES: tuple[Callable[[Strain], Advice], ...] = (
     submodules.recompute,
     batches.infer_in_pieces,
     batches.accumulate,
+    library_settings.loss_in_pieces,
     submodules.offload_saved,
     precision.half_weights,
     submodules.offload_weights,
     batches.data_on_the_host,
+    library_settings.lighter_optimizer,
     optimizers.less_state,
     precision.autocast,
+    library_settings.shorter_inputs,
 )
 """For a device that is too small, whatever the cause. The first that applies is the one that a report names."""
 _PLAIN = _REMEDIES.index(precision.from_float64)
@@ -103,7 +108,9 @@ def _advice(evidence: Evidence, causes: Sequence[Cause], gaps: Gaps) -> list[Adv
     for cause in causes:
         advice = Advice()
         with gaps.guard(f"the fix for {cause.finding.code}"):
-            advice = RULES[cause.kind](evidence, cause) if cause.kind != "out-of-memory" else advice
+            answers = (each.fix(evidence, cause) for each in evidence.setups)
+            general = RULES.get(cause.kind, lambda *_: Advice())
+            advice = next(filter(None, answers), None) or general(evidence, cause)
         found.append(advice)
     return found
 
@@ -126,4 +133,13 @@ def _for_the_failure(evidence: Evidence, causes: Sequence[Cause], advice: Sequen
         *(remedy(strain) for remedy in _REMEDIES[_PLAIN:]),
         Advice(words="This one tensor is larger than the device, so check its shape." * strain.is_hopeless),
     ]
-    return next((each for each in options if each.changes or each.words), Advice())
+    best = next(filter(any, options), Advice())
+    return Advice(best.changes, " ".join(filter(None, [best.words, *_further_settings(options, best)])))
+
+
+def _further_settings(options: Sequence[Advice], best: Advice) -> list[str]:
+    """A failed run does not show how much more it needed, and a library's other settings are easy to add."""
+    firsts = {each.changes[0].kind: each.changes[0] for each in options[::-1] if each.changes}
+    settings = [each for each in firsts.values() if all(edit.form == "pass" for edit in each.edits)]
+    others = [each for each in settings[::-1] if each.kind not in [one.kind for one in best.changes[:1]]]
+    return [f"If that is not enough: {sentence(each)}" if each is others[0] else sentence(each) for each in others[:2]]

@@ -6,7 +6,7 @@ import textwrap
 
 from gpumagic.diagnose.evidence import Evidence
 from gpumagic.diagnose.program import Statement, stored_names
-from gpumagic.record.census import as_typed
+from gpumagic.record.census import root_of
 from gpumagic.record.changes import Edit, Form
 
 _INDENT = "    "
@@ -21,11 +21,12 @@ class Editor:
         source = self._trace.sources.get(self._trace.cell.file)
         self.has_magics = self._trace.cell.first == 1 or bool(source and source.cell is not None)
 
-    def replace(self, statement: Statement, code: str | None) -> Edit | None:
+    def replace(self, statement: Statement, code: str | None, keeps_lines: bool = False) -> Edit | None:
+        """With `keeps_lines`, the line breaks in `code` are all inside its brackets."""
         if code is None:
             return None
         before, indent, after = self._around(statement)
-        if "\n" in code and (before.strip() or _has_code(after)):
+        if "\n" in code and not keeps_lines and (before.strip() or _has_code(after)):
             return None
         text = before + textwrap.indent(code, indent).lstrip() + after
         return self._edit(statement, statement.node.lineno, statement.last_line, text, "replace", code)
@@ -85,17 +86,27 @@ class Editor:
     def free(self, *names: str) -> str:
         return " ".join(["%gpufree -q", *names]) if self.has_magics else f"gpumagic.free({', '.join(map(repr, names))})"
 
-    def command(self, magic: str, paths: list[str], **options: str | bool) -> Edit | None:
-        """After the statement that builds the model, or at the top if the cell does not build it."""
-        roots = {re.split(r"[.\[]", as_typed(path))[0] for path in paths}
-        if not roots or not all(map(str.isidentifier, roots)):
+    def before_use(self, path: str, code: str) -> Edit | None:
+        """After the statement that builds what `path` leads to, or at the top if the cell does not build it."""
+        if not root_of(path).isidentifier():
             return None
-        globals_ = {each.root for each in self._evidence.census.holdings} | {
-            a for each in self._evidence.census.holdings for a in each.aliases
-        }
+        builder = self._builders({root_of(path)})[0]
+        return self.insert(builder, code, "command") if builder else self.at_top(code)
+
+    def _builders(self, roots: set[str]) -> tuple[Statement | None, list[Statement]]:
+        """The one after which the variables are ready, and all those of the cell itself."""
+        holdings = self._evidence.census.holdings
+        globals_ = {each.root for each in holdings} | {alias for each in holdings for alias in each.aliases}
         builders = [each for each in self._evidence.program.simple if roots & set(stored_names(each.node))]
         own = [each for each in builders if each.in_cell and not each.function]
-        builder = self._last_before_the_call(own or ([] if roots <= globals_ else builders))
+        return self._last_before_the_call(own or ([] if roots <= globals_ else builders)), own
+
+    def command(self, magic: str, paths: list[str], **options: str | bool) -> Edit | None:
+        """Placed as by `before_use`."""
+        roots = set(map(root_of, paths))
+        if not roots or not all(map(str.isidentifier, roots)):
+            return None
+        builder, own = self._builders(roots)
         if self.has_magics and not (builder and builder.function):
             flags = (
                 f"--{name.replace('_', '-')}" + ("" if value is True else f" {value}")

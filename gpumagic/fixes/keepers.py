@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from gpumagic.diagnose.evidence import Evidence
 from gpumagic.diagnose.program import Program, Statement, as_receiver, assigned_names, calls_in, names_in
-from gpumagic.record.census import Holding, as_typed
+from gpumagic.record.census import Holding, as_typed, root_of
 
 _ADDERS = (
     "append",
@@ -70,7 +70,7 @@ def _repeats(keeper: Keeper) -> bool:
 
 
 def _is_anothers(keeper: Keeper, holding: Holding, variables: set[str], keys: list[str]) -> bool:
-    root = re.split(r"[.\[]", keeper.target)[0]
+    root = root_of(keeper.target)
     has_other_key = (
         bool(keys) and bool(re.search(r"\['", keeper.target)) and not all(key in keeper.target for key in keys)
     )

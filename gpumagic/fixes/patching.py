@@ -13,9 +13,9 @@ from gpumagic.record.report import CellText
 from gpumagic.record.trace import SourceFile
 
 _OWN_MAGICS = re.compile(r"\s*%%(gpumem|gpufit)\b")
-RELEASES = re.compile(r"(\w+ = )+None|%gpufree\b.*|import (gc|gpumagic|torch)")
+RELEASES = re.compile(r"(\w+ = )+None|%gpufree\b.*|import (gc|gpumagic|torch|peft|transformers)")
 """The lines with which a fixed cell begins."""
-IMPORTED = ("gc", "gpumagic", "torch")
+IMPORTED = ("gc", "gpumagic", "torch", "peft", "transformers")
 
 
 @dataclass(frozen=True)
@@ -72,7 +72,7 @@ def _with_imports(lines: list[str], edits: Sequence[Edit]) -> tuple[str, ...]:
 
 
 def _imports(edits: Iterable[Edit], defined: Collection[str]) -> list[str]:
-    new = "\n".join(each.code for each in edits)
+    new = "\n".join(each.text if each.form == "pass" else each.code for each in edits)
     return [f"import {name}" for name in IMPORTED if re.search(rf"(?<![\w.]){name}\.", new) and name not in defined]
 
 

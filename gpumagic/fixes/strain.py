@@ -1,6 +1,7 @@
 """The state of a device that is too small, as the remedies' preconditions need it."""
 
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -9,7 +10,9 @@ from gpumagic.diagnose.evidence import Evidence
 from gpumagic.diagnose.module_loads import blocks_wanted
 from gpumagic.diagnose.program import Statement, calls_in
 from gpumagic.diagnose.timeline import Instant, parts_of
+from gpumagic.fixes.advice import Advice
 from gpumagic.fixes.edits import Editor
+from gpumagic.fixes.setup import Setup
 from gpumagic.record.report import HOST, Parts, Shaped
 from gpumagic.record.trace import Call, Site
 
@@ -34,6 +37,14 @@ class Strain:
     def statement(self) -> Statement | None:
         return self.evidence.program.at(self.site.file, self.site.file_line)
 
+    @cached_property
+    def setups(self) -> tuple[Setup, ...]:
+        return self.evidence.setups_at(self.device)
+
+    def ask(self, question: Callable[[Setup], Advice | None]) -> Advice | None:
+        """The answer of the first library that has one."""
+        return next((answer for each in self.setups if (answer := question(each)) is not None), None)
+
     @property
     def on_gpu(self) -> bool:
         return self.device != HOST
@@ -50,8 +61,10 @@ class Strain:
 
     @property
     def is_building(self) -> bool:
+        """A trainer's one line moves the model too, before it runs it."""
         deeds = self.evidence.trace.activity.deeds
-        return any(deed in ("builds", "moves") and site[1:3] == self.site[1:3] for deed, site in deeds)
+        has_run = self.site.phase is not None or (self.call is not None and self.call.site[1:3] == self.site[1:3])
+        return not has_run and any(deed in ("builds", "moves") and site[1:3] == self.site[1:3] for deed, site in deeds)
 
     @property
     def is_hopeless(self) -> bool:
@@ -93,8 +106,10 @@ class Strain:
         activity = evidence.trace.activity
         if call and not (call.with_grad and call.nodes):
             return False
-        if self.site.phase in ("backward", "optimizer") or (
-            call and any(each.start in activity.used for each in activity.calls if each.stack == call.stack)
+        if (
+            (call and call.stage == "training")
+            or self.site.phase in ("backward", "optimizer")
+            or (call and any(each.start in activity.used for each in activity.calls if each.stack == call.stack))
         ):
             return True
         if call is None:

@@ -1,5 +1,7 @@
 """A change as a sentence."""
 
+import re
+
 from gpumagic.record.changes import Change, Edit
 
 _FORMS = {
@@ -8,6 +10,7 @@ _FORMS = {
     "after": "add {code} after {place}",
     "wrap": "put {place} under {code}",
     "remove": "remove {place}",
+    "pass": "pass {code} to {place}",
 }
 
 
@@ -22,6 +25,8 @@ def _instruction(edit: Edit) -> str:
     code = " and ".join(f"`{line}`" for line in lines)
     if edit.form == "replace" and len(lines) > 1:
         return f"rewrite {edit.place} as `%gpufix` shows"
+    if edit.form != "pass" and (helper := re.match(r"def (\w+)", edit.code)):
+        return f"add the function `{helper[1]}` that `%gpufix` writes"
     if not edit.place:
         return f"add {code} at the top of the cell"
     return _FORMS["after" if edit.form == "command" else edit.form].format(place=edit.place, code=code)

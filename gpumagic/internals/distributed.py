@@ -1,7 +1,10 @@
 """What DistributedDataParallel's reducer knows."""
 
+import gc
+from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch.nn.parallel import DistributedDataParallel
 
 
@@ -30,3 +33,18 @@ def buckets(wrapper: Any) -> tuple[str, list[int], bool]:
     sizes = (logged.get("rebuilt_bucket_sizes") if is_final else None) or logged.get("bucket_sizes", "")
     shared = wrapper.gradient_as_bucket_view  # Then the gradients themselves lead to the buckets.
     return str(wrapper.device), [int(size) for size in sizes.split(",") if size.strip() and not shared], is_final
+
+
+def has_several_ranks() -> bool:
+    return (
+        torch.distributed.is_available()
+        and torch.distributed.is_initialized()
+        and torch.distributed.get_world_size() > 1
+    )
+
+
+def would_average(weights: Sequence[Any]) -> bool:
+    """False if a wrapper has left any of them out. A trainer keeps its wrapper to itself, hence the search."""
+    everything = gc.get_objects() if has_several_ranks() else ()
+    wrappers = (each for each in everything if issubclass(type(each), torch.nn.parallel.DistributedDataParallel))
+    return not any(id(weight) in left for left in map(outside_the_reducer, wrappers) for weight in weights)

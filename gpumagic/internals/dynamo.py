@@ -16,6 +16,12 @@ def has_compiled() -> bool:
     return bool(utilities and getattr(utilities, "curr_frame", 0))
 
 
+def is_generated(module: object) -> bool:
+    """A graph that the compiler made from the user's model. It has no name of the user's."""
+    own = vars(module) if issubclass(type(module), torch.fx.GraphModule) else None
+    return own is not None and has_compiled() and not own["_parameters"] and not own["_buffers"]
+
+
 def hide_from_compiler(function: F) -> F:
     """Dynamo compiles any frame that starts under a compiled function, callbacks too, unless its code is marked.
 

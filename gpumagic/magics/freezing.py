@@ -1,6 +1,7 @@
 """`%freeze`, `%%freeze` and `%unfreeze`."""
 
 import argparse
+import re
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
 
@@ -131,15 +132,29 @@ def unfreeze(shell: Any, line: str) -> None:
     from gpumagic.api.freezing import unfreeze_in
 
     around = surroundings(shell)
-    if options.optimizer and options.optimizer not in around.optimizers and options.optimizer not in around.namespace:
-        known = ", ".join(around.optimizers) or "none"
-        raise UsageError(f"There is no optimizer `{options.optimizer}`. The notebook has: {known}.")
-    optimizer: Any = around.optimizers.get(options.optimizer) or around.namespace.get(options.optimizer)
+    optimizer = _optimizer(around, options.optimizer) if options.optimizer else None
     with as_usage_error(ValueError):
         selection = _selection(around, options)
         change = unfreeze_in(around, selection, options.all, optimizer)
     deliver(shell, options, change)
     _show_panels(shell, options, selection.models, {id(each.value) for each in selection.targets})
+
+
+def _optimizer(around: "Surroundings", path: str) -> Any:
+    """A trainer's is often a property or a method's result, so the path is evaluated."""
+    known = f"The notebook has: {', '.join(around.optimizers) or 'none'}."
+    if not re.fullmatch(r"""\w+(\.\w+|\[(-?\d+|'[^']*'|"[^"]*")\]|(?<=\.optimizers)\(\))*""", path):
+        raise UsageError(f"`{path}` is not a path to an optimizer, such as `trainer.optimizer`. {known}")
+    try:
+        found = around.optimizers.get(path) or eval(path, {"__builtins__": {}}, dict(around.namespace))
+    except (NameError, AttributeError, LookupError, TypeError, RuntimeError, SyntaxError):
+        raise UsageError(f"There is no optimizer `{path}`. {known}") from None
+    if found is None or found == []:
+        raise UsageError(
+            f"`{path}` does not exist yet. A trainer builds it from the trainable weights when training starts, so "
+            "leave `--optimizer` out."
+        )
+    return found
 
 
 def _show_every_model(shell: Any, around: "Surroundings", options: argparse.Namespace) -> None:

@@ -12,6 +12,7 @@ from gpumagic.record.trace import SourceFile
 from gpumagic.retention.roots import Root
 
 _RECENT = ("_", "__", "___")
+_SIMULATED = re.compile(r"\s*%%(gpufit\b|gpumem\b.*--on\b)")
 
 
 def offer_to_api() -> None:
@@ -95,6 +96,10 @@ class Notebook(Workspace):
 
     def last_cell(self) -> Any:
         return getattr(getattr(self._shell, "gpumagic", None), "last_cell", None)
+
+    def earlier_cells(self) -> list[SourceFile]:
+        history = list(enumerate(self._shell.history_manager.input_hist_raw))[1:-1]
+        return [SourceFile(number, text.split("\n")) for number, text in history if not _SIMULATED.match(text)]
 
     def as_python(self, source: str) -> str:
         return str(self._shell.transform_cell(source))

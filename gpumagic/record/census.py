@@ -19,6 +19,11 @@ def as_typed(path: str) -> str:
     return path.partition(" (in ")[0]
 
 
+def root_of(path: str) -> str:
+    """The variable that a path begins with."""
+    return as_typed(path).partition(".")[0].partition("[")[0]
+
+
 Kind = Literal[
     "tensor",
     "container",

@@ -6,7 +6,7 @@ from typing import Literal
 Cost = Literal["none", "slower", "numbers", "variables"]
 COSTS: tuple[Cost, ...] = ("none", "slower", "numbers", "variables")
 """Cheapest first: the same results, the same results more slowly, other results, and a variable that is lost."""
-Form = Literal["replace", "before", "after", "wrap", "remove", "command"]
+Form = Literal["replace", "before", "after", "wrap", "remove", "command", "pass"]
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,7 @@ MAPPING = "mapping"
 Category = Literal["parameters", "gradients", "optimizer", "activations", "temporaries", "other"]
 CATEGORIES: tuple[Category, ...] = ("parameters", "gradients", "optimizer", "activations", "temporaries", "other")
 Phase = Literal["forward", "backward", "optimizer"]
+Stage = Literal["training", "evaluation", "prediction", "generation"]
 StepKind = Literal["optimizer", "backward", "module"]
 Severity = Literal["problem", "note"]
 
@@ -66,6 +67,16 @@ class Moment:
     line: int | None = None
     source: Source | None = None
     phase: Phase | None = None
+    stage: Stage | None = None
+    steps_before: int | None = None
+    """Outside training there is no `step`. This many had been taken."""
+
+    @property
+    def when(self) -> str:
+        """Such as "step 3", or "evaluation after step 4"."""
+        if self.stage in (None, "training"):
+            return f"step {self.step:,}" if self.step else ""
+        return f"{self.stage} after step {self.steps_before:,}" if self.steps_before else f"{self.stage}"
 
 
 @dataclass(frozen=True)

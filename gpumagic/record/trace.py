@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from gpumagic.record.census import Census, Held
-from gpumagic.record.report import Card, Category, CellText, Phase, Resident, Sample, Shaped
+from gpumagic.record.report import Card, Category, CellText, Phase, Resident, Sample, Shaped, Stage
 
 BEFORE = 0
 """The birth time of a block that is older than the cell."""
@@ -70,6 +70,13 @@ class LossGraph(NamedTuple):
     saved: frozenset[Shaped]
 
 
+class Settings(NamedTuple):
+    """What the libraries were doing. Each setup is a `fixes.setup.Setup`."""
+
+    stage: Stage | None = None
+    setups: tuple[Any, ...] = ()
+
+
 class Call(NamedTuple):
     """A call of a module from outside any module. `weight` is the bytes of its parameters."""
 
@@ -91,6 +98,8 @@ class Call(NamedTuple):
     variables: tuple[Shaped, ...] = ()
     mixes_rows: bool = False
     """Whether splitting the first dimension of its input changes the result, as it does with BatchNorm."""
+    stage: Stage | None = None
+    setups: tuple[Any, ...] = ()
 
 
 class Boundary(NamedTuple):
@@ -130,6 +139,7 @@ class Scene(NamedTuple):
     """The tensors of the innermost frames, innermost first."""
     dtype: str = ""
     """The one that a new layer was getting."""
+    settings: Settings = Settings()
 
 
 Deed = Literal["builds", "moves", "loads", "copies", "restores", "packs", "clears"]
@@ -269,3 +279,7 @@ class Trace:
     """What the variables that the cell assigns held when it began."""
     goal: dict[str, int] = field(default_factory=dict)
     """For a simulation on GPUs without a limit: the bytes that each really has."""
+    earlier: Sequence[SourceFile] = ()
+    """The notebook's earlier cells, oldest first."""
+    settings: Settings = field(default_factory=Settings)
+    """Of the user's variables at the end."""

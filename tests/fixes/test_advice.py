@@ -13,8 +13,9 @@ CASES = pytest.mark.parametrize("case", [case.param() for case in cases("advice"
 @pytest.mark.slow
 @CASES
 def test_the_cause_is_named_and_the_fixed_cell_runs(nb, case):
-    setup, cell = case.of("faulty")
-    nb.run(setup)
+    *setup, cell = case.of("faulty")
+    for code in setup:
+        nb.run(code)
     if raises := case.header.get("raises"):
         nb.attempt(cell)
     words = " ".join(f"{each['message']} {each['fix']}" for each in nb.measure(cell, raises=raises)["findings"][:3])
@@ -30,8 +31,9 @@ def test_the_cause_is_named_and_the_fixed_cell_runs(nb, case):
 
 @CASES
 def test_the_corrected_case_raises_no_alarm(nb, case):
-    setup, cell = case.of("fixed")
-    nb.run(setup)
+    *setup, cell = case.of("fixed")
+    for code in setup:
+        nb.run(code)
     report = nb.measure(cell)
     assert not problems(report)
     assert "quiet" not in case.header or not [each for each in report["findings"] if "retained" in each["code"]]

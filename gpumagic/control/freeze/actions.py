@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from gpumagic.control.freeze import adapters, flags, freeze_warnings, running_stats, schedules
+from gpumagic.control.freeze import adapters, flags, freeze_warnings, optimizers, running_stats, schedules
 from gpumagic.control.freeze.schedules import Rhythm, Schedule
 from gpumagic.control.module_tree import ControlError, between_backward_passes, count, paths_in, size_of
 from gpumagic.control.path_names import in_words
@@ -64,12 +64,8 @@ def freeze(selection: Selection, context: Context, live_stats: bool = False, rhy
         schedules.start(Schedule(selection, rhythm, not live_stats))
         then = f"trains for {rhythm.trained:,}, and so on until `%unfreeze`" if rhythm.trained else "trains again"
         details.append(f"It stays frozen for {plural(rhythm.frozen, 'optimizer step')}, then {then}.")
-        if context.optimizers and len(_missing(selection.weights.values(), context.optimizers)) == len(
-            selection.weights
-        ):
-            warnings.append(
-                "No optimizer has these parameters, so no step counts and they stay frozen. Add them to one."
-            )
+        if _missing(selection.weights.values(), context.optimizers):
+            details.append("An optimizer that is built without them gets them when they thaw, at its learning rate.")
     elif ended:
         details.append("Their schedule has ended.")
     flags.notify()
@@ -108,7 +104,7 @@ def unfreeze(
     warnings = []
     trainable = [weight for weight in selection.weights.values() if weight.requires_grad]
     if into and (absent := _missing(trainable, dict([into]))):
-        _add(absent, into[1], selection)
+        optimizers.add(absent, into[1], [model.value for model in selection.models])
         details.append(
             f"Added {plural(len(absent), 'tensor')} to `{into[0]}`, in an existing group, so its scheduler covers them."
         )
@@ -170,28 +166,10 @@ def _tied(selection: Selection, models: Mapping[Target, Sequence[nn.Module]], ch
     return found
 
 
-def _missing(weights: Iterable[Any], optimizers: Mapping[str, Optimizer]) -> list[Any]:
-    owned = {id(weight) for optimizer in optimizers.values() for weight in modules.parameters_of(optimizer)}
-    return [weight for weight in weights if id(weight) not in owned]
+def _missing(weights: Iterable[Any], owners: Mapping[str, Optimizer]) -> list[Any]:
+    return optimizers.missing(weights, owners.values())
 
 
-def _likeliest(optimizers: Mapping[str, Optimizer], selection: Selection) -> str:
+def _likeliest(known: Mapping[str, Optimizer], selection: Selection) -> str:
     ours = Selection.of(selection.models).weights
-    return max(
-        optimizers, key=lambda name: sum(id(weight) in ours for weight in modules.parameters_of(optimizers[name]))
-    )
-
-
-def _add(weights: Sequence[Any], optimizer: Optimizer, selection: Selection) -> None:
-    """A new group would break `LambdaLR` and `OneCycleLR`. Each joins the group with most tensors of its kind."""
-    names = {id(weight): name for model in selection.models for name, weight in model.value.named_parameters()}
-    groups = optimizer.param_groups
-    homes = {
-        flat: max(groups, key=lambda group: sum((p.dim() <= 1) == flat for p in group["params"]))
-        for flat in (True, False)
-    }
-    for weight in weights:
-        group = homes[weight.dim() <= 1]
-        group["params"].append(weight)
-        if "param_names" in group:
-            group["param_names"].append(names.get(id(weight), ""))
+    return max(known, key=lambda name: sum(id(weight) in ours for weight in modules.parameters_of(known[name])))

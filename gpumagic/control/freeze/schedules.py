@@ -1,5 +1,6 @@
 """Freeze for a number of optimizer steps, with no change to the training loop."""
 
+import math
 import sys
 import weakref
 from collections.abc import Iterable
@@ -8,12 +9,14 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from gpumagic.control.freeze import flags
-from gpumagic.control.module_tree import descendants
+from gpumagic.control.freeze import flags, optimizers
+from gpumagic.control.module_tree import descendants, weights_of
+from gpumagic.control.path_names import in_words
 from gpumagic.control.selection import Selection
-from gpumagic.internals import autograd, call_stack, modules
+from gpumagic.internals import autograd, call_stack, distributed, modules
 from gpumagic.internals.dynamo import hide_from_compiler
 
 
@@ -34,7 +37,13 @@ class Schedule:
         self._hold_statistics = hold_statistics
         self._models = [weakref.ref(model.value) for model in selection.models]
         self._loose = [weakref.ref(each.value) for each in selection.targets if not each.modules_above()]
-        self._optimizer: weakref.ref[torch.optim.Optimizer] | None = None
+        self._names = in_words(selection.paths)
+        self._optimizer: weakref.ref[Optimizer] | None = None
+        self._distance = math.inf
+        """From the selection to that optimizer's weights, in levels of the model."""
+        self._strangers: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
+        """The steps of the other optimizers."""
+        self._has_warned = False
 
     @property
     def is_over(self) -> bool:
@@ -45,30 +54,76 @@ class Schedule:
             or not any(reference() is not None for reference in (*self._models, *self._loose))
         )
 
-    def count(self, optimizer: torch.optim.Optimizer) -> None:
-        """The first optimizer to step that owns any of the parameters sets the pace, for as long as it lives."""
+    def count(self, optimizer: Optimizer) -> None:
+        """The optimizer whose weights are nearest sets the pace, for as long as it lives.
+
+        That is one which owns them, or else one that was built from the trainable weights beside them.
+        """
         owner = self._optimizer() if self._optimizer else None
-        if owner is None and any(id(weight) in self.ids for weight in modules.parameters_of(optimizer)):
-            self._optimizer, owner = weakref.ref(optimizer), optimizer
+        if owner is not optimizer and (owner is None or optimizer not in self._strangers):
+            distance = self._distance_to(optimizer)
+            if distance < (math.inf if owner is None else self._distance):
+                self.steps -= 0 if owner is None else self.steps  # Those were another optimizer's.
+                self._optimizer, self._distance, owner = weakref.ref(optimizer), distance, optimizer
         if owner is optimizer:
             self.steps += 1
             position = self.steps % (self.rhythm.frozen + self.rhythm.trained) if self.rhythm.trained else self.steps
             if position in (0, self.rhythm.frozen):
-                self._switch(to_frozen=position == 0)
+                self._switch(optimizer, to_frozen=position == 0)
+            return
+        self._strangers[optimizer] = steps = self._strangers.get(optimizer, 0) + 1
+        if owner is None and steps == self.rhythm.frozen and self._is_being_trained():
+            self._warn("the optimizer works on other tensors than the model's, as under FSDP or DeepSpeed")
 
-    def _switch(self, to_frozen: bool) -> None:
-        everything: list[nn.Module] = descendants(
-            model for reference in self._models if (model := reference()) is not None
+    def _live_models(self) -> list[nn.Module]:
+        return [model for reference in self._models if (model := reference()) is not None]
+
+    def _distance_to(self, optimizer: Optimizer) -> float:
+        owned = set(map(id, modules.parameters_of(optimizer)))
+        if not owned.isdisjoint(self.ids):
+            return 0
+        parents = {id(each): parent for model in self._live_models() for parent, _, each in modules.tree(model)}
+        holders = (
+            each for each in descendants(self._live_models()) if self.ids & {id(each), *map(id, modules.weights(each))}
         )
+        level, distance = next(holders, None), 1
+        while level is not None and owned.isdisjoint(weights_of(descendants([level]))):
+            level, distance = parents[id(level)], distance + 1
+        return math.inf if level is None else distance
+
+    def _is_being_trained(self) -> bool:
+        weights = weights_of(descendants(self._live_models())).values()
+        return distributed.has_several_ranks() or any(each.is_leaf and each.grad is not None for each in weights)
+
+    def _switch(self, optimizer: Optimizer, to_frozen: bool) -> None:
+        everything: list[nn.Module] = descendants(self._live_models())
         own = [weight for module in everything for weight in modules.parameters(module).values()]
-        weights = [weight for weight in (*own, *(each() for each in self._loose)) if id(weight) in self.ids]
+        weights = list(
+            {id(each): each for each in (*own, *(one() for one in self._loose)) if id(each) in self.ids}.values()
+        )
         members = [module for module in everything if id(module) in self.ids]
+        thawed = [weight for weight in weights if flags.note_of(weight) == "was trainable"]
+        absent = optimizers.missing(thawed, [optimizer, *self._strangers])
         if to_frozen:
             flags.freeze(weights, members, self._hold_statistics)
+        elif absent and isinstance(optimizer, torch.optim.LBFGS):
+            self._warn("LBFGS was built without these weights, and cannot take more")
+        elif not distributed.would_average(thawed):
+            self._warn("DistributedDataParallel wrapped the model while they were frozen, and would not average them")
         else:
-            flags.unfreeze(weights, [weight for weight in weights if flags.note_of(weight) == "was trainable"], members)
+            flags.unfreeze(weights, thawed, members)
+            optimizers.add(absent, optimizer, self._live_models())
         flags.settle(everything)
         flags.notify()
+
+    def _warn(self, reason: str) -> None:
+        """Not through `warnings`, which notebooks often silence, and which may be set to raise."""
+        if not self._has_warned:
+            remedy = "Stop the training, run `%unfreeze`, and build the optimizer and any wrapper again."
+            print(
+                f"gpumagic: {self._names} stays frozen and will NOT train, because {reason}. {remedy}", file=sys.stderr
+            )
+        self._has_warned = True
 
 
 running: list[Schedule] = []

@@ -24,7 +24,7 @@ def pinned_views(evidence: Evidence) -> Iterator[Cause]:
                 f"`{holding.path}` {views} of only {size(holding.shown_bytes)}, but a view keeps all of the tensor "
                 f"that it was cut from: {size(count)}{evidence.made_on(evidence.origin(pinned))}."
             )
-            grown = next((each for each in evidence.grown if each.held.holding.path == holding.path), None)
+            grown = evidence.grown_at(holding.path)
             yield _cause(evidence, "views", holding, device, count - holding.shown_bytes, message, grown)
 
 

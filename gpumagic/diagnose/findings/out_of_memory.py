@@ -44,7 +44,7 @@ def out_of_memory(evidence: Evidence, shortage: Shortage, failure: Failure) -> C
 
 def _headline(evidence: Evidence, shortage: Shortage, failure: Failure) -> str:
     phase, place = _PHASES[shortage.site.phase], evidence.place(shortage.site)
-    when = ", ".join(filter(None, [f"step {failure.moment.step:,}" if failure.moment.step else "", phase]))
+    when = ", ".join(filter(None, [failure.moment.when, phase]))
     inside = f" of `{failure.module}`" if failure.module and phase == "forward" else ""
     return (
         f"Out of memory on {shortage.device}{f' in {when}' if when else ''}{inside}{f', at {place}' if place else ''}"

@@ -109,7 +109,7 @@ def _is_leak(evidence: Evidence, holding: Holding, age: Age) -> bool:
     # One call of a recurrent model looks like many passes, unless the calls were seen or it was seen to grow.
     was_seen = len(_calls_behind(evidence, graphs)) >= min(age.passes, thresholds.FEWEST_PASSES)
     has_entries = holding.kind == "container" and holding.type_name in ("list", "dict", "defaultdict", "deque")
-    is_kept = any(each.held.holding.path == holding.path for each in evidence.grown)
+    is_kept = evidence.grown_at(holding.path) is not None
     return (
         was_seen
         or is_kept

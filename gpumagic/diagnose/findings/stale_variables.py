@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from gpumagic.diagnose import thresholds
 from gpumagic.diagnose.cause import Cause
 from gpumagic.diagnose.evidence import Evidence
-from gpumagic.record.census import Storage
+from gpumagic.record.census import Holding, Storage
 from gpumagic.record.report import Severity
 from gpumagic.record.trace import BEFORE
 from gpumagic.record.units import listing, size
@@ -23,6 +23,8 @@ def stale_variables(evidence: Evidence) -> Iterator[Cause]:
         by_root: dict[str, set[Storage]] = {}
         for holding in holdings:
             storages = (before.storages[number] for number in holding.reach)
+            if holding.kind == "gradients" and _has_other_owner(evidence, holding, roots):
+                continue
             by_root.setdefault(holding.root, set()).update(
                 s for s in storages if s.device == device and s[:2] not in kept
             )
@@ -39,6 +41,17 @@ def stale_variables(evidence: Evidence) -> Iterator[Cause]:
             # An optimizer or a loss holds all the weights too, so every one of them has to go.
             names = sorted((root for root in sizes if 50 * sizes[root] >= count), key=lambda root: -sizes[root])
             yield _cause(evidence, device, names, count, count > alive)
+
+
+def _has_other_owner(evidence: Evidence, gradients: Holding, roots: set[str]) -> bool:
+    """An old trainer leads to the gradients of a model that lives on in another variable."""
+    models = (
+        each for each in evidence.trace.reassigned.holdings if each.kind == "model" and each.root == gradients.root
+    )
+    weights = {evidence.trace.reassigned.storages[number][:2] for each in models for number in each.storages}
+    others = (each for each in evidence.census.holdings if each.kind == "model" and each.root not in roots)
+    kept = (number for each in others for number in each.storages if evidence.is_older(number))
+    return any(evidence.census.storages[number][:2] in weights for number in kept)
 
 
 def _left_holes(evidence: Evidence, device: str, stale: set[Storage]) -> bool:

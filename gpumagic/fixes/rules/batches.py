@@ -4,13 +4,14 @@ import math
 
 from gpumagic.diagnose import shapes
 from gpumagic.fixes.advice import Advice, change
+from gpumagic.fixes.rules import library_settings
 from gpumagic.fixes.rules.graphs import call_node
 from gpumagic.fixes.split_step import find_step
 from gpumagic.fixes.strain import Strain
 from gpumagic.record.trace import NO_MODULE
 from gpumagic.record.units import size
 
-_MIXED = "That changes the numbers, because rows of a batch affect each other here, as they do with BatchNorm."
+MIXED = "That changes the numbers, because rows of a batch affect each other here, as they do with BatchNorm."
 _AVERAGED = "The gradients add up to the same, if each row counts equally in the loss. Dropout draws other masks."
 
 
@@ -24,10 +25,11 @@ def unusual_input(strain: Strain) -> Advice:
             words=f"This batch has {now[0]:,} rows, and the usual one has {before[0]:,}. Split it, "
             "or cap the number of rows."
         )
-    return Advice(
-        words="This batch is much longer than the earlier ones, which fitted. Truncate long inputs, "
-        "or batch by total length."
+    own = library_settings.shorter_inputs(strain)
+    words = (
+        "This batch is much longer than the earlier ones, which fitted. Truncate long inputs, or batch by total length."
     )
+    return Advice(own.changes, f"{words} {own.words}".strip())
 
 
 def data_on_the_host(strain: Strain) -> Advice:
@@ -63,6 +65,8 @@ def infer_in_pieces(strain: Strain) -> Advice:
     call, evidence = strain.call, strain.evidence
     if strain.is_training is not False or not _scales(strain):
         return Advice()
+    if own := strain.ask(lambda each: each.fewer_rows(strain, _sizes(strain, None))):
+        return own
     statement = evidence.program.at(*call.stack[-1]) if call and call.stack else None
     node = call_node(evidence, statement, call) if statement and call else None
     words = f"The model got {strain.batch:,} rows at once. Give it fewer at a time, and join the results."
@@ -78,7 +82,7 @@ def infer_in_pieces(strain: Strain) -> Advice:
         edit = strain.editor.replace(statement, statement.rewritten({node: pieces}))
         reason = f"The model got {strain.batch:,} rows at once. Now it gets {rows:,}."
         changes += change(
-            "in-pieces", "numbers" if call.mixes_rows else "slower", reason, edit, caveat=_MIXED * call.mixes_rows
+            "in-pieces", "numbers" if call.mixes_rows else "slower", reason, edit, caveat=MIXED * call.mixes_rows
         )
     return Advice(changes, "" if changes else words)
 
@@ -89,6 +93,8 @@ def accumulate(strain: Strain, share: float | None = None) -> Advice:
     if not strain.is_training or (strain.batch or 0) < 2 or not (share or _scales(strain)):
         return Advice()
     sizes, changes = _sizes(strain, share), []
+    if own := strain.ask(lambda each: each.accumulate(strain, sizes)):
+        return own
     step = find_step(strain, call) if call else None
     for rows in sizes if step else ():
         pairs = (NO_MODULE, (strain.batch, strain.batch))  # A contrastive loss compares every row with every other.
@@ -98,7 +104,7 @@ def accumulate(strain: Strain, share: float | None = None) -> Advice:
         )
         edit = strain.editor.replace_all(step.statements, step.in_parts(rows)) if step else None
         changes += change(
-            "accumulate", "numbers" if mixes else "slower", reason, edit, caveat=_MIXED if mixes else _AVERAGED
+            "accumulate", "numbers" if mixes else "slower", reason, edit, caveat=MIXED if mixes else _AVERAGED
         )
     smaller = (
         f"Use a smaller batch, such as {sizes[0]:,} instead of {strain.batch:,}, "

@@ -15,6 +15,7 @@ from gpumagic.fixes.in_place_form import in_place_form
 from gpumagic.fixes.rules import batches
 from gpumagic.fixes.strain import Strain, strain_of
 from gpumagic.record.report import Shaped
+from gpumagic.record.units import MiB
 
 _CHUNKED = "`gpumagic.chunked.apply_` does an elementwise operation a piece at a time."
 _NEW_AXIS = re.compile(r"([\w.]+?)(?:\[[^]]*None[^]]*\]|\.unsqueeze\([^)]*\))")
@@ -26,7 +27,7 @@ def oversized(evidence: Evidence, cause: Cause) -> Advice:
     statement = cause.site and evidence.program.at(cause.site.file, cause.site.file_line)
     if strain is None or not statement:
         return Advice(words="Do this line on a slice at a time.")
-    if (known := known_shapes(strain)).words:
+    if any(known := known_shapes(strain)):
         return known
     if _has_graph(evidence):  # In-place operations can overwrite what autograd has saved.
         if strain.site.phase is None:
@@ -62,10 +63,15 @@ def known_shapes(strain: Strain) -> Advice:
         )
     for form in filter(shapes.is_square, large):
         if _is_attention(strain, form):
-            return Advice(
-                words=f"That is a score for every pair of {form.shape[-1]} positions, as in attention. {_ATTENTION}"
-            )
-    return Advice()
+            own = strain.ask(lambda each: each.fused_attention(strain)) or Advice()
+            words = f"There is a score for every pair of {form.shape[-1]} positions, as in attention."
+            is_fused = any(getattr(each, "is_fused", False) for each in strain.setups)
+            return Advice() if is_fused else Advice(own.changes, f"{words} {_ATTENTION} {own.words}".strip())
+    # Each layer's scores may be small, and all of them large.
+    squares = [form for _, form in strain.evidence.trace.activity.forms if shapes.is_square(form)]
+    blocks = strain.instant.blocks if strain.instant and squares else []
+    scores = sum(block.size for block, _ in blocks if any(0 <= block.size - each.bytes <= MiB for each in squares))
+    return (5 * scores >= strain.demand and strain.ask(lambda each: each.fused_attention(strain))) or Advice()
 
 
 def _is_attention(strain: Strain, square: Shaped) -> bool:

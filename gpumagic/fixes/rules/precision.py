@@ -20,17 +20,14 @@ def from_float64(strain: Strain) -> Advice:
 
 def half_weights(strain: Strain) -> Advice:
     """Only for inference: training in half precision alone loses small updates."""
+    is_much = strain.on_gpu and 2 * strain.weights >= strain.demand
+    if is_much and (own := strain.ask(lambda each: each.half_weights(strain))):
+        return own
     evidence, wide = strain.evidence, strain.weight_dtypes["float32"]
     lines = sorted(site.line for deed, site in evidence.trace.activity.deeds if deed == "moves" and site.line)
     statement = evidence.program.in_cell(lines[0]) if lines else None
     trains = strain.is_training or strain.parts.gradients or any(evidence.program.calls("backward"))
-    if (
-        not strain.on_gpu
-        or trains
-        or 2 * strain.weights < strain.demand
-        or 2 * wide < strain.weight_dtypes.total()
-        or not wide
-    ):
+    if not is_much or trains or 2 * wide < strain.weight_dtypes.total() or not wide:
         return Advice()
     moves = calls_in(statement.node, "to", "cuda") if statement else []
     model = moves[0].func.value if len(moves) == 1 and isinstance(moves[0].func, ast.Attribute) else None
@@ -55,6 +52,8 @@ def autocast(strain: Strain) -> Advice:
     is_wide = bool(forms) and not any(each.dtype in ("float16", "bfloat16", "float64") for each in forms)
     if not strain.on_gpu or statement is None or not is_wide or 2 * strain.per_batch < strain.demand:
         return Advice()
+    if own := strain.ask(lambda each: each.mixed_precision(strain)):
+        return own
     edit = strain.editor.wrap(statement, 'with torch.autocast("cuda", dtype=torch.bfloat16):')
     reason = "The activations were float32. With mixed precision most are bfloat16."
     return Advice(change("mixed-precision", "numbers", reason, edit, caveat="Mixed precision changes the numbers."))

@@ -1,7 +1,6 @@
 """Let go of what nothing needs any more."""
 
 import ast
-import re
 from collections import defaultdict
 
 from gpumagic.diagnose import thresholds
@@ -12,7 +11,7 @@ from gpumagic.fixes.advice import Advice, change
 from gpumagic.fixes.edits import Editor
 from gpumagic.fixes.rules import batches, optimizers
 from gpumagic.fixes.strain import Strain, strain_of
-from gpumagic.record.census import Holding
+from gpumagic.record.census import Holding, root_of
 from gpumagic.record.changes import Change, Edit
 from gpumagic.record.units import listing, size
 
@@ -113,11 +112,11 @@ def unused_variables(strain: Strain) -> Advice:
         for root, held in by_root.items()
     }
     least, chosen = thresholds.CULPRIT_SHARE * strain.demand, dict[str, None]()
-    called = {re.split(r"[.\[]", each.path)[0] for each in evidence.trace.activity.modules}
+    called = {root_of(each.path) for each in evidence.trace.activity.modules}
     for root in sorted(
         (root for root in sizes if sizes[root] >= least and not strain.is_hopeless), key=lambda root: -sizes[root]
     ):
-        names = [root, *sorted({re.split(r"[.\[]", alias)[0] for each in by_root[root] for alias in each.aliases})]
+        names = [root, *sorted({root_of(alias) for each in by_root[root] for alias in each.aliases})]
         if not any(name in called or evidence.program.mentions(name) for name in names):
             chosen |= dict.fromkeys(names)
             count = evidence.bytes_by_device(

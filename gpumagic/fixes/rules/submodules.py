@@ -12,7 +12,7 @@ from gpumagic.diagnose.module_loads import Load, is_head, loads, owned_weights, 
 from gpumagic.diagnose.program import as_receiver
 from gpumagic.diagnose.shares import lineage
 from gpumagic.fixes.advice import Advice, change
-from gpumagic.fixes.rules import batches
+from gpumagic.fixes.rules import batches, intermediates, library_settings
 from gpumagic.fixes.strain import Strain, strain_of
 from gpumagic.record.changes import Change, Edit
 from gpumagic.record.trace import NO_MODULE, ModuleName
@@ -33,6 +33,8 @@ def recompute(strain: Strain, within: int = NO_MODULE) -> Advice:
     blocks = repeated_blocks(names, load, within) if strain.is_training else []
     if not blocks or 4 * sum(load[each].saved for each in blocks) < strain.demand:
         return Advice()
+    if own := strain.ask(lambda each: each.recompute(strain)):
+        return own
     counts = [len(blocks)]
     if strain.evidence.shortage is None and strain.evidence.is_short(strain.device):  # It is known how much must go.
         totals = [sum(load[each].saved for each in blocks[:count]) for count in range(len(blocks) + 1)]
@@ -76,6 +78,12 @@ def offload_saved(strain: Strain, module: int | None = None) -> Advice:
 def offload_weights(strain: Strain) -> Advice:
     """Ever larger parts, short of most of the model: that would be training on the CPU."""
     evidence, names = strain.evidence, strain.evidence.trace.activity.modules
+    if (
+        strain.on_gpu
+        and 3 * strain.weights >= strain.demand
+        and (own := strain.ask(lambda each: each.offload_weights(strain)))
+    ):
+        return own
     if not strain.on_gpu or strain.instant is None or strain.call is None or 2 * strain.weights < strain.demand:
         return Advice()
     load, root = loads(names, strain.instant.blocks), strain.call.module
@@ -101,7 +109,8 @@ def _offloaded(strain: Strain, module: int) -> Advice:
 
 def _can_move(strain: Strain, module: int) -> bool:
     names = strain.evidence.trace.activity.modules
-    return strain.on_gpu and not any(names[each].kind in _PARALLEL for each in lineage(names, module))
+    is_ours = strain.on_gpu and not any(each.places_the_model for each in strain.setups)
+    return is_ours and not any(names[each].kind in _PARALLEL for each in lineage(names, module))
 
 
 def dominant(evidence: Evidence, cause: Cause) -> Advice:
@@ -109,6 +118,8 @@ def dominant(evidence: Evidence, cause: Cause) -> Advice:
     strain, names = strain_of(evidence, cause.finding.device), evidence.trace.activity.modules
     if strain is None:
         return Advice()
+    if any(own := library_settings.own(strain)) or (own := intermediates.known_shapes(strain)).changes:
+        return own
     if load.weights >= load.work + echo:
         return _for_weights(strain, module)
     smaller = batches.accumulate(strain) if strain.is_training else batches.infer_in_pieces(strain)
@@ -120,7 +131,9 @@ def dominant(evidence: Evidence, cause: Cause) -> Advice:
             smaller,
         )
     elif is_head(names, owned_weights(evidence), module):
-        head, fused = _offload_head(strain, module), _FUSED * bool(strain.is_training)
+        if any(own := library_settings.loss_in_pieces(strain)):
+            return Advice([*smaller.changes, *own.changes], smaller.words or own.words)
+        head, fused = _offload_head(strain, module), _FUSED * bool(strain.is_training and not strain.setups)
         return Advice(
             [*head, *smaller.changes],
             fused if head else f"{smaller.words} {fused}".strip() or "Make its output smaller.",

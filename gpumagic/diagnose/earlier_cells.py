@@ -1,0 +1,131 @@
+"""The statements of a notebook's earlier cells, and which of them must run again for a change to reach a cell."""
+
+import ast
+import re
+from collections.abc import Callable, Collection, Iterable, Sequence
+
+from gpumagic.diagnose.program import Statement, calls_in, names_in, parse
+from gpumagic.record.report import Source
+from gpumagic.record.trace import SourceFile
+
+_WORK: tuple[str, ...] = (
+    "backward",
+    "step",
+    "fit",
+    "evaluate",
+    "predict",
+    "validate",
+    "test",
+    "generate",
+    "save",
+    "save_pretrained",
+)
+_WORK += ("save_model", "push_to_hub")
+_CONTROL = re.compile(r"%(freeze|unfreeze|recompute|offload)\b")
+_DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
+
+
+def statements_of(cells: Iterable[SourceFile]) -> list[Statement]:
+    """The outermost ones, oldest first."""
+    found = []
+    for cell in cells:
+        text, tree = parse(cell.lines)
+        for node in tree.body:
+            source = Source(f"<cell {cell.cell}>", cell.cell, node.lineno, cell.lines[node.lineno - 1].strip())
+            found.append(Statement(node, (), source, False, text))
+    return found
+
+
+def code_of(statement: Statement) -> str:
+    """As it was typed."""
+    if isinstance(statement.node, ast.Pass):  # A magic.
+        return statement.source.text
+    decorators = [f"@{ast.unparse(each)}" for each in getattr(statement.node, "decorator_list", ())]
+    return "\n".join([*decorators, ast.get_source_segment(statement.text, statement.node) or ""])
+
+
+def binds(node: ast.AST) -> set[str]:
+    """The global variables that it assigns."""
+    if isinstance(node, _DEFINITIONS):
+        return {node.name}
+    if isinstance(node, ast.alias):
+        return {(node.asname or node.name).partition(".")[0]}
+    if isinstance(node, ast.Name):
+        return {node.id} if isinstance(node.ctx, ast.Store) else set()
+    is_scope = isinstance(node, ast.Lambda | ast.comprehension)
+    return set() if is_scope else {name for each in ast.iter_child_nodes(node) for name in binds(each)}
+
+
+def reads(node: ast.AST) -> set[str]:
+    """The global variables that it may read before it assigns them."""
+    if isinstance(node, ast.Name):
+        return {node.id} if isinstance(node.ctx, ast.Load) else set()
+    if isinstance(node, ast.AugAssign):
+        return names_in(node)
+    parts = list(ast.iter_child_nodes(node))
+    if isinstance(node, ast.Module | ast.For | ast.With | ast.FunctionDef | ast.Lambda):
+        found, own = (
+            set[str](),
+            {each.arg for each in ast.walk(getattr(node, "args", ast.Pass())) if isinstance(each, ast.arg)},
+        )
+        for part in parts:
+            found |= reads(part) - own
+            own |= binds(part) if not isinstance(part, ast.If | ast.Try) else set()
+        return found
+    loop_variables = {name for each in getattr(node, "generators", ()) for name in names_in(each.target)}
+    return {name for part in parts for name in reads(part)} - loop_variables
+
+
+def needed_by(statements: Sequence[Statement], names: Collection[str]) -> list[Statement]:
+    """Those that made or prepared these variables, and what those need in turn."""
+    wanted, found = set(names), []
+    for statement in statements[::-1]:
+        bound = binds(statement.node)
+        if wanted & (bound | _prepares(statement)) and not _does_the_work(statement):
+            found.append(statement)
+            wanted = (wanted - bound) | _reads(statement)
+    return found[::-1]
+
+
+def following_from(statements: Sequence[Statement], is_changed: Callable[[Statement], bool]) -> list[Statement]:
+    """Those that change, and those that use their results."""
+    changed, found = set[str](), []
+    for statement in statements:
+        if is_changed(statement) or changed & _reads(statement):
+            found.append(statement)
+            changed |= binds(statement.node) | _prepares(statement)
+        else:
+            changed -= binds(statement.node)
+    return found
+
+
+def _reads(statement: Statement) -> set[str]:
+    return reads(statement.node) | (_prepares(statement) if isinstance(statement.node, ast.Pass) else set())
+
+
+def _prepares(statement: Statement) -> set[str]:
+    """The variables that it changes in place, as `model.to(device)` and `args.seed = 1` do."""
+    node = statement.node
+    if isinstance(node, ast.Pass):
+        text = statement.source.text
+        return set(re.findall(r"(?<![\w.%-])[^\W\d]\w*", text)) if _CONTROL.match(text) else set()
+    if isinstance(node, _DEFINITIONS):
+        return set()
+    changed = [each for each in ast.walk(node) if isinstance(getattr(each, "ctx", None), ast.Store)]
+    calls = [each.value for each in ast.walk(node) if isinstance(each, ast.Expr) and isinstance(each.value, ast.Call)]
+    parts = [each for each in (*changed, *(call.func for call in calls)) if not isinstance(each, ast.Name | ast.Tuple)]
+    roots = {_root(each) for each in parts}
+    if isinstance(node, ast.For) and roots & binds(node.target):  # `for p in model.parameters(): p.x = 1`
+        roots |= names_in(node.iter)
+    return roots - binds(node) - {"", "torch", "os"}
+
+
+def _root(node: ast.AST) -> str:
+    while isinstance(node, ast.Attribute | ast.Subscript | ast.Call):
+        node = node.func if isinstance(node, ast.Call) else node.value
+    return getattr(node, "id", "")
+
+
+def _does_the_work(statement: Statement) -> bool:
+    """Training, evaluating and saving are never repeated. A model's `train()` only sets its mode, and can go too."""
+    return not isinstance(statement.node, _DEFINITIONS) and bool(calls_in(statement.node, *_WORK, "train"))

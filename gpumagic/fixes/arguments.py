@@ -1,0 +1,180 @@
+"""Set arguments of the call that made an object, in this cell or by repeating an earlier cell's statements."""
+
+import ast
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+
+from gpumagic.diagnose import earlier_cells
+from gpumagic.diagnose.evidence import Evidence
+from gpumagic.diagnose.program import Statement, parse, stored_names
+from gpumagic.fixes.edits import Editor
+from gpumagic.record.changes import Edit
+from gpumagic.record.units import listing
+
+Values = Mapping[str, str | Callable[[str], str]]
+"""Code for each argument, or a function that makes it from the argument's present code."""
+
+
+@dataclass(frozen=True)
+class Maker:
+    """How to find the call that made an object."""
+
+    callees: tuple[str, ...]
+    """The names of its class or function. The first is the library's."""
+    variables: tuple[str, ...] = ()
+    """The user's names for the object, and then for the one that contains it."""
+    positions: tuple[str, ...] = ()
+    """The parameters that may be given without their names."""
+    method: str = ""
+    """The user's method that may make it, such as `train_dataloader`."""
+
+
+@dataclass(frozen=True)
+class _Found:
+    statement: Statement
+    call: ast.Call
+    maker: Maker
+    values: Values
+    is_earlier: bool
+
+
+def set_arguments(evidence: Evidence, *wanted: tuple[Maker, Values], may_repeat: bool = True) -> list[Edit | None]:
+    """With None for what cannot be written. `may_repeat` allows making objects of earlier cells again."""
+    found = [_find(evidence, maker, values) for maker, values in wanted]
+    known = [each for each in found if each and (may_repeat or not each.is_earlier)]
+    if len(known) < len(found):
+        return [None]
+    here = {id(each.statement): each.statement for each in known if not each.is_earlier}
+    edits = [_in_place(evidence, [each for each in known if each.statement is one]) for one in here.values()]
+    earlier = [each for each in known if each.is_earlier]
+    return [*edits, *([_repeated(evidence, earlier)] if earlier else [])]
+
+
+def in_words(maker: Maker, values: Mapping[str, object]) -> str:
+    """For where no edit could be written."""
+    return f"Pass {listing([f'`{name}={value}`' for name, value in values.items()])} to `{maker.callees[0]}`."
+
+
+def _calls(statements: list[Statement], maker: Maker) -> Iterator[tuple[Statement, ast.Call]]:
+    for statement in statements:
+        for node in ast.walk(statement.node):
+            if isinstance(node, ast.Call) and f".{ast.unparse(node.func)}".endswith(
+                tuple(f".{c}" for c in maker.callees)
+            ):
+                yield statement, node
+
+
+def _find(evidence: Evidence, maker: Maker, values: Values) -> _Found | None:
+    ran = list(_calls(evidence.program.simple, maker))
+    for name in maker.variables:
+        here = [each for each in evidence.program.simple if each.in_cell and name in stored_names(each.node)]
+        earlier = [each for each in evidence.earlier if each.is_simple and name in stored_names(each.node)]
+        # `model = model.cuda()` only passes the object on.
+        makers = [
+            each for each in here or earlier if name not in earlier_cells.reads(each.node) or [*_calls([each], maker)]
+        ]
+        makers = [each for each in makers if getattr(getattr(each.node, "value", None), "value", 0) is not None]
+        if len(calls := list(_calls(makers[-1:], maker))) == 1:
+            return _Found(*calls[0], maker, values, not here)
+    inside = [pair for pair in ran if pair[0].function and pair[0].function.name == maker.method]
+    unnamed = [pair for pair in ran if pair[0].function or getattr(pair[0].node, "value", None) is not pair[1]]
+    calls = inside or (unnamed if maker.variables else ran)
+    return _Found(*calls[0], maker, values, False) if len(calls) == 1 else None
+
+
+def _in_place(evidence: Evidence, found: list[_Found]) -> Edit | None:
+    statement = found[0].statement
+    code = _rewritten(statement, found)
+    return _worded(Editor(evidence).replace(statement, code, keeps_lines=True), found, "")
+
+
+def _repeated(evidence: Evidence, found: list[_Found]) -> Edit | None:
+    needed = earlier_cells.needed_by(evidence.earlier, earlier_cells.reads(parse(evidence.trace.cell.lines)[1]))
+    changed = [each.statement for each in found]
+    for statement in needed[::-1]:  # `model = wrap(model)` cannot run twice on one model.
+        later = (
+            [each for each in changed if needed.index(each) > needed.index(statement)]
+            if statement not in changed and all(each in needed for each in changed)
+            else []
+        )
+        wrapped = {
+            name for each in later[-1:] for name in earlier_cells.reads(each.node) & earlier_cells.binds(each.node)
+        }
+        changed += [statement] if wrapped & earlier_cells.binds(statement.node) else []
+    again = earlier_cells.following_from(needed, lambda statement: statement in changed)
+    codes = [_rewritten(each, [one for one in found if one.statement is each]) for each in again]
+    if None in codes or any(each.statement not in again for each in found):
+        return None
+    names = dict.fromkeys(name for each in again if each.is_simple for name in stored_names(each.node))
+    edit = Editor(evidence).at_top("\n".join(filter(None, codes)))
+    return _worded(edit, found, f", and make {listing([f'`{name}`' for name in names])} again")
+
+
+def _worded(edit: Edit | None, found: list[_Found], then: str) -> Edit | None:
+    """One sentence names each call's new arguments, and not the whole statement."""
+    if edit is None:
+        return None
+    parts = []
+    for each in found:
+        given = [f"{name}={value if isinstance(value, str) else value(name)}" for name, value in each.values.items()]
+        parts.append((given, f"`{each.statement.code(each.call.func)}` on {each.statement.place(each.call.lineno)}"))
+    rest = "".join(f", and {listing([f'`{one}`' for one in given])} to {place}" for given, place in parts[1:])
+    return dataclasses.replace(edit, form="pass", code="\n".join(parts[0][0]), place=parts[0][1] + rest + then)
+
+
+def _rewritten(statement: Statement, found: list[_Found]) -> str | None:
+    """The statement with its own line breaks and comments, less its indentation."""
+    if not found:
+        return earlier_cells.code_of(statement)
+    lines = [line.encode() for line in statement.text.split("\n")]
+    starts = [sum(len(line) + 1 for line in lines[:number]) for number in range(len(lines))]
+
+    def span(node: ast.expr | ast.stmt | ast.keyword) -> tuple[int, int]:
+        return starts[node.lineno - 1] + node.col_offset, starts[(node.end_lineno or 0) - 1] + (
+            node.end_col_offset or 0
+        )
+
+    patches: list[tuple[int, int, str]] = []
+    for each in found:
+        if (own := _patches(each, span)) is None:
+            return None
+        patches += own
+    text, (first, last) = statement.text.encode(), span(statement.node)
+    code = text[first:last]
+    for start, end, new in sorted(patches, reverse=True):
+        code = code[: start - first] + new.encode() + code[end - first :]
+    head, _, rest = code.decode().partition("\n")
+    indent = " " * (len(lines[statement.node.lineno - 1]) - len(lines[statement.node.lineno - 1].lstrip()))
+    return "\n".join([head, *(line.removeprefix(indent) for line in rest.splitlines())])
+
+
+def _patches(
+    found: _Found, span: Callable[[ast.expr | ast.keyword], tuple[int, int]]
+) -> list[tuple[int, int, str]] | None:
+    call, patches, new = found.call, [], []
+    if any(isinstance(each, ast.Starred) for each in call.args):
+        return None
+    given = dict(zip(found.maker.positions, call.args, strict=False))
+    given |= {each.arg: each.value for each in call.keywords if each.arg}
+    for name, value in found.values.items():
+        if name in given:
+            patches.append(
+                (*span(given[name]), value if isinstance(value, str) else value(found.statement.code(given[name])))
+            )
+        elif isinstance(value, str):
+            new.append(f"{name}={value}")
+        else:
+            return None
+    spread = [each.value for each in call.keywords if each.arg is None]
+    written: list[ast.expr | ast.keyword] = [*call.args, *call.keywords]
+    last = max(written, key=span, default=None)
+    if new and spread:  # The mapping may have these keys already.
+        patches.append((*span(spread[-1]), f"dict({found.statement.code(spread[-1])}, {', '.join(new)})"))
+    elif new and last:
+        line = found.statement.text.split("\n")[last.lineno - 1]
+        gap = "\n" + line[: last.col_offset] if not line[: last.col_offset].strip() else " "
+        patches.append((span(last)[1], span(last)[1], "".join(f",{gap}{each}" for each in new)))
+    elif new:
+        patches.append((span(call)[1] - 1, span(call)[1] - 1, ", ".join(new)))
+    return patches

@@ -1,0 +1,142 @@
+"""The pipelines, autoencoders and denoisers of diffusers."""
+
+import ast
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from gpumagic.diagnose.program import calls_in
+from gpumagic.fixes.advice import Advice, change
+from gpumagic.fixes.arguments import Maker, in_words, set_arguments
+from gpumagic.fixes.setup import Setup
+from gpumagic.fixes.strain import Strain
+from gpumagic.internals import modules
+from gpumagic.libraries.running import Running
+from gpumagic.record.changes import Change, Edit
+from gpumagic.record.units import size
+
+
+@dataclass(frozen=True)
+class Model(Setup):
+    can_slice: bool
+    """And does not yet. The same goes for the next two."""
+    can_tile: bool
+    can_checkpoint_layers: bool
+    is_checkpointed: bool
+
+    def first(self, strain: Strain) -> Advice | None:
+        if strain.is_training or 4 * strain.per_batch < strain.demand:
+            return None
+        changes: list[Change] = []
+        if self.can_slice and (strain.batch or 0) > 1:
+            reason = f"The autoencoder took {strain.batch:,} images at once. With slicing it takes one at a time."
+            changes += change("vae-slicing", "slower", reason, self._call(strain, "enable_slicing"))
+        if self.can_tile:
+            reason = "The autoencoder took each image whole. Now it takes overlapping tiles."
+            caveat = "It then works on overlapping tiles, which changes the pixels a little."
+            changes += change("vae-tiling", "numbers", reason, self._call(strain, "enable_tiling"), caveat=caveat)
+        sliced = "With slicing, the autoencoder takes one image at a time." * (
+            self.can_slice and (strain.batch or 0) > 1
+        )
+        return Advice(changes, sliced) if changes else None
+
+    def recompute(self, strain: Strain) -> Advice | None:
+        if not self.can_checkpoint_layers or not self.name:
+            return Advice() if self.is_checkpointed else None
+        reason = "Every block kept its activations for backward. They are now recomputed."
+        edit = self._call(strain, "enable_gradient_checkpointing")
+        return Advice(change("recompute", "slower", reason, edit), "The results are the same.")
+
+    def _call(self, strain: Strain, method: str) -> Edit | None:
+        return strain.editor.before_use(self.name, f"{self.name}.{method}()")
+
+
+@dataclass(frozen=True)
+class Pipeline(Setup):
+    loader: Maker
+    parts: tuple[int, ...]
+    """The bytes of each model's weights."""
+    float32_bytes: int
+    is_offloaded: bool
+    is_offloaded_by_layer: bool
+    places_the_model = True
+
+    def offload_weights(self, strain: Strain) -> Advice:
+        if self.is_offloaded_by_layer:
+            return Advice()
+        total, largest = sum(self.parts), max(self.parts, default=0)
+        reason = f"All of the pipeline's {size(total)} of weights were on the GPU. Now they wait on the CPU."
+        forms = [("enable_sequential_cpu_offload", "Only one layer at a time is then on the GPU, which is very slow.")]
+        if not self.is_offloaded and largest < total:
+            forms.insert(
+                0, ("enable_model_cpu_offload", f"Only the part at work is then on the GPU, {size(largest)} at most.")
+            )
+        changes = [
+            each
+            for method, caveat in forms
+            for each in change(
+                "offload-parts", "slower", reason, self._instead_of_moving(strain, method), caveat=caveat
+            )
+        ]
+        return Advice(
+            changes, "" if changes else f"Call `{forms[0][0]}()` on the pipeline, in place of moving it to the GPU."
+        )
+
+    def _instead_of_moving(self, strain: Strain, method: str) -> Edit | None:
+        """Moving all of it to the GPU may be what fails."""
+        statement = strain.statement if strain.is_building else None
+        name = self.name or next(
+            (ast.unparse(each) for each in getattr(statement and statement.node, "targets", ())), ""
+        )
+        code = f"{name}.{method}()"
+        own = [each for each in strain.evidence.program.simple if each.in_cell]
+        for each in [statement] if statement else own:
+            for call in calls_in(each.node, "to"):
+                receiver = call.func.value  # type: ignore[attr-defined]
+                names = [ast.unparse(one) for one in (receiver, *getattr(each.node, "targets", ()))]
+                if name in names and call is getattr(each.node, "value", None) and len(call.args + call.keywords) == 1:
+                    kept = "" if names[0] == name else each.rewritten({call: each.code(receiver)}) + "\n"
+                    return strain.editor.replace(each, kept + code)
+        return strain.editor.before_use(name, code)
+
+    def half_weights(self, strain: Strain) -> Advice:
+        if 2 * self.float32_bytes < sum(self.parts):
+            return Advice()
+        values = {"torch_dtype": "torch.float16"}
+        facts = f"The weights take {size(self.float32_bytes)} in float32, and half of that in float16."
+        edits = set_arguments(strain.evidence, (self.loader, values))
+        changes = change("half-weights", "numbers", facts, *edits, caveat="That changes the numbers.")
+        return Advice(changes, facts if changes else f"{facts} {in_words(self.loader, values)}")
+
+
+def read(running: Running) -> list[Setup]:
+    pipelines = [each for each in running.objects("diffusers", "DiffusionPipeline") if "_internal_dict" in vars(each)]
+    models = running.objects("diffusers", "ModelMixin")[:1]
+    return [*(_model(running, each) for each in models), *(_pipeline(running, each) for each in pipelines[:1])]
+
+
+def _model(running: Running, model: Any) -> Model:
+    own = vars(model)
+    is_checkpointed = any(vars(each).get("gradient_checkpointing") is True for _, _, each in modules.tree(model))
+    return Model(
+        running.name_of(model),
+        own.get("use_slicing") is False,
+        own.get("use_tiling") is False,
+        bool(model._supports_gradient_checkpointing) and not is_checkpointed,
+        is_checkpointed,
+    )
+
+
+def _pipeline(running: Running, pipeline: Any) -> Pipeline:
+    models = [each for each in vars(pipeline).values() if modules.is_module(each)]
+    weights = [weight for each in models for weight in each.parameters()]
+    hooks = [vars(each)["_hf_hook"] for each in models if "_hf_hook" in vars(each)]
+    return Pipeline(
+        running.name_of(pipeline),
+        Maker(("from_pretrained", "from_single_file"), running.names_of(pipeline)),
+        tuple(sum(weight.nbytes for weight in each.parameters()) for each in models),
+        sum(each.nbytes for each in weights if each.dtype == torch.float32),
+        bool(hooks),
+        any(type(each).__name__ != "CpuOffload" for each in hooks),
+    )

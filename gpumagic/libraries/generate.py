@@ -1,0 +1,199 @@
+"""`generate()` of transformers, and its key-value cache."""
+
+import ast
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from gpumagic.diagnose import thresholds
+from gpumagic.diagnose.cause import Cause
+from gpumagic.diagnose.evidence import Evidence
+from gpumagic.diagnose.program import calls_in
+from gpumagic.fixes.advice import Advice, change
+from gpumagic.fixes.arguments import Maker, set_arguments
+from gpumagic.fixes.setup import Setup
+from gpumagic.fixes.strain import Strain, strain_of
+from gpumagic.libraries.running import Running, is_a
+from gpumagic.record.changes import Change
+from gpumagic.record.report import Stage
+from gpumagic.record.units import plural, size
+
+_IN_PARTS = '''\
+def in_parts(generate, rows, padding):
+    """Like `generate`, but for a few prompts at a time."""
+    def call(*args, **kwargs):
+        count = len(next(each for each in (*args, *kwargs.values()) if torch.is_tensor(each)))
+        parts = []
+        for start in range(0, count, rows):
+            cut = lambda value: value[start : start + rows] if torch.is_tensor(value) else value
+            parts.append(generate(*map(cut, args), **{name: cut(value) for name, value in kwargs.items()}))
+        longest = max(part.shape[1] for part in parts)
+        return torch.cat([torch.nn.functional.pad(part, (0, longest - part.shape[1]), value=padding) for part in parts])
+    return call
+'''
+
+
+@dataclass(frozen=True)
+class Generation(Setup):
+    prompts: int
+    rows: int
+    """With beams and repeats."""
+    prompt_length: int
+    length: int
+    layers: tuple[tuple[int, float], ...]
+    """The bytes of one token of one row in each layer of the cache, and the most tokens that the layer keeps."""
+    row_bytes: int
+    """What else a row takes: the keys of its encoded input, and scores."""
+    padding: int | None
+    """None if the prompts cannot be split."""
+    is_sampled: bool
+    is_plain_cache: bool
+    functions: tuple[str, ...]
+    stage: Stage = "generation"
+
+    def cache_bytes(self, rows: int, length: int) -> int:
+        return rows * sum(count * int(min(length, most)) for count, most in self.layers)
+
+    def _needed(self, rows: int, length: int) -> float:
+        """One layer's keys and values are there twice while they grow."""
+        return self.cache_bytes(rows, length) * (1 + 2 / len(self.layers)) + rows * self.row_bytes
+
+    def _fitting(self, strain: Strain) -> tuple[int, int]:
+        """The prompts that fit at this length, and the new tokens that fit with all prompts."""
+        evidence = strain.evidence
+        fixed = max(strain.parts.parameters, evidence.trace.devices[strain.device].start or 0)
+        room = thresholds.CACHE_HEADROOM * ((evidence.capacity(strain.device) or 0) - fixed)
+        lengths = range(self.length, self.prompt_length, -max(1, self.length // 500))
+        length = next((each for each in lengths if self._needed(self.rows, each) <= room), self.prompt_length)
+        return max(0, int(self.prompts * room / self._needed(self.rows, self.length))), length - self.prompt_length
+
+    def explain(self, evidence: Evidence, causes: list[Cause]) -> list[Cause]:
+        places = tuple(f" (in {each})" for each in self.functions)
+        own = [each for each in causes if (each.finding.holder or "").endswith(places) and "setup" not in each.facts]
+        device = evidence.short_device or next((each.finding.device for each in own), None)
+        strain, count = strain_of(evidence, device) if device else None, self.cache_bytes(self.rows, self.length)
+        if strain is None or not count or self not in strain.setups:
+            return [each for each in causes if each not in own] if count else causes
+        is_short = evidence.is_short(strain.device)
+        if is_short and self._fitting(strain)[0] >= self.prompts:  # Something else is too large.
+            return [each for each in causes if each not in own]
+        message = (
+            f"The key-value cache of `generate()` takes {size(self.cache_bytes(1, 1))} for each token of each row. "
+            f"With {plural(self.rows, 'row')} of up to {self.length:,} tokens, that is {size(count)}. It is released "
+            "when `generate()` returns."
+        )
+        severity, site = "problem" if is_short else "note", strain.site
+        finding = evidence.finding("key-value-cache", severity, message, device=strain.device, site=site, count=count)  # type: ignore[arg-type]
+        others = [each for each in causes if each not in own and each.kind != "oversized-temporary"]
+        return [Cause("library", finding, site, facts={"setup": self}), *others]
+
+    def fix(self, evidence: Evidence, cause: Cause) -> Advice | None:
+        strain = strain_of(evidence, cause.finding.device) if cause.facts.get("setup") is self else None
+        if strain is None:
+            return None
+        if cause.finding.severity != "problem":
+            return Advice(words="This is normal. It is smaller with fewer prompts at a time, or fewer new tokens.")
+        prompts, tokens = self._fitting(strain)
+        fits = [f"about {plural(prompts, 'prompt')} at a time at this length"] * bool(prompts)
+        fits += [f"about `max_new_tokens={tokens}` with {plural(self.prompts, 'prompt')}"] * bool(tokens)
+        words = f"There is room for {', or for '.join(fits)}." if fits else "There is no room for this length."
+        counts = [max(1, prompts * share // 4) for share in (4, 3, 2, 1, 0)] if prompts else []
+        asked = (each.fewer_rows(strain, counts) for each in strain.setups if counts)
+        smaller = next((each for each in asked if each is not None), Advice())
+        offloaded = self._offloaded(strain) if not smaller.changes else []
+        return Advice([*smaller.changes, *offloaded], f"{smaller.words} {words}".strip())
+
+    def fewer_rows(self, strain: Strain, sizes: Sequence[int]) -> Advice | None:
+        statement, changes = strain.statement, list[Change]()
+        calls = calls_in(statement.node, "generate") if statement else []
+        keywords = (
+            [each for each in ast.walk(statement.node) if getattr(each, "arg", "") == "batch_size"] if statement else []
+        )
+        if any(getattr(each, "stage", self.stage) != self.stage for each in strain.setups):
+            return None  # A trainer makes the batches.
+        scale = self.prompts / max(self.prompts, sizes[0], strain.batch or 1) if sizes[0] >= self.prompts else 1
+        counts = [math.ceil(self.prompts / math.ceil(self.prompts / max(1, int(each * scale)))) for each in sizes]
+        counts = [each for each in dict.fromkeys(counts) if each < self.prompts]
+        for rows in counts if statement else ():
+            assert statement
+            reason = f"`generate()` had {self.prompts:,} prompts at once. Now it takes {rows:,} at a time."
+            if len(calls) == 1 and self.padding is not None:
+                parts = f"in_parts({statement.code(calls[0].func)}, {rows}, {self.padding})"
+                call = strain.editor.replace(statement, statement.rewritten({calls[0].func: parts}))
+                edits = [strain.editor.at_top(_IN_PARTS), call]
+            elif len(keywords) == 1:  # A pipeline.
+                edits = [strain.editor.replace(statement, statement.rewritten({keywords[0].value: str(rows)}))]  # type: ignore[attr-defined]
+            else:
+                break
+            caveat = "Sampling then draws other random numbers." * self.is_sampled
+            changes += change("in-pieces", "slower", reason, *edits, caveat=caveat)
+        return Advice(changes, f"Generate for {counts[0]:,} prompts at a time." if counts and not changes else "")
+
+    def _offloaded(self, strain: Strain) -> list[Change]:
+        wanted = (Maker(("generate",)), {"cache_implementation": '"offloaded"'})
+        reason = "The cache now waits on the CPU, and one layer at a time comes to the GPU."
+        edits = set_arguments(strain.evidence, wanted) if self.is_plain_cache and strain.on_gpu else [None]
+        return change("offload-cache", "slower", reason, *edits, caveat="That keeps the cache on the CPU, and is slow.")
+
+
+def read(running: Running) -> list[Generation]:
+    calls = running.calls("transformers.generation")
+    outer = next((names for function, names in calls if function == "generate"), {})
+    inner = next((names for _, names in calls[::-1] if "model_kwargs" in names and "generation_config" in names), {})
+    prompts, config = outer.get("inputs_tensor"), outer.get("generation_config")
+    if prompts is None or config is None or "input_ids" not in outer or not inner:
+        return []
+    cache = next((each for each in inner["model_kwargs"].values() if is_a(each, "transformers", "Cache")), None)
+    rows = len(prompts) * max(config.num_beams or 1, config.num_return_sequences or 1)
+    encoded = layers_of(getattr(cache, "cross_attention_cache", None))
+    row_bytes = sum((each.keys.nbytes + each.values.nbytes) // len(each.keys) for each in filled(encoded))
+    vocabulary = getattr(outer["self"].config.get_text_config(decoder=True), "vocab_size", 0)
+    kept = config.max_length * bool(config.return_dict_in_generate and (config.output_scores or config.output_logits))
+    tensors = [each for each in outer.get("kwargs", {}).values() if torch.is_tensor(each)]
+    is_split = not config.return_dict_in_generate and all(each.shape[:1] == (len(prompts),) for each in tensors)
+    padding = config.pad_token_id if config.pad_token_id is not None else config.eos_token_id
+    return [
+        Generation(
+            running.name_of(outer["self"]),
+            len(prompts),
+            rows,
+            outer["input_ids"].shape[-1],
+            config.max_length,
+            _layer_sizes(layers_of(getattr(cache, "self_attention_cache", cache))),
+            row_bytes + 4 * vocabulary * (3 + kept),
+            (padding[0] if isinstance(padding, list) else padding or 0)
+            if is_split and not outer.get("streamer")
+            else None,
+            bool(config.do_sample),
+            config.cache_implementation in (None, "dynamic"),
+            tuple(function for function, _ in running.calls("transformers") if function not in ("evaluation_loop",)),
+        )
+    ]
+
+
+def layers_of(cache: Any) -> list[Any]:
+    """Those that keep keys. A recurrent layer keeps a state of fixed size."""
+    return [each for each in getattr(cache, "layers", ()) if hasattr(each, "keys")]
+
+
+def filled(layers: Sequence[Any]) -> list[Any]:
+    return [each for each in layers if torch.is_tensor(each.keys) and each.keys.dim() == 4 and each.keys.numel()]
+
+
+def _layer_sizes(layers: Sequence[Any]) -> tuple[tuple[int, float], ...]:
+    """A layer that has not run yet is taken to be like the last that has."""
+    found, count = [], 0
+    for layer in layers:
+        if filled([layer]):
+            count = (layer.keys.nbytes // layer.keys.shape[-2] + layer.values.nbytes // layer.values.shape[-2]) // len(
+                layer.keys
+            )
+        found.append((count, getattr(layer, "sliding_window", None) or math.inf))
+    return tuple(found) if count else ()
+
+
+def prepare_simulation() -> None:
+    pass

@@ -1,0 +1,70 @@
+"""The list of libraries, and the three things that the rest of gpumagic asks of them."""
+
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from types import FrameType
+from typing import Any
+
+from gpumagic.dryrun.job import Libraries
+from gpumagic.fixes.setup import Setup
+from gpumagic.libraries import (
+    accelerate,
+    diffusers,
+    generate,
+    lightning,
+    peft,
+    torchmetrics,
+    trainer,
+    transformers,
+    triton,
+)
+from gpumagic.libraries.running import Running, is_a
+from gpumagic.record.trace import Settings
+
+_READERS: tuple[tuple[tuple[str, ...], Callable[[Running], Sequence[Setup]]], ...] = (
+    (("transformers",), generate.read),
+    (("transformers",), trainer.read),
+    (lightning.PACKAGES, lightning.read),
+    (("diffusers",), diffusers.read),
+    (("peft",), peft.read),
+    (("transformers",), transformers.read),
+    (("torchmetrics",), torchmetrics.read),
+)
+"""Of two that answer a question, the earlier is heard."""
+
+
+def read(frames: Sequence[FrameType], variables: Mapping[str, object]) -> Settings:
+    """`frames` are outermost first."""
+    readers = [reader for packages, reader in _READERS if any(name in sys.modules for name in packages)]
+    if not readers:
+        return Settings()
+    running = Running(frames, variables)
+    setups = tuple(each for reader in readers for each in reader(running))
+    return Settings(next(filter(None, (getattr(each, "stage", None) for each in setups)), None), setups)
+
+
+def prepare_simulation() -> None:
+    for library in (accelerate, generate, trainer, triton):
+        library.prepare_simulation()
+
+
+def reduce(value: object) -> tuple[Any, ...] | None:
+    """How to send to a simulation what a library does not let be pickled."""
+    return accelerate.reduce(value)
+
+
+def is_made_again(value: object) -> bool:
+    """Whether a fix may repeat the statement that made it."""
+    classes = (
+        "Trainer",
+        "TrainingArguments",
+        "DataLoader",
+        "Metric",
+        "PeftModel",
+        "PreTrainedModel",
+        "DiffusionPipeline",
+    )
+    return is_a(value, "", *classes)
+
+
+FOR_SIMULATIONS = Libraries(read, prepare_simulation)

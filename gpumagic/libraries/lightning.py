@@ -1,0 +1,139 @@
+"""Lightning's `Trainer`."""
+
+import ast
+import dataclasses
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch.utils.data import DataLoader
+
+from gpumagic.diagnose.cause import Cause
+from gpumagic.diagnose.evidence import Evidence
+from gpumagic.fixes.advice import Advice, change
+from gpumagic.fixes.arguments import Maker, in_words, set_arguments
+from gpumagic.fixes.edits import Editor
+from gpumagic.fixes.setup import Setup
+from gpumagic.fixes.strain import Strain
+from gpumagic.libraries.batch_sizes import accumulated
+from gpumagic.libraries.running import Running, half_precision
+from gpumagic.record.changes import Change
+from gpumagic.record.report import Stage
+
+PACKAGES = ("lightning", "pytorch_lightning")
+_STAGES: dict[str, tuple[Stage, str]] = {
+    "train": ("training", "train_dataloader"),
+    "sanity_check": ("evaluation", "val_dataloader"),
+    "validate": ("evaluation", "val_dataloader"),
+    "test": ("evaluation", "test_dataloader"),
+    "predict": ("prediction", "predict_dataloader"),
+}
+
+
+@dataclass(frozen=True)
+class Trainer(Setup):
+    stage: Stage | None
+    maker: Maker
+    loader: Maker | None
+    batch: int
+    accumulation: int | None
+    """None where the module steps its optimizers itself, and Lightning cannot accumulate."""
+    precision: str
+    half: str
+    places_the_model = True
+
+    def accumulate(self, strain: Strain, sizes: Sequence[int]) -> Advice | None:
+        loader, steps = self.loader, self.accumulation
+        if loader is None or steps is None:
+            return None
+
+        def wanted(rows: int) -> list[tuple[Maker, dict[str, str]]]:
+            total = str(steps * self.batch // rows)
+            return [(loader, {"batch_size": str(rows)}), (self.maker, {"accumulate_grad_batches": total})]
+
+        return accumulated(strain, self.batch, self.batch * steps, sizes, wanted)
+
+    def fewer_rows(self, strain: Strain, sizes: Sequence[int]) -> Advice | None:
+        if self.stage == "training" or self.loader is None:
+            return self.accumulate(strain, sizes)
+        changes: list[Change] = []
+        counts = [each for each in sizes if each < self.batch]
+        for rows in counts:
+            reason = f"The {self.stage} took {self.batch:,} rows at once. Now it takes {rows:,}."
+            edits = set_arguments(strain.evidence, (self.loader, {"batch_size": str(rows)}))
+            changes += change("in-pieces", "slower", reason, *edits)
+        return Advice(changes, in_words(self.loader, {"batch_size": counts[0]}) if counts and not changes else "")
+
+    def mixed_precision(self, strain: Strain) -> Advice:
+        if not self.precision.startswith("32"):
+            return Advice()
+        values = {"precision": '"bf16-mixed"' if self.half == "bfloat16" else '"16-mixed"'}
+        reason = f"The activations were float32. With mixed precision most are {self.half}."
+        edits = set_arguments(strain.evidence, (self.maker, values))
+        changes = change("mixed-precision", "numbers", reason, *edits, caveat="That changes the numbers.")
+        return Advice(changes, "" if changes else f"{in_words(self.maker, values)} That changes the numbers.")
+
+    def explain(self, evidence: Evidence, causes: list[Cause]) -> list[Cause]:
+        return [self._named(each) for each in causes]
+
+    def _named(self, cause: Cause) -> Cause:
+        path = cause.holding.example if cause.holding else ""
+        if "._predictions[" in path and self.stage == "prediction":
+            topic, said = "predictions", "`predict` keeps the result of every batch, to return them all at the end."
+        elif "._results[" in path and cause.kind == "graphs":
+            topic, said = "log", "A value that `self.log` got with `enable_graph=True` keeps the graph of every step."
+        else:
+            return cause
+        finding = dataclasses.replace(cause.finding, message=f"{said} {cause.finding.message}")
+        return Cause("library", finding, cause.site, facts={"setup": self, "topic": topic})
+
+    def fix(self, evidence: Evidence, cause: Cause) -> Advice | None:
+        if cause.facts.get("setup") is not self:
+            return None
+        if cause.facts["topic"] == "log":
+            return _without_graphs(evidence)
+        wanted = (Maker(("predict",)), {"return_predictions": "False"})
+        is_unused = all(
+            isinstance(each.node, ast.Expr) and each.node.value is call
+            for each, call in evidence.program.calls("predict")
+        )
+        writer = "Write each batch out with a `BasePredictionWriter`, or return less from `predict_step`."
+        reason = "`predict` kept every result. Now it returns none."
+        changes = change(
+            "no-predictions", "none" if is_unused else "variables", reason, *set_arguments(evidence, wanted)
+        )
+        return Advice(changes, f"It then returns nothing. {writer}" if changes else f"{in_words(*wanted)} {writer}")
+
+
+def _without_graphs(evidence: Evidence) -> Advice:
+    edits = [
+        Editor(evidence).replace(statement, statement.rewritten({each.value: "False"}))
+        for method in ("log", "log_dict")
+        for statement, call in evidence.program.calls(method)
+        for each in call.keywords
+        if each.arg == "enable_graph"
+    ]
+    changes = change("detach", "none", "`self.log` kept the graph of every value.", *edits)
+    return Advice(changes, "" if changes else "Leave `enable_graph` out of `self.log`.")
+
+
+def read(running: Running) -> list[Trainer]:
+    """After an error it has forgotten its stage and its loaders, so only a running one is read."""
+    found = [each for package in PACKAGES for each in running.objects(package, "Trainer")]
+    return [_read(running, each) for each in found if "state" in vars(each) and each.state.stage is not None]
+
+
+def _read(running: Running, trainer: Any) -> Trainer:
+    stage, method = _STAGES.get(getattr(trainer.state.stage, "value", ""), (None, ""))
+    loader = getattr(trainer, method + "s" * (stage != "training"), None) if method else None
+    has_batches = isinstance(loader, DataLoader) and loader.batch_size is not None
+    return Trainer(
+        running.name_of(trainer),
+        stage,
+        running.maker(trainer),
+        running.maker(loader, method=method) if has_batches else None,
+        (loader.batch_size or 0) if loader is not None and has_batches else 0,
+        trainer.accumulate_grad_batches if trainer.lightning_module.automatic_optimization else None,
+        str(trainer.precision),
+        half_precision(trainer.lightning_module),
+    )

@@ -1,0 +1,111 @@
+"""The metrics of torchmetrics whose state is a list of every prediction."""
+
+import ast
+import dataclasses
+from dataclasses import dataclass
+from typing import Any
+
+from gpumagic.diagnose.cause import Cause
+from gpumagic.diagnose.evidence import Evidence
+from gpumagic.fixes.advice import Advice, change
+from gpumagic.fixes.arguments import Maker, set_arguments
+from gpumagic.fixes.edits import Editor
+from gpumagic.fixes.setup import Setup
+from gpumagic.libraries.running import Running
+from gpumagic.record.changes import Change
+from gpumagic.record.report import HOST
+from gpumagic.record.units import size
+
+_THRESHOLDS = {"thresholds": "200"}
+
+
+@dataclass(frozen=True)
+class Metric(Setup):
+    maker: Maker
+    takes_thresholds: bool
+    is_on_cpu: bool
+
+    def explain(self, evidence: Evidence, causes: list[Cause]) -> list[Cause]:
+        holdings = [each for each in evidence.census.holdings if self._has(each.example)]
+        piles = [each for each in causes if each.kind == "pile" and each.holding in holdings]
+        device, count = evidence.main_device({number for each in holdings for number in each.storages})
+        severity = evidence.severity(device, count)
+        if not piles and not (
+            evidence.is_short(device) and severity == "problem"
+        ):  # An earlier run may have filled it.
+            return causes
+        holding = max(holdings, key=lambda each: each.shown_bytes)
+        grown, site = evidence.grown_at(holding.path), piles[0].site if piles else None
+        whole = dataclasses.replace(grown, rate=grown.rate * count // grown.held.bytes) if grown else None
+        message = (
+            f"`{self.name}` ({self.maker.callees[0]}) keeps every prediction and target until its `reset()`, and has "
+            f"{size(count)}."
+        )
+        finding = evidence.finding(
+            "tensors-retained",
+            severity,
+            message,
+            device=device,
+            site=site,
+            holder=holding.path,
+            count=count,
+            growth=evidence.growth_of(whole) if whole else None,
+        )
+        own = Cause("library", finding, site, holding, facts={"setup": self})
+        return [own, *(each for each in causes if each not in piles)]
+
+    def _has(self, path: str) -> bool:
+        return path.startswith(f"{self.name}.")
+
+    def fix(self, evidence: Evidence, cause: Cause) -> Advice | None:
+        if cause.facts.get("setup") is not self or cause.holding is None:
+            return None
+        editor, changes, words = Editor(evidence), self._reset(evidence), []
+        if cause.finding.device != HOST and not self.is_on_cpu:
+            # A run that failed has left its batches, which would count again.
+            is_stale = any(map(evidence.is_older, cause.holding.storages))
+            code = f"{self.name}.reset()\n" * is_stale + f"{self.name}.compute_on_cpu = True"
+            reason = f"`{self.name}` kept every prediction on the GPU. Now it keeps them on the CPU."
+            changes += change("keep-on-cpu", "slower", reason, editor.before_use(self.name, code))
+            words += ["`compute_on_cpu=True` keeps them on the CPU."] * (len(changes) != 1)
+        if self.takes_thresholds:
+            reason = f"`{self.name}` now counts predictions in 200 bins, and keeps none."
+            caveat = "It then keeps only counts, and its result is approximate."
+            edits = set_arguments(evidence, (self.maker, _THRESHOLDS))
+            changes += change("thresholds", "numbers", reason, *edits, caveat=caveat)
+            is_said = bool(changes) and changes[0].kind == "thresholds"
+            words += ["With `thresholds=200` it keeps only counts, and its result is approximate."] * (not is_said)
+        if not changes or changes[0].kind != "reset":
+            words.append(f"Call `{self.name}.reset()` once you have its result.")
+        return Advice(changes, " ".join(words))
+
+    def _reset(self, evidence: Evidence) -> list[Change]:
+        """Where a result is read again and again, while the state was seen never to shrink."""
+        program = evidence.program
+
+        def calls(method: str) -> list[Any]:
+            found = [(each, ast.unparse(call.func).removesuffix(f".{method}")) for each, call in program.calls(method)]
+            return [pair for pair in found if f".{self.name}".endswith(f".{pair[1].removeprefix('self.')}")]
+
+        updates = {id(each.loops[-1]) for each, _ in calls("update") if each.loops}
+        reads = [pair for pair in calls("compute") if pair[0].function or pair[0].loops]
+        if len(reads) != 1 or calls("reset") or isinstance(reads[0][0].node, ast.Return):
+            return []
+        statement, name = reads[0]
+        if statement.loops and id(statement.loops[-1]) in updates:  # A running result.
+            return []
+        reason = f"`{self.name}` was never reset, so each result also counted all earlier batches."
+        return change("reset", "numbers", reason, Editor(evidence).insert(statement, f"{name}.reset()"))
+
+
+def read(running: Running) -> list[Metric]:
+    metrics = [each for each in running.variables("torchmetrics", "Metric") if "_defaults" in vars(each)]
+    return [_read(running, each) for each in metrics if list in map(type, each._defaults.values())]
+
+
+def _read(running: Running, metric: Any) -> Metric:
+    maker = running.maker(metric)
+    # `AUROC(task="binary")` makes a `BinaryAUROC`.
+    general = maker.callees[0].removeprefix("Binary").removeprefix("Multiclass").removeprefix("Multilabel")
+    maker = dataclasses.replace(maker, callees=(*maker.callees, general), positions=())
+    return Metric(running.name_of(metric), maker, vars(metric).get("thresholds", 0) is None, metric.compute_on_cpu)

@@ -1,0 +1,270 @@
+"""The models of transformers, under a trainer or in a loop of the user's own."""
+
+import dataclasses
+import importlib.util
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from torch import nn
+
+from gpumagic.diagnose import thresholds
+from gpumagic.diagnose.cause import Cause
+from gpumagic.diagnose.evidence import Evidence
+from gpumagic.fixes.advice import Advice, change
+from gpumagic.fixes.arguments import Maker, Values, in_words, set_arguments
+from gpumagic.fixes.setup import Setup
+from gpumagic.fixes.strain import Strain, strain_of
+from gpumagic.internals import modules
+from gpumagic.libraries.running import Running, half_precision, is_a
+from gpumagic.libraries.trainer import Trainer
+from gpumagic.record.changes import Change
+from gpumagic.record.units import amount, size
+
+_LOSS = '''\
+def loss_in_pieces(logits, labels, num_items_in_batch=None, ignore_index=-100, shift_labels=None, **_):
+    """The usual loss, with only 256 tokens in float32 at a time."""
+    def piece(scores, targets):
+        return torch.nn.functional.cross_entropy(scores.float(), targets, ignore_index=ignore_index, reduction="sum")
+    if shift_labels is None:
+        shift_labels = torch.nn.functional.pad(labels, (0, 1), value=ignore_index)[..., 1:]
+    targets = shift_labels.flatten().to(logits.device)
+    pairs = zip(logits.flatten(0, -2).split(256), targets.split(256))
+    total = sum(torch.utils.checkpoint.checkpoint(piece, *pair, use_reentrant=False) for pair in pairs)
+    return total / ((targets != ignore_index).sum() if num_items_in_batch is None else num_items_in_batch)
+'''
+_RANK, _BYTES_IN_4_BITS = 16, 0.53
+_CACHE_ENTRY = re.compile(r"\.layers\[\d+\]\.(keys|values)$|\.(key|value)_cache\[\d+\]$")
+
+
+@dataclass(frozen=True)
+class Sizes:
+    """Counts of weights, and their bytes as they are now."""
+
+    count: int
+    bytes: int
+    trained: int
+    trained_bytes: int
+    linear: int
+    """Those that QLoRA would quantise."""
+    adapters: int
+    """Those that LoRA would add."""
+    float32_bytes: int
+
+
+@dataclass(frozen=True)
+class Model(Setup):
+    loader: Maker
+    sizes: Sizes
+    half: str
+    dtype_argument: str
+    can_checkpoint: bool
+    is_checkpointing: bool
+    skips_checkpointing: bool
+    """It is on, but its layers are in eval mode."""
+    enable_checkpointing: str
+    has_dropout: bool
+    can_use_sdpa: bool
+    """And does not yet."""
+    is_fused: bool
+    can_switch_attention: bool
+    vocabulary: int | None
+    """Only where it has the library's own loss for next tokens."""
+    task: str | None
+    """As PEFT calls it."""
+    has_adapter: bool
+    has_adam: bool
+
+    def recompute(self, strain: Strain) -> Advice | None:
+        if self.skips_checkpointing:
+            return self._train_mode(strain)
+        if self.is_checkpointing or not self.can_checkpoint or not self.name:
+            return Advice() if self.is_checkpointing else None
+        call = strain.call
+        needs_mode = call is not None and not call.training
+        code = f"{self.name}.{self.enable_checkpointing}()" + f"\n{self.name}.train()" * needs_mode
+        reason = "Every layer kept its activations for backward. They are now recomputed."
+        caveat = "That is gradient checkpointing, which only works in training mode."
+        if needs_mode and self.has_dropout:  # `%recompute` works in either mode.
+            return None
+        return Advice(change("recompute", "slower", reason, strain.editor.before_use(self.name, code), caveat=caveat))
+
+    def _train_mode(self, strain: Strain) -> Advice:
+        code, stack = f"{self.name or 'model'}.train()", strain.call.stack if strain.call else ()
+        statements = [each for place in stack if (each := strain.evidence.program.at(*place))]
+        # Evaluation may switch the mode back in every epoch.
+        looped = next((each for each in statements[::-1] if each.loops and not each.function), None)
+        before = strain.evidence.program.of(looped.loops[-1]) if looped else next(iter(statements), None)
+        edit = strain.editor.insert(before, code, "before") if before and self.name else None
+        reason, caveat = "Checkpointing was on, but the model was in eval mode.", "That also turns dropout on."
+        cost = "numbers" if self.has_dropout else "slower"
+        changes = change("train-mode", cost, reason, edit, caveat=caveat * self.has_dropout)  # type: ignore[arg-type]
+        return Advice(changes, "" if changes else f"Call `{code}` before the training.")
+
+    def fused_attention(self, strain: Strain) -> Advice | None:
+        if not self.can_use_sdpa:
+            return None
+        edits = set_arguments(strain.evidence, (self.loader, {"attn_implementation": '"sdpa"'}), may_repeat=False)
+        if not all(edits) and self.can_switch_attention:
+            edits = [strain.editor.before_use(self.name, f'{self.name}.set_attn_implementation("sdpa")')]
+        reason = "Eager attention built a score for every pair of positions. `sdpa` does not."
+        changes = change("sdpa", "none", reason, *edits)
+        return Advice(changes, "" if changes else in_words(self.loader, {"attn_implementation": '"sdpa"'}))
+
+    def loss_in_pieces(self, strain: Strain) -> Advice | None:
+        if self.vocabulary is None:
+            return None
+        edit = strain.editor.before_use(self.name, f"{_LOSS}{self.name}.loss_function = loss_in_pieces")
+        reason = f"The loss made float32 copies of all logits, {self.vocabulary:,} for each token. Now it takes pieces."
+        caveat = f"That computes the loss over the {self.vocabulary:,} logits of each token in pieces."
+        return Advice(change("loss-in-pieces", "slower", reason, edit, caveat=caveat))
+
+    def shorter_inputs(self, strain: Strain, length: int) -> Advice:
+        return Advice(words=f"To cut long rows, pass `truncation=True, max_length={length}` to the tokenizer.")
+
+    def half_weights(self, strain: Strain) -> Advice:
+        wide, sizes = self.sizes.float32_bytes, self.sizes
+        if 2 * wide < sizes.bytes or (strain.is_training and 10 * sizes.trained > sizes.count):
+            return Advice()
+        values = {self.dtype_argument: f"torch.{self.half}"}
+        edits = set_arguments(strain.evidence, (self.loader, values), may_repeat=False)
+        if not all(edits) and not strain.is_training:
+            edits = [strain.editor.before_use(self.name, f"{self.name}.to(torch.{self.half})")]
+        facts = f"The weights take {size(wide)} in float32, and half of that in {self.half}."
+        changes = change("half-weights", "numbers", facts, *edits, saves=wide // 2, caveat="That changes the numbers.")
+        return Advice(changes, facts if changes else f"{facts} {in_words(self.loader, values)}")
+
+    def first(self, strain: Strain) -> Advice | None:
+        """When the weights, their gradients and the optimizer's state cannot fit, whatever the batch."""
+        trainer, sizes = next((each for each in strain.setups if isinstance(each, Trainer)), None), self.sizes
+        has_adam, room = trainer.has_adam if trainer else self.has_adam, strain.evidence.capacity(strain.device)
+        needed = sizes.bytes + sizes.trained_bytes * (1 + 2 * has_adam)
+        trains = strain.is_training or (trainer and trainer.stage in (None, "training"))
+        if not (trains and strain.on_gpu and room and needed > thresholds.HEADROOM * room) or self.has_adapter:
+            return None
+        in_8_bits = sizes.bytes + sizes.trained_bytes + 2 * sizes.trained
+        lora = min(sizes.bytes, 2 * sizes.count) + 16 * sizes.adapters
+        qlora = int(_BYTES_IN_4_BITS * sizes.linear) + 4 * (sizes.count - sizes.linear) + 16 * sizes.adapters
+        words = (
+            f"Training {amount(sizes.trained)} weights takes {size(needed)} before any activations, and this GPU has "
+            f"{size(room)}, so no batch size helps. "
+            + f"With an 8-bit optimizer it takes about {size(in_8_bits)}. " * has_adam
+            + f"With LoRA on 16-bit weights it takes about {size(lora)}, and with QLoRA about {size(qlora)}."
+        )
+        lighter = trainer.lighter_optimizer(strain) if trainer and in_8_bits < 0.8 * room else None
+        adapters = self._lora(strain, trainer, room, lora) if trainer else []
+        return Advice([*(lighter.changes if lighter else ()), *adapters], words)
+
+    def _lora(self, strain: Strain, trainer: Trainer, room: int, in_16_bits: int) -> list[Change]:
+        if not self.task or importlib.util.find_spec("peft") is None:
+            return []
+        config = f'peft.LoraConfig(r={_RANK}, target_modules="all-linear", task_type="{self.task}")'
+        adapter: Values = {"model": lambda model: f"peft.get_peft_model({model}, {config})"}
+        wanted = [(trainer.maker, {"peft_config": config} if "peft_config" in trainer.maker.positions else adapter)]
+        kind, loading = "lora", {self.dtype_argument: f"torch.{self.half}"}
+        if in_16_bits > 0.8 * room:
+            options = f'load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=torch.{self.half}'
+            kind, loading = "qlora", loading | {"quantization_config": f"transformers.BitsAndBytesConfig({options})"}
+        if self.sizes.bytes > 0.8 * room or kind == "qlora":
+            wanted.insert(0, (self.loader, loading))
+        reason = "The weights are now frozen, and small adapters are trained beside them."
+        caveat = "That trains adapters in place of the weights. They usually need a learning rate near 2e-4."
+        return change(kind, "numbers", reason, *set_arguments(strain.evidence, *wanted), caveat=caveat)
+
+    def explain(self, evidence: Evidence, causes: list[Cause]) -> list[Cause]:
+        causes = [
+            _as_cache(each) if each.holding and _CACHE_ENTRY.search(each.holding.example) else each for each in causes
+        ]
+        strains = (strain_of(evidence, name) for name in evidence.histories) if self.skips_checkpointing else ()
+        strain = max(filter(None, strains), key=lambda each: each.parts.activations, default=None)
+        if strain is None or not strain.is_training or self not in strain.setups:
+            return causes
+        count, name = strain.parts.activations, f"`{self.name}`" if self.name else "the model"
+        message = (
+            f"Gradient checkpointing is on, but {name} is in eval mode, where it is skipped. `from_pretrained` leaves "
+            f"a model in that mode. Its activations take {size(count)}."
+        )
+        finding = evidence.finding(
+            "checkpointing-skipped",
+            evidence.severity(strain.device, count),
+            message,
+            device=strain.device,
+            site=strain.site,
+            holder=self.name or None,
+            count=count,
+        )
+        return [Cause("library", finding, strain.site, facts={"setup": self}), *causes]
+
+    def fix(self, evidence: Evidence, cause: Cause) -> Advice | None:
+        if cause.finding.code == "key-value-cache" and "setup" not in cause.facts:
+            return Advice(words="Generate for fewer rows at a time, or fewer tokens, and drop the cache afterwards.")
+        strain = strain_of(evidence, cause.finding.device) if cause.facts.get("setup") is self else None
+        return self._train_mode(strain) if strain else None
+
+
+def _as_cache(cause: Cause) -> Cause:
+    """In a loop of the user's own that generates."""
+    if cause.kind != "pile":
+        return cause
+    message = (
+        f"`{cause.finding.holder}` is the key-value cache, and has {size(cause.finding.bytes)}. It gains an entry for "
+        "each token of each row, which is how generation works."
+    )
+    return Cause("library", dataclasses.replace(cause.finding, code="key-value-cache", message=message), cause.site)
+
+
+def read(running: Running) -> list[Model]:
+    called = running.objects("torch", "Module")[:1]
+    inside = (each for root in called for _, _, each in modules.tree(root))
+    found = next((each for each in inside if is_a(each, "transformers", "PreTrainedModel")), None)
+    return [_read(running, found, called[0])] if found is not None and "config" in vars(found) else []
+
+
+def _read(running: Running, model: Any, wrapper: object) -> Model:
+    parts = [each for _, _, each in modules.tree(model)]
+    checkpointed = [each for each in parts if vars(each).get("gradient_checkpointing") is True]
+    rates = [each.p for each in parts if isinstance(each, nn.Dropout)]
+    rates += [value for name, value in vars(model.config).items() if "drop" in name and type(value) is float]
+    kind, loss = type(model).__name__, getattr(model, "loss_function", None) if model.can_generate() else None
+    tasks = {"ForSequenceClassification": "SEQ_CLS", "ForTokenClassification": "TOKEN_CLS"}
+    generating = "SEQ_2_SEQ_LM" if getattr(model.config, "is_encoder_decoder", False) else "CAUSAL_LM"
+    is_own_loss = getattr(loss, "__name__", "") == "ForCausalLMLoss" and generating == "CAUSAL_LM"
+    enable = "activation_checkpointing_enable"
+    return Model(
+        running.name_of(model),
+        Maker(("from_pretrained", "from_config"), running.names_of(model, wrapper)),
+        _sizes(model, parts),
+        half_precision(model),
+        "dtype" if hasattr(model.config, "dtype") else "torch_dtype",
+        bool(model.supports_gradient_checkpointing),
+        bool(checkpointed),
+        bool(checkpointed) and not any(each.training for each in checkpointed),
+        enable if hasattr(model, enable) else "gradient_checkpointing_enable",
+        any(rates),
+        bool(model._supports_sdpa) and model.config._attn_implementation == "eager",
+        model.config._attn_implementation not in ("eager", None),
+        hasattr(model, "set_attn_implementation"),
+        getattr(model.config, "vocab_size", None) if is_own_loss else None,
+        next(
+            (task for ending, task in tasks.items() if kind.endswith(ending)),
+            generating if model.can_generate() else None,
+        ),
+        any(is_a(each, "peft", "BaseTunerLayer") for each in parts),
+        bool(running.variables("torch", "Adam", "AdamW")),
+    )
+
+
+def _sizes(model: Any, parts: list[Any]) -> Sizes:
+    weights, head = list(model.parameters()), model.get_output_embeddings()
+    trained = [each for each in weights if each.requires_grad]
+    layers = (each for each in parts if isinstance(each, nn.Linear) or is_a(each, "transformers", "Conv1D"))
+    shapes = [each.weight.shape for each in layers if each is not head]
+    return Sizes(
+        sum(each.numel() for each in weights),
+        sum(each.nbytes for each in weights),
+        sum(each.numel() for each in trained),
+        sum(each.nbytes for each in trained),
+        sum(each.numel() for each in shapes),
+        _RANK * sum(sum(each) for each in shapes),
+        sum(each.nbytes for each in weights if each.element_size() == 4),
+    )
