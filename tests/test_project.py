@@ -25,7 +25,7 @@ MAY_IMPORT = {
     "diagnose": {"record"},
     "fixes": {"record", "diagnose"},
     "display": {"record", "control"},
-    "libraries": BASE | {"dryrun", "diagnose", "fixes"},
+    "libraries": BASE | {"control", "dryrun", "diagnose", "fixes"},
     "api": BASE | {"capture", "retention", "control", "dryrun", "diagnose", "fixes", "libraries", "display"},
     "magics": {"record", "capture", "retention", "control", "dryrun", "display", "api"},
 }

@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from gpumagic.api.batch_options import Row, Rows
 from gpumagic.api.failures import keeps_nothing_on_failure
 from gpumagic.api.simulating import (
     DEFAULT_SECONDS,
@@ -13,18 +14,15 @@ from gpumagic.api.simulating import (
     setting_for_function,
     simulator,
 )
-from gpumagic.diagnose.evidence import Evidence
-from gpumagic.diagnose.module_loads import loads, repeated_blocks
-from gpumagic.diagnose.shares import lineage
+from gpumagic.api.workspace import Workspace
 from gpumagic.display.batch_table import Fit, Option
 from gpumagic.dryrun.client import Simulator
-from gpumagic.dryrun.job import Remedy, Result, Setting, Trial
-from gpumagic.fixes.rules.submodules import patterns
+from gpumagic.dryrun.job import Result, Setting, Trial
 
 _SPARE = 0.015
 """The real allocator will not place every block just as the model does."""
 _LARGEST = 2**24
-_SECONDS_OF_LOOPS = 2
+_LEAST_SAVING = 0.02
 _PRECISION, _REMEDY_PRECISION = 1.03, 1.08
 
 
@@ -43,9 +41,8 @@ def largest_batch(
     """
     if type(start) is not int or start < 1:
         raise ValueError(f"start should be a whole number of 1 or more, not {start!r}.")
-    return find_fit(
-        setting_for_function(function, "batch", on, context), "batch", start, checked_seconds(time_limit), quiet=True
-    )
+    setting = setting_for_function(function, "batch", on, context)
+    return find_fit(None, setting, "batch", start, checked_seconds(time_limit), quiet=True)
 
 
 class _Obstacle(Exception):
@@ -60,29 +57,37 @@ class _Search:
     variable: str | None
     base: Trial
     tell: Callable[[str], None]
+    name: str = ""
     loads: dict[int, float | None] = dataclasses.field(default_factory=dict)
     """How full the fullest card gets at each value. None where it runs out."""
     results: dict[int, Result] = dataclasses.field(default_factory=dict)
 
     def at(self, value: int, explain: bool = False) -> Result:
         if value not in self.results:
-            remedy = self.base.remedy.kind if self.base.remedy else ""
-            self.tell(" ".join(filter(None, [remedy, self.variable and f"{self.variable} = {value:,}"])))
-            values = {self.variable: value} if self.variable else {}
-            result = self.running.run(
-                dataclasses.replace(self.base, values=values, explain=explain, steps_in_detail=3 if explain else 1)
-            )
-            if result.trace is None:
-                raise _Obstacle(
-                    f"{result.obstacle}" + (f", with {self.variable} = {value:,}." if self.variable else ".")
-                )
-            shares = [
-                (each.peak or 0) / ((each.card.free or 0) + (each.card.used or 0) - (each.card.context or 0))
-                for each in result.trace.devices.values()
-                if each.card
-            ]
-            self.results[value], self.loads[value] = result, None if result.trace.shortage else max(shares, default=0)
+            self.keep(value, self.run(value, explain))
         return self.results[value]
+
+    def run(self, value: int | None, explain: bool) -> Result:
+        """With None, the variable has the value that the cell gives it."""
+        given = f"{self.variable} = {value:,}" if self.variable and value else ""
+        self.tell(", ".join(filter(None, [self.name, given])))
+        values = {self.variable: value} if self.variable else {}
+        result = self.running.run(
+            dataclasses.replace(self.base, values=values, explain=explain, steps_in_detail=3 if explain else 1)
+        )
+        if result.trace is None or not (result.is_complete or result.trace.shortage):
+            reason = result.obstacle or "The simulation reached its time limit, which `--time-limit` raises"
+            raise _Obstacle(f"{reason}{f', with {given}' * bool(given)}.")
+        return result
+
+    def keep(self, value: int, result: Result) -> None:
+        assert result.trace
+        shares = [
+            (each.peak or 0) / ((each.card.free or 0) + (each.card.used or 0) - (each.card.context or 0))
+            for each in result.trace.devices.values()
+            if each.card
+        ]
+        self.results[value], self.loads[value] = result, None if result.trace.shortage else max(shares, default=0)
 
     def peak(self, value: int) -> int | None:
         trace = self.at(value).trace
@@ -124,90 +129,49 @@ def _next_guess(fitting: list[tuple[int, float]], too_large: int | None, precisi
     return min(max(int(aim), int(low * precision), low + 1), (too_large or _LARGEST + 1) - 1)
 
 
-def find_fit(setting: Setting, variable: str | None, start: int, seconds: float, quiet: bool) -> Fit:
-    base = Trial(seconds, cut_loops_after=seconds / DEFAULT_SECONDS * _SECONDS_OF_LOOPS, spare=_SPARE)
-    cards = cards_in_words(setting)
+def find_fit(
+    workspace: Workspace | None, setting: Setting, variable: str | None, start: int | None, seconds: float, quiet: bool
+) -> Fit:
+    """Without a `start`, the search begins at the value that the variable has in the cell."""
+    base, cards = Trial(seconds, spare=_SPARE), cards_in_words(setting)
     with simulator(setting, True, quiet) as (running, tell):
         plain = _Search(running, variable, base, tell)
         try:
-            first = plain.at(start, explain=True)
+            first = plain.run(start, explain=True)
+            plain.keep(start := _first_value(variable, first), first)
             largest = plain.largest(start, _PRECISION) if variable else None
         except _Obstacle as obstacle:
-            return Fit(variable, start, None, cards, (), (str(obstacle),), False)
+            fitted = max((value for value, load in plain.loads.items() if load is not None), default=None)
+            known = [f"`{variable} = {fitted}` does fit."] if fitted else []
+            return Fit(variable, start or 0, None, cards, (), (str(obstacle), *known), False)
         options = [Option("as it is", "", plain.peak(start), largest)]
-        for remedy, option in _remedies(setting, first):
-            search = _Search(running, variable, dataclasses.replace(base, remedy=remedy), tell)
-            options += _tried(search, option, start, largest)
-        if variable and start > 1:
-            half = min(start // 2, largest or start)
-            name, line = "half the batch, accumulated", f"{variable} = {half}"
-            option = Option(
-                name if half == start // 2 else "a smaller batch, accumulated",
-                f"{line}  # and step every {-(-start // half)} batches",
-                None,
-                None,
-                "with BatchNorm",
-            )
-            options += _tried(
-                _Search(running, variable, dataclasses.replace(base, remedy=Remedy("accumulate")), tell),
-                option,
-                half,
-                None,
-            )
-    is_complete = all(result.is_complete for result in plain.results.values())
-    notices = record_of(setting, plain.results.get(largest or start, first)).notices
-    return Fit(variable, start, largest, cards, tuple(options), notices, is_complete)
+        for row in Rows(workspace, setting, base, first).all(variable, start, largest):
+            search = _Search(running, variable, row.trial, tell, row.option.name)
+            options += _tried(search, row, start, options[0])
+    last = plain.results.get(largest or max(plain.results), first)
+    uses_gpu = bool(last.trace and last.trace.devices)
+    rows = last.rows if largest is None else None
+    return Fit(variable, start, largest, cards, tuple(options), record_of(setting, last).notices, uses_gpu, rows)
 
 
-def _tried(search: _Search, option: Option, value: int, to_beat: int | None) -> list[Option]:
+def _first_value(variable: str | None, first: Result) -> int:
+    value = first.values[variable] if variable else 1
+    if type(value) is not int or value < 1:
+        raise ValueError(f"`{variable}` should be a whole number of 1 or more, set in the cell or before it.")
+    return value
+
+
+def _tried(search: _Search, row: Row, start: int, plain: Option) -> list[Option]:
+    """Nothing, for a remedy that buys nothing."""
     try:
-        peak = search.peak(value)
-        if to_beat and to_beat != value:
-            search.at(to_beat)
-        return [
-            dataclasses.replace(
-                option, peak=peak, largest=None if to_beat is None else search.largest(value, _REMEDY_PRECISION)
-            )
-        ]
+        peak = search.peak(row.value or start)
+        is_lower = peak is not None and (plain.peak is None or peak < (1 - _LEAST_SAVING) * plain.peak)
+        if plain.largest is None or row.value:
+            return [dataclasses.replace(row.option, peak=peak)] if is_lower or plain.peak is peak is None else []
+        allows_more = search.peak(int(plain.largest * _REMEDY_PRECISION) + 1) is not None
+        if not (is_lower or allows_more):
+            return []
+        largest = search.largest(start, _REMEDY_PRECISION)
+        return [dataclasses.replace(row.option, peak=peak, largest=largest)]
     except _Obstacle as obstacle:
-        return [dataclasses.replace(option, obstacle=str(obstacle))]
-
-
-def _remedies(setting: Setting, result: Result) -> list[tuple[Remedy, Option]]:
-    if result.trace is None or not result.trace.activity.calls or not result.trace.devices:
-        return []
-    trace, evidence = result.trace, Evidence(result.trace, result.census)
-    names = trace.activity.modules
-    root = max(trace.activity.calls, key=lambda call: call.weight).module
-    model, kind = names[root].path, names[root].kind
-    half = "bfloat16" if setting.cards[0].capability >= (8, 0) else "float16"
-    line = f'{model}.forward = torch.autocast("cuda", torch.{half})({model}.forward)' + "  # and use a GradScaler" * (
-        half == "float16"
-    )
-    found = [(Remedy("autocast", kind), Option("mixed precision", line, None, None, "yes"))]
-    device = (
-        trace.shortage.device if trace.shortage else max(trace.devices, key=lambda name: trace.devices[name].peak or 0)
-    )
-    instant = evidence.critical(device)
-    load = loads(names, instant.blocks if instant else [])
-    if pattern := " ".join(patterns(names, repeated_blocks(names, load, within=root))):
-        paths = tuple(path.removeprefix(model) for path in pattern.split())
-        found.append(
-            (Remedy("recompute", kind, paths), Option("recompute the blocks", f"%recompute {pattern}", None, None))
-        )
-    dominant = next(
-        (each.holder for each in record_of(setting, result).findings if each.code == "dominant-module"), None
-    )
-    # Offloading the trunk would be training on the CPU.
-    trunk = {a for m in load if f"{names[m].path}.*" in (pattern or "").split() for a in lineage(names, m)}
-    inside = (m for m in load if m not in trunk and root in lineage(names, m))
-    parts = [m for m in inside if 0 < 4 * load[m].weights < 3 * load[root].weights]
-    part = dominant or (names[max(parts, key=lambda m: load[m].total)].path if parts else None)
-    if part and part.startswith(model):
-        found.append(
-            (
-                Remedy("offload", kind, (part.removeprefix(model),)),
-                Option("offload the largest part", f"%offload {part}", None, None),
-            )
-        )
-    return found
+        return [dataclasses.replace(row.option, obstacle=str(obstacle))]

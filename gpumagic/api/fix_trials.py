@@ -1,6 +1,7 @@
 """Simulate versions of one cell, and say what could be changed in each."""
 
 import dataclasses
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -16,7 +17,7 @@ from gpumagic.record.gaps import Gaps
 from gpumagic.record.report import CellText, Finding
 from gpumagic.record.trace import SourceFile, Trace
 
-_SECONDS_OF_LOOPS = 6
+_OPERATORS_AT_FIRST = 40_000
 _SPARE = 0.015
 """The real allocator will not place every block just as the model does."""
 
@@ -53,13 +54,12 @@ class Trials:
     ) -> None:
         self._workspace, self._running, self._seconds, self._tell = workspace, running, seconds, tell
         self._rooms = {
-            f"cuda:{index}": int(card.capacity * (1 - _SPARE)) - setting.context
-            for index, card in enumerate(setting.cards)
+            f"cuda:{index}": card.room - int(card.capacity * _SPARE) for index, card in enumerate(setting.cards)
         }
-        self._whole = {f"cuda:{index}": card.capacity - setting.context for index, card in enumerate(setting.cards)}
+        self._whole = {f"cuda:{index}": card.room for index, card in enumerate(setting.cards)}
         self.goal, self.count = dict(self._rooms), 0
         self.are_long = False
-        """Whether loops get all the time that there is. At first they get little, since most failures come early."""
+        """Whether loops run to their ends. At first they do not, since most failures come early."""
         self._texts: dict[str, CellText] = {}
 
     def read(self, file: str) -> SourceFile:
@@ -109,7 +109,7 @@ class Trials:
         self._texts[text.file] = text
         trial = Trial(
             self._seconds,
-            cut_loops_after=None if self.are_long else min(_SECONDS_OF_LOOPS, self._seconds / 2),
+            most_operators=math.inf if self.are_long else _OPERATORS_AT_FIRST,
             spare=_SPARE,
             explain=is_unlimited,
             cells=tuple(cell_of(self._workspace, each, None) for each in _apart_from_releases(text)),

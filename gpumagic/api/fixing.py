@@ -3,7 +3,7 @@
 import difflib
 from collections.abc import Sequence
 
-from gpumagic.api import simulating
+from gpumagic.api import replay, simulating
 from gpumagic.api.failures import keeps_nothing_on_failure
 from gpumagic.api.fix_search import Search
 from gpumagic.api.fix_trials import Outcome, Trials
@@ -93,7 +93,11 @@ def fix_in(
     has_fitted = search.fits_in_pieces and best.excess <= 0
     fits = (True if best.result.is_complete else None) if has_fitted else False
     uses_gpu = bool(best.result.trace and best.result.trace.devices)
-    notes += [*best.result.notices, *([] if uses_gpu else [simulating.NO_CARD_USED])]
+    notes += [
+        *replay.in_words([each.text for each in setting.cells]),
+        *best.result.notices,
+        *([] if uses_gpu else [simulating.NO_CARD_USED]),
+    ]
     notes += [
         f"Not used, because it loses a variable: {change.reason} The peak would be {size(peak)}."
         for change, peak in search.unused
@@ -105,7 +109,7 @@ def fix_in(
         best.peak if uses_gpu else None,
         (*steps, *search.steps),
         gpus=simulating.cards_in_words(setting),
-        room=limit or min(card.capacity for card in setting.cards) - setting.context,
+        room=limit or min(card.room for card in setting.cards),
         peak_before=search.first.peak,
         diffs=_diffs(workspace, best.version),
         advice=(*left, *advice),

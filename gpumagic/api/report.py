@@ -57,6 +57,14 @@ class Report(Shown):
         """Optimizer steps, or else backward passes, or else calls of the outermost module."""
         return self._record.steps
 
+    @property
+    def fits(self) -> bool | None:
+        """True if the whole cell ran, False if it ran out of memory, and None if that is not known."""
+        record = self._record
+        if record.failure or any(each.code == "out-of-memory" for each in record.findings):
+            return False
+        return True if record.is_complete and record.devices and record.error is None else None
+
     def to_dict(self) -> dict[str, Any]:
         """Everything in the report, as plain JSON values."""
         return dict(encode(self._record))

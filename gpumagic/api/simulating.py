@@ -1,6 +1,7 @@
 """Predict a report on simulated cards."""
 
 import ast
+import contextlib
 import dataclasses
 import inspect
 import re
@@ -13,6 +14,7 @@ from typing import Any, Literal
 import torch
 from tqdm.auto import tqdm
 
+from gpumagic.api import replay
 from gpumagic.api.failures import keeps_nothing_on_failure
 from gpumagic.api.report import Report
 from gpumagic.api.workspace import Workspace
@@ -22,7 +24,7 @@ from gpumagic.control.freeze import schedules
 from gpumagic.diagnose import earlier_cells
 from gpumagic.diagnose.assemble import diagnose
 from gpumagic.dryrun.client import Simulator
-from gpumagic.dryrun.gpu_models import DEFAULT_CONTEXT, CardModel, parse_cards, parse_size
+from gpumagic.dryrun.gpu_models import CardModel, parse_cards, parse_size
 from gpumagic.dryrun.job import FUNCTION, Cell, Result, Segment, Setting, Trial
 from gpumagic.dryrun.transfer import Parcel
 from gpumagic.fixes.advise import advise
@@ -37,10 +39,7 @@ from gpumagic.retention.object_layout import is_users_module
 from gpumagic.retention.take_census import take_census
 
 DEFAULT_SECONDS = 60
-NO_CARD_USED = (
-    "The cell put nothing on a card. If an earlier cell chose the device with `torch.cuda.is_available()`, it chose "
-    "for this machine: repeat that line in this cell."
-)
+NO_CARD_USED = "The cell put nothing on a GPU. Move the model and its inputs there, as with `.cuda()`."
 
 
 class UnsendableError(ValueError):
@@ -103,16 +102,21 @@ def make_setting(
     on: str | None,
     context: int | str | None,
     extra: Mapping[str, Any] | None = None,
+    variable: str | None = None,
 ) -> Setting:
-    cards, reserve = (
-        parse_cards(on) if on is not None else _own_cards(),
-        _context(context if on or context is not None else _own_context()),
-    )
-    if too_small := [card for card in cards if card.capacity <= reserve]:
+    """`variable` is the one that a search will change."""
+    cards = parse_cards(on) if on is not None else _own_cards()
+    if (reserve := _context(context) if context is not None else None if on else _own_context()) is not None:
+        cards = tuple(dataclasses.replace(card, context=reserve) for card in cards)
+    if too_small := [card for card in cards if card.room <= 0]:
         raise ValueError(
-            f"The CUDA context ({size(reserve)}) would fill a card of {size(too_small[0].capacity)}. Lower it with "
-            "`--context`, or name other cards with `--on`."
+            f"The CUDA context ({size(too_small[0].context)}) would fill a card of "
+            f"{size(too_small[0].capacity)}. Lower "
+            "it with `--context`, or name other cards with `--on`."
         )
+    cells = [each for each in cells if not each.text.file.endswith(replay.REPLAYED)]
+    again = replay.to_replay(workspace, [each.text for each in cells], variable) if not extra else {}
+    cells = [*(cell_of(workspace, text, number) for number, text in again.items()), *cells]
     variables = {root.path: root.value for root in workspace.variables()} | dict(extra or {})
     # Names inside magics' lines count too, and those are strings by now.
     words = dict.fromkeys(word for cell in cells for word in re.findall(r"[^\W\d]\w*", cell.python))
@@ -128,7 +132,6 @@ def make_setting(
     sources = {file: workspace.read(file) for file in parcel.files}
     return Setting(
         cards,
-        reserve,
         tuple(cells),
         parcel.data,
         sources,
@@ -155,8 +158,8 @@ def _ingredients(workspace: Workspace, names: Collection[str], variables: Mappin
     return {name for each in again for name in earlier_cells.reads(each.node)}
 
 
-def _context(given: int | str | None) -> int:
-    found = DEFAULT_CONTEXT if given is None else parse_size(given) if isinstance(given, str) else given
+def _context(given: int | str) -> int:
+    found = parse_size(given) if isinstance(given, str) else given
     if type(found) is not int or found < 0:
         raise ValueError(f"The context should be a size such as 300MiB, not {given!r}.")
     return found
@@ -189,7 +192,10 @@ def _own_card(index: int) -> CardModel:
     found, now = torch.cuda.get_device_properties(index), nvml.describe(index, Gaps())
     taken = (now and now.other_processes) or 0
     name = f"{found.name} (less {size(taken)} that other processes hold)" if taken else found.name
-    return CardModel(name, found.total_memory - taken, (found.major, found.minor))
+    card = CardModel(name, found.total_memory - taken, (found.major, found.minor))
+    with contextlib.suppress(ValueError):  # It is not one of the known ones.
+        return dataclasses.replace(card, context=parse_cards(found.name)[0].context)
+    return card
 
 
 def _is_read_first(name: str, cells: Sequence[Cell]) -> bool:
@@ -237,9 +243,13 @@ def predict(setting: Setting, trial: Trial, quiet: bool) -> Report:
 
 
 def record_of(setting: Setting, result: Result) -> Record:
-    basis = f"Simulated on {cards_in_words(setting)}, allowing {size(setting.context)} a card for the CUDA context."
+    basis = (
+        f"Simulated on {cards_in_words(setting)}, allowing "
+        f"{listing(list(dict.fromkeys(size(each.context) for each in setting.cards)))} a card for the CUDA context."
+    )
     notices = (
         basis,
+        *replay.in_words([each.text for each in setting.cells]),
         *result.notices,
         *(["A `%freeze` schedule was not followed: flags stayed as they are now."] * bool(schedules.running)),
     )

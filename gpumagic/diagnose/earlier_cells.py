@@ -88,15 +88,27 @@ def needed_by(statements: Sequence[Statement], names: Collection[str]) -> list[S
 
 
 def following_from(statements: Sequence[Statement], is_changed: Callable[[Statement], bool]) -> list[Statement]:
-    """Those that change, and those that use their results."""
-    changed, found = set[str](), []
-    for statement in statements:
-        if is_changed(statement) or changed & _reads(statement):
-            found.append(statement)
-            changed |= binds(statement.node) | _prepares(statement)
-        else:
-            changed -= binds(statement.node)
-    return found
+    """Those that change, and those that use their results.
+
+    A variable that was assigned again since, as by `model = wrap(model)`, no longer has the value that such a statement
+    needs. So the statement that gave it that value comes too.
+    """
+    chosen = {at for at, each in enumerate(statements) if is_changed(each)}
+    bound, read = [binds(each.node) for each in statements], list(map(_reads, statements))
+    while chosen:
+        changed, found = set[str](), set(chosen)
+        for at, statement in enumerate(statements):
+            if at in chosen or changed & read[at]:
+                for name in (name for name in read[at] - changed if any(name in each for each in bound[at:])):
+                    found.update([before for before in range(at) if name in bound[before]][-1:])
+                found.add(at)
+                changed |= bound[at] | _prepares(statement)
+            else:
+                changed -= bound[at]
+        if found == chosen:
+            break
+        chosen = found
+    return [statements[at] for at in sorted(chosen)]
 
 
 def _reads(statement: Statement) -> set[str]:

@@ -17,6 +17,8 @@ class Option:
     largest: int | None
     changes_numbers: str = "no"
     obstacle: str | None = None
+    where: str = ""
+    """Where the line goes."""
 
     @property
     def peak_in_words(self) -> str:
@@ -34,19 +36,32 @@ class Fit(Shown):
     options: tuple[Option, ...]
     notices: tuple[str, ...]
     is_complete: bool
+    rows: int | None = None
+    """The size of the data set, where all of it fits in one batch."""
+
+    @property
+    def fits(self) -> bool | None:
+        """With the variable's own value. None if that is not known."""
+        return self.options[0].peak is not None if self.options and self.is_complete else None
 
     @property
     def verdict(self) -> str:
-        fits = "fits" if self.is_complete else "fits so far"
         if not self.options:
-            return "No prediction"
+            return "No prediction: it is unknown whether it fits"
+        if not self.is_complete:
+            return "No prediction: the cell puts nothing on a GPU"
         if self.variable is None:
-            return f"Predicted: it {'does not fit' if self.options[0].peak is None else fits} on {self.cards}"
+            return f"Predicted: it {'fits' if self.fits else 'does not fit'} on {self.cards}"
+        if self.largest is None and self.rows:
+            return f"Predicted: the data set has only {self.rows:,} rows, and they all fit in one batch on {self.cards}"
         if self.largest is None:
-            return f"Predicted: `{self.variable}` does not limit the memory that this cell needs"
+            return (
+                f"Predicted: it fits on {self.cards}, but a larger `{self.variable}` took no more memory. It may not "
+                "reach what the cell runs, or the data may be smaller than the batch"
+            )
         if self.largest == 0:
             return f"Predicted: not even `{self.variable} = 1` fits on {self.cards}"
-        return f"Predicted: `{self.variable} = {self.largest}` is the largest that {fits} on {self.cards}"
+        return f"Predicted: `{self.variable} = {self.largest}` is the largest that fits on {self.cards}"
 
     @property
     def headings(self) -> tuple[str, ...]:
@@ -66,12 +81,18 @@ class Fit(Shown):
                 each.peak_in_words,
                 "" if each.largest is None else f"{each.largest:,}",
                 each.changes_numbers,
-                each.line,
             )
             for each in self.options
         ]
-        table = text.table([self.headings, *rows], right=[1, 2]) if rows else []
-        return text.joined([[self.verdict], table, [line for note in self.notes for line in text.paragraph(note)]])
+        table = text.table([self.headings[:4], *rows], right=[1, 2]) if rows else []
+        lines = [
+            line
+            for each in self.options[1:]
+            for line in (f"For {each.name}, {each.where}:", *(f"    {code}" for code in each.line.split("\n")))
+        ]
+        return text.joined(
+            [[self.verdict], table, lines, [line for note in self.notes for line in text.paragraph(note)]]
+        )
 
     def _repr_html_(self) -> str:
         return html.render("fit.html", fit=self)

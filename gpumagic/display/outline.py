@@ -27,6 +27,7 @@ _STEP_NOUNS = {
     "module": ("module call", ""),
 }
 _PHASES = {"forward": "forward", "backward": "backward", "optimizer": "the optimizer's update"}
+_UNKNOWN = "Unknown whether it fits, because the simulation did not reach the end. Until it stopped, the peak was"
 _MOST_CELL_LINES = 16
 
 
@@ -123,7 +124,7 @@ class Outline:
         where += [f"at line {device.peak_line}"] if device.peak_line else []
         opening = "Peak"
         if self.record.simulated:
-            opening = "Predicted to fit: peak" if self.record.is_complete else "Predicted: fits so far, with a peak of"
+            opening = "Predicted to fit: peak" if self.record.is_complete else _UNKNOWN
         own, old = self.main.made, device.inherited
         split = (
             f" ({size(own)} made by this run, {size(old)} inherited)"

@@ -25,6 +25,8 @@ class Allocator:
     def __init__(self, index: int, room: int) -> None:
         self.index, self.room = index, room
         self.allocated = self.peak = self.reserved = self.reserved_peak = self.events = self.retries = 0
+        self.volume = 0
+        """All the bytes that were ever asked for."""
         self.ledger: Ledger | None = None
         self.on_shortage: Callable[[int], None] = lambda requested: None
         self.used: dict[int, tuple[int, _Segment]] = {}
@@ -36,6 +38,7 @@ class Allocator:
     def allocate(self, requested: int) -> tuple[int, int]:
         """The block's address and size."""
         size = -(-requested // _ROUNDING) * _ROUNDING
+        self.volume += size
         pool = self._pools[size <= _SMALL]
         position = bisect_left(pool, (size, 0))
         address = pool[position][1] if position < len(pool) else self._grow(size)

@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import ExitStack, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -38,6 +39,11 @@ class Simulator:
         self._cleanup.close()
 
     def run(self, trial: Trial) -> Result:
+        """Code after a loop may count on all its rounds. If it fails after some were skipped, none is."""
+        result = self._run(trial)
+        return self._run(replace(trial, may_skip=False)) if result.has_skipped else result
+
+    def _run(self, trial: Trial) -> Result:
         messages: list[object] = [trial]
         if self._child is None:
             self._start()
@@ -66,7 +72,7 @@ class Simulator:
             "PYTHONPATH": os.pathsep.join(paths),
             "HF_DEACTIVATE_ASYNC_LOAD": "1",
         }
-        environment |= {"USE_HUB_KERNELS": "NO", "OMP_NUM_THREADS": "1"}
+        environment |= {"USE_HUB_KERNELS": "NO", "OMP_NUM_THREADS": "1", "PYTHONHASHSEED": "0"}
         # Xet writes its downloads from Rust, and a model's own code is imported from where it was written.
         environment |= {"HF_HUB_DISABLE_XET": "1", "HF_MODULES_CACHE": os.path.join(scratch, "modules")}
         command = [sys.executable, "-c", _START, scratch]

@@ -10,6 +10,7 @@ import torch
 
 from gpumagic.dryrun.allocator import Allocator
 from gpumagic.dryrun.world import HOST, world
+from gpumagic.internals import user_code
 from gpumagic.internals.patches import replace
 
 
@@ -113,6 +114,16 @@ def install(before_peak_reset: Callable[[], None]) -> None:
         torch.accelerator, current_accelerator=lambda check_available=False: torch.device("cuda"), device_index=OnDevice
     )
     replace(torch.accelerator, current_device_index=lambda: world.current, set_stream=lambda stream: None)
+    # A library would take the other path, and so only the user's own code is told that there is one.
+    replace(
+        torch.backends.mps, is_available=_distinct(lambda: user_code.is_user_file(sys._getframe(2).f_code.co_filename))
+    )
+    replace(torch.mps, empty_cache=_distinct(_empty_cache), synchronize=_distinct(lambda: None))
+    replace(
+        torch.mps,
+        current_allocated_memory=lambda: _card(0).allocated,
+        driver_allocated_memory=lambda: _card(0).reserved,
+    )
     replace(sys.modules["torch.nn.parallel._functions"], _get_stream=lambda device: Idle())
 
 

@@ -1,5 +1,6 @@
 """What the child is asked, and what it answers."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from types import FrameType
@@ -38,7 +39,6 @@ class Setting:
     """What stays the same for every trial."""
 
     cards: tuple[CardModel, ...]
-    context: int
     cells: tuple[Cell, ...]
     """The last is measured. Those before it only set the scene."""
     variables: bytes
@@ -66,11 +66,12 @@ class Remedy:
 class Trial:
     seconds: float
     steps_in_detail: float = 3
-    values: dict[str, int] = field(default_factory=dict)
-    """Variables that keep these values, whatever the cell assigns."""
+    values: dict[str, int | None] = field(default_factory=dict)
+    """Variables that keep these values, whatever the cell assigns. With None, one keeps the first that it gets."""
     remedy: Remedy | None = None
-    cut_loops_after: float | None = None
-    """Seconds. By default, half of the time allowed."""
+    most_operators: float = math.inf
+    """After so many, loops end early, and the result is incomplete."""
+    may_skip: bool = True
     spare: float = 0
     """The part of each card to leave unused."""
     explain: bool = True
@@ -91,3 +92,7 @@ class Result:
     obstacle: str | None = None
     """Why the cell could not be simulated. There are no figures then."""
     faults: tuple[str, ...] = ()
+    has_skipped: bool = False
+    values: dict[str, object] = field(default_factory=dict)
+    rows: int | None = None
+    """The rows of the largest data set that a loader took in a single batch."""

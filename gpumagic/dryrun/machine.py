@@ -1,6 +1,7 @@
 """Turn this process into the simulated machine, for good."""
 
 import linecache
+import sys
 from collections.abc import Mapping, Sequence
 from importlib.machinery import SourceFileLoader
 from pathlib import PureWindowsPath
@@ -13,10 +14,13 @@ from gpumagic.dryrun import (
     cuda_api,
     inference,
     kernels,
+    loaders,
     loops,
     parallel,
+    parameters,
     placement,
     recurrent,
+    rewriting,
 )
 from gpumagic.dryrun.allocator import Allocator
 from gpumagic.dryrun.job import Setting
@@ -24,6 +28,7 @@ from gpumagic.dryrun.operators import Mode
 from gpumagic.dryrun.simulated_meter import SimulatedMeter
 from gpumagic.dryrun.tensor import Simulated
 from gpumagic.dryrun.world import world
+from gpumagic.internals import user_code
 from gpumagic.internals.patches import replace
 from gpumagic.record.gaps import Gaps
 from gpumagic.record.trace import SourceFile
@@ -46,13 +51,15 @@ def show_sources(setting: Setting) -> None:
 
 
 def import_from(files: Mapping[str, Sequence[str]]) -> None:
-    """Import these modules from other text than their files have."""
+    """Rewrite the loops in the user's modules, and import these ones from other text than their files have."""
     read = SourceFileLoader.get_code
 
     def get_code(loader: SourceFileLoader, name: str) -> Any:
         lines = files.get(loader.path)
-        return (
-            read(loader, name) if lines is None else compile("\n".join(lines), loader.path, "exec", dont_inherit=True)
+        if lines is None and not user_code.is_user_file(loader.path):
+            return read(loader, name)
+        return rewriting.compile_code(
+            (loader.get_source(name) or "") if lines is None else "\n".join(lines), loader.path
         )
 
     replace(SourceFileLoader, get_code=get_code)
@@ -61,7 +68,7 @@ def import_from(files: Mapping[str, Sequence[str]]) -> None:
 def install(setting: Setting) -> SimulatedMeter:
     meter = SimulatedMeter(Gaps())
     world.models = setting.cards
-    world.cards = [Allocator(index, card.capacity - setting.context) for index, card in enumerate(setting.cards)]
+    world.cards = [Allocator(index, card.room) for index, card in enumerate(setting.cards)]
     mode = Mode()
 
     def run_in_mode(function: Any, *args: Any, **kwargs: Any) -> Any:
@@ -69,12 +76,14 @@ def install(setting: Setting) -> SimulatedMeter:
             return function(*args, **kwargs)
 
     def ignore_compile(model: Any = None, **_: Any) -> Any:
-        world.note("Ran without `torch.compile`, which usually saves some memory")
+        world.note("Ran without `torch.compile`, which usually saves some memory") if user_code.is_user_file(
+            sys._getframe(1).f_code.co_filename
+        ) or isinstance(model, torch.nn.Module) else None
         return (lambda function: function) if model is None else model
 
     Simulated.run_in_mode = staticmethod(run_in_mode)
     cuda_api.install(meter.before_reset)
-    for part in (placement, checkpoints, kernels, inference, recurrent, parallel, loops):
+    for part in (placement, parameters, checkpoints, kernels, inference, recurrent, parallel, loaders, loops):
         part.install()
     setting.libraries.prepare()
     replace(torch, compile=ignore_compile)

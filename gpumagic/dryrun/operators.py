@@ -31,6 +31,8 @@ from gpumagic.record.units import KiB, MiB
 aten: Any = torch.ops.aten
 overrides: dict[Any, Callable[..., Any]] = {}
 """Composite operators for which a card chooses other kernels than the CPU does."""
+python_kernels: dict[str, Callable[..., Any]] = {}
+"""By name: a library's own kernels for a GPU, which make their tensors in Python."""
 
 _MIXES_DEVICES = {
     aten.copy_,
@@ -75,7 +77,16 @@ class Mode(dispatch.Mode):  # type: ignore[misc]
             return META if world.in_kernel else native_device(memory_of(args[0]).card)
         if operator.namespace == "profiler":
             return operator(*args, **(kwargs or {}))
+        if not types and (traits := _traits(operator)) and (traits.is_view or traits.writes) and not kwargs:
+            return operator(*args)  # Real tensors, as when a batch is put together.
         call = _Call(operator, args, dict(kwargs or {}))
+        if (
+            python_kernels
+            and (kernel := python_kernels.get(operator.name()))
+            and any(each.is_cuda for each in call.simulated)
+        ):
+            with self:
+                return kernel(*args, **call.kwargs)
         if call.traits.is_composite and call.simulated:  # Under inference_mode these arrive whole.
             with self:
                 return overrides.get(operator, functools.partial(dispatch.decompose, operator))(*args, **call.kwargs)
@@ -99,6 +110,7 @@ class _Call:
 
     def run(self) -> Any:
         world.check_time()
+        world.operators += 1
         if self.simulated and "sparse_c" in self.packet.__name__:
             raise NotImplementedError("sparse tensors cannot be simulated")
         if self.packet in _NO_OVERFLOW:
@@ -231,15 +243,10 @@ class _Call:
                 return self._compute()
         answer = _WELL_BEHAVED.get(self.packet)
         if self.packet in _ABSORBING:  # `unknown | True` is True, which lets `generate` stop at its length.
-            known = (
-                value for value in map(value_of, self.inputs) if value is not None and value.dtype == results.dtype
-            )
+            known = [value for value in map(value_of, self.inputs) if value is not None]
             wanted = _ABSORBING[self.packet]
-            answer = (
-                wanted
-                if any(value.all() and value.dtype == torch.bool if wanted else not value.any() for value in known)
-                else None
-            )
+            if any(value.all() and results.dtype == torch.bool if wanted else not value.any() for value in known):
+                answer = wanted
         return None if answer is None else torch.full(results.shape, answer, dtype=results.dtype, device=CPU)
 
 

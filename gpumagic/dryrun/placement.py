@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from gpumagic.dryrun.parameters import become
 from gpumagic.dryrun.tensor import Simulated, native_device
 from gpumagic.dryrun.world import world
 from gpumagic.internals import dispatch, modules
@@ -70,6 +71,8 @@ def _with_numbered_cards(factory: Callable[..., Any]) -> Callable[..., Any]:
     def make(*args: Any, **kwargs: Any) -> Any:
         if type(kwargs.get("device")) is int:
             kwargs["device"] = f"cuda:{kwargs['device']}"
+        elif str(kwargs.get("device")).startswith("mps"):
+            kwargs["device"] = "cuda:0"
         return factory(*args, **kwargs)
 
     return make
@@ -128,16 +131,6 @@ class _CpuGenerator(_Generator):  # type: ignore[valid-type,misc]
         return _Generator()
 
 
-def _become(weight: torch.Tensor, moved: torch.Tensor) -> None:
-    """As on a real card, a parameter keeps its identity: optimizers and tied weights hold it."""
-    moved = moved.detach().requires_grad_(weight.requires_grad)
-    old, new = type(weight), type(moved)
-    dispatch.swap_contents(weight, moved)
-    moved.__class__ = Simulated if old is Simulated else torch.Tensor
-    weight.__class__ = Simulated if new is Simulated else nn.Parameter
-    vars(weight)["_is_param"] = True
-
-
 def _apply(module: nn.Module, convert: Callable[[Any], Any], recurse: bool = True) -> nn.Module:
     for child in module.children() if recurse else ():
         child._apply(convert)
@@ -148,7 +141,7 @@ def _apply(module: nn.Module, convert: Callable[[Any], Any], recurse: bool = Tru
         with torch.no_grad():
             moved, gradient = convert(weight), None if weight.grad is None else convert(weight.grad)
         if moved is not weight:
-            _become(weight, moved)
+            become(weight, moved)
             weight.grad = gradient
     for name, buffer in modules.table(module, "_buffers"):
         modules.buffers(module)[name] = (
@@ -167,5 +160,5 @@ def _materialize(tensor: Any, shape: Any, device: Any = None, dtype: Any = None)
     like, is_weight = vars(tensor).pop(_DESTINED, tensor), isinstance(tensor, nn.Parameter)
     made = torch.empty(shape, device=device or like.device, dtype=dtype or like.dtype)
     tensor.__class__ = nn.Parameter
-    _become(tensor, made)
+    become(tensor, made)
     vars(tensor)["_is_param"] = is_weight

@@ -1,5 +1,6 @@
 """A tensor that is `meta:N` to C++ and `cuda:N` to Python. Large CPU tensors are simulated too, to save the RAM."""
 
+import functools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -23,12 +24,16 @@ class Memory:
         self.values: torch.UntypedStorage | None = None
         """The contents, for small tensors that were computed from known ones."""
         self.place: tuple[str, int, int] | None = None
-        if card != HOST and size:
+        if card == HOST:
+            world.host_bytes += size
+        elif size:
             block = world.placed.pop((card, real_address), None) or world.cards[card].allocate(size)
             self.place = (f"cuda:{card}", block[0], size)
 
     def __del__(self) -> None:
-        if self.place:
+        if self.card == HOST:
+            world.host_bytes -= self.size
+        elif self.place:
             world.cards[self.card].free(self.place[1])
 
 
@@ -37,10 +42,12 @@ def memory_of(tensor: Any) -> Memory:
     return memory
 
 
+@functools.cache
 def native_device(card: int | None) -> torch.device:
     return CPU if card == HOST else META if card is None else torch.device("meta", card)
 
 
+@functools.cache
 def shown_device(card: int) -> torch.device:
     return CPU if card == HOST else torch.device("cuda", card)
 

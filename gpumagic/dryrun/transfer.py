@@ -13,11 +13,12 @@ import torch
 from torch import nn
 
 from gpumagic.control.freeze import eval_mode
+from gpumagic.dryrun import rewriting
 from gpumagic.dryrun.arrays import reduce_array
 from gpumagic.dryrun.caches import reduce_cache
 from gpumagic.dryrun.tensor import META, Memory, for_real, simulated
 from gpumagic.dryrun.world import HOST, world
-from gpumagic.internals import tensors
+from gpumagic.internals import dispatch, tensors
 from gpumagic.record.gaps import describe
 from gpumagic.record.units import MiB
 
@@ -91,7 +92,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             self.modules.add(str(value.__module__))
         if kind is types.CodeType:  # cloudpickle would erase the file's name.
             self.files.add(value.co_filename)
-            return marshal.loads, (marshal.dumps(value),)
+            return rewriting.rebuilt, (marshal.dumps(value),)
         if reduced := self._reduce(value):
             return reduced
         if issubclass(kind, torch.optim.Optimizer):  # Its own state drops every attribute but three.
@@ -115,13 +116,27 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return super().reducer_override(value)
 
     def _tensor(self, tensor: Any) -> tuple[Any, ...]:
-        if tensor.layout != torch.strided or type(tensor) not in (torch.Tensor, nn.Parameter):
+        kind = type(tensor)
+        is_plain = kind is torch.Tensor or (issubclass(kind, nn.Parameter) and dispatch.has_plain_storage(kind))
+        if tensor.layout != torch.strided or not is_plain:
             raise TypeError(f"a {type(tensor).__name__} with layout {tensor.layout} cannot be simulated")
         key = tensors.locate(tensor.untyped_storage()) or (str(tensor.device), id(tensor), 0)
         geometry = (tensor.dtype, tensor.storage_offset(), tuple(tensor.shape), tensor.stride())
         attributes = vars(tensor) | ({GRAPH: []} if tensors.has_graph(tensor) else {})
-        facts = (tensor.requires_grad, isinstance(tensor, nn.Parameter), tensors.gradient(tensor), attributes)
-        return _rebuild_tensor, (self.storages.setdefault(key, _Storage(tensor)), geometry, *facts)
+        facts = (tensor.requires_grad, kind, tensors.gradient(tensor))
+        # The attributes come afterwards, since they may lead back to the tensor.
+        return (
+            _rebuild_tensor,
+            (self.storages.setdefault(key, _Storage(tensor)), geometry, *facts),
+            attributes,
+            None,
+            None,
+            _set_attributes,
+        )
+
+
+def _set_attributes(tensor: torch.Tensor, attributes: dict[str, Any]) -> None:
+    vars(tensor).update(attributes)
 
 
 def _dead_reference() -> object:
@@ -135,7 +150,7 @@ def _same(value: object) -> object:
 def stand_in(card: int, address: int, size: int) -> torch.Tensor:
     """For a block on a real GPU that did not travel."""
     tensor: torch.Tensor = _rebuild_tensor(
-        _rebuild_storage(size, card, None, address), (torch.uint8, 0, (size,), (1,)), False, False, None, {}
+        _rebuild_storage(size, card, None, address), (torch.uint8, 0, (size,), (1,)), False, torch.Tensor, None
     )
     return tensor
 
@@ -152,13 +167,17 @@ def _rebuild_storage(size: int, card: int, contents: bytearray | None, address: 
     return storage
 
 
-def _rebuild_tensor(
-    storage: Any, geometry: Any, requires_grad: bool, is_parameter: bool, gradient: Any, attributes: dict[str, Any]
-) -> Any:
+def _rebuild_tensor(storage: Any, geometry: Any, requires_grad: bool, kind: type, gradient: Any) -> Any:
     with for_real():
         tensor = torch.empty(0, dtype=geometry[0], device=storage.device).set_(storage, *geometry[1:])
         tensor = simulated(tensor, 0) if storage.device.type == "meta" else tensor
-    tensor = nn.Parameter(tensor, requires_grad) if is_parameter else tensor.requires_grad_(requires_grad)
+    if kind is nn.Parameter:
+        tensor = nn.Parameter(tensor, requires_grad)
+    else:
+        tensor = (
+            tensor.requires_grad_(requires_grad)
+            if kind is torch.Tensor
+            else dispatch.as_class(kind, tensor, requires_grad)
+        )
     tensor.grad = gradient
-    vars(tensor).update(attributes)
     return tensor

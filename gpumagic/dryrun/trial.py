@@ -4,6 +4,9 @@ import ast
 import asyncio
 import dataclasses
 import inspect
+import math
+import random
+import sys
 import time
 from collections import defaultdict
 from typing import Any
@@ -14,7 +17,7 @@ from gpumagic.capture import oom_errors
 from gpumagic.capture.budget import Budget
 from gpumagic.capture.measured_code import MeasuredCode, read_file
 from gpumagic.capture.recording import Observers, Recording
-from gpumagic.dryrun import layout, loops, machine, shell, transfer, trial_remedies
+from gpumagic.dryrun import layout, machine, rewriting, shell, transfer, trial_remedies
 from gpumagic.dryrun.job import FUNCTION, Cell, Result, Setting, Trial
 from gpumagic.dryrun.simulated_meter import SimulatedMeter, live_blocks
 from gpumagic.dryrun.world import OutOfTime, world
@@ -31,6 +34,8 @@ from gpumagic.retention.walk import Walk
 
 _MOST_NOTES = 30
 _NO_LIMIT = 1 << 50
+_OVERFLOW = 3
+"""On GPUs without a limit, a loop ends once it keeps so many times what the real ones have."""
 
 
 def run(setting: Setting, trial: Trial, meter: SimulatedMeter) -> Result:
@@ -52,33 +57,57 @@ def run(setting: Setting, trial: Trial, meter: SimulatedMeter) -> Result:
     )
     reassigned = _cards_only(looks.before(_assigned_in(cell))) if trial.explain else Census()
     recording = Recording(code, Budget(trial.steps_in_detail), [meter], gaps, observers if trial.explain else None)
+    world.steps = recording.steps
     recording.start()
     stopped = _execute(cell, namespace, trial)
     failed = None if isinstance(stopped, OutOfTime) else stopped
     world.deadline = float("inf")
     with collector.collector_paused():
-        _unwind_operators(failed)
+        _unwind_operators(stopped)
         recording.stop(failed)
         refusal = oom_errors.refusal_in(failed)
         if failed and not (refusal and refusal.device != "cpu") and not oom_errors.is_refused_flag(failed):
             return _obstacle(failed, "")
         census = Census()
         with gaps.guard("who holds the memory"):
-            found = [*roots.of_error(failed, None), *roots.variables(namespace)]
+            found = [*roots.of_error(stopped, None), *roots.variables(namespace)]
             census = take_census(found, live_blocks(), 0, recording.steps.optimized) if trial.explain else census
         trace = dataclasses.replace(
             recording.trace(census.modules, census.storages), reassigned=reassigned, earlier=setting.earlier
         )
     is_complete = world.is_complete and (failed is None or refusal is not None)
-    return Result(trace, _cards_only(census), _notices(), tuple(gaps), is_complete, faults=tuple(gaps.faults))
+    return Result(
+        trace,
+        _cards_only(census),
+        _notices(),
+        tuple(gaps),
+        is_complete,
+        faults=tuple(gaps.faults),
+        values=_searched(trial, namespace),
+        rows=_rows_in_one_batch(trial),
+    )
+
+
+def _searched(trial: Trial, namespace: dict[str, Any]) -> dict[str, object]:
+    values = {name: world.pinned.get(name, namespace.get(name)) for name in trial.values}
+    return {name: value if type(value) is int else None for name, value in values.items()}
+
+
+def _rows_in_one_batch(trial: Trial) -> int | None:
+    sizes = (rows for batch, rows in world.loaders if batch and rows and rows <= batch)
+    return max(sizes, default=None) if trial.values else None
 
 
 def _set_limits(setting: Setting, trial: Trial) -> None:
     for card, model in zip(world.cards, setting.cards, strict=True):
-        card.room = _NO_LIMIT if trial.is_unlimited else int(model.capacity * (1 - trial.spare)) - setting.context
+        card.room = _NO_LIMIT if trial.is_unlimited else model.room - int(model.capacity * trial.spare)
     world.notes.clear()
     world.deadline = time.monotonic() + trial.seconds
-    world.cut_loops_at = time.monotonic() + (trial.cut_loops_after or trial.seconds / 2)
+    world.may_skip, world.most_operators = trial.may_skip, trial.most_operators
+    world.most_bytes = _OVERFLOW * max(each.capacity for each in setting.cards) if trial.is_unlimited else math.inf
+    world.pinned = {name: value for name, value in trial.values.items() if value is not None}
+    for seed in (random.seed, torch.manual_seed, getattr(sys.modules.get("numpy.random"), "seed", int)):
+        seed(0)  # The same cell gets the same answer.
 
 
 def _set_the_scene(setting: Setting, trial: Trial) -> dict[str, Any]:
@@ -89,7 +118,7 @@ def _set_the_scene(setting: Setting, trial: Trial) -> dict[str, Any]:
     for name in list(blocks):
         _stand_in(namespace, name, blocks.pop(name))
     layout.adopt_workspaces()
-    namespace |= {loops.LOOP: loops.Loop, **trial.values}
+    namespace |= world.pinned
     if any("get_ipython()" in cell.python for cell in setting.cells):
         shell.start(namespace)
     if trial.remedy:
@@ -97,6 +126,8 @@ def _set_the_scene(setting: Setting, trial: Trial) -> dict[str, Any]:
     for earlier in setting.cells[:-1]:
         if error := _execute(earlier, namespace, trial):
             raise error
+    if None in trial.values.values() and _assigned_in(setting.cells[-1]) & trial.values.keys():
+        world.pinned.clear()  # The cell's own value comes before an earlier cell's.
     return namespace
 
 
@@ -120,7 +151,7 @@ def _execute(cell: Cell, namespace: dict[str, Any], trial: Trial) -> BaseExcepti
     try:
         # A function's call has no lines of its own in the measured text.
         filename = cell.text.file if cell.text.first == 1 and FUNCTION not in cell.python else "<call>"
-        started = eval(loops.compile_cell(cell.python, filename, trial.values), namespace)
+        started = eval(rewriting.compile_code(cell.python, filename, trial.values), namespace)
         if inspect.iscoroutine(started):
             asyncio.run(started)
     except BaseException as error:
@@ -152,7 +183,13 @@ def _obstacle(error: BaseException, when: str) -> Result:
     cause = "it ran out of time" if isinstance(error, OutOfTime) else describe(error)
     if isinstance(error, PermissionError) or "permission denied" in " ".join(map(str, error.args)).lower():
         cause += ". A simulation may not change your files, so leave that line out of it"
-    return Result(None, Census(), _notices(), obstacle=f"The simulation stopped {where}: {cause}".replace(" :", ":"))
+    return Result(
+        None,
+        Census(),
+        _notices(),
+        obstacle=f"The simulation stopped {where}: {cause}".replace(" :", ":"),
+        has_skipped=bool(world.skipped) and not isinstance(error, OutOfTime),
+    )
 
 
 def _cards_only(census: Census) -> Census:
@@ -162,7 +199,10 @@ def _cards_only(census: Census) -> Census:
 
 
 def _notices() -> tuple[str, ...]:
-    notes = []
+    notes = [
+        f"Skipped {rounds:,} {what}{f' at {place}' * bool(place)}, which needed no more than those that were simulated."
+        for (what, place), rounds in world.skipped.items()
+    ]
     for what, places in world.notes.items():
         where = [f"{place}{f' ({times:,} times)' * (times > 1)}" for place, times in places.items() if place]
         notes.append(f"{what}{': ' * bool(where)}{listing(where, 12)}.")

@@ -5,6 +5,7 @@ import sys
 import time
 from collections import Counter
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -30,7 +31,15 @@ class World:
         self.workspaces: dict[tuple[int, int, bool], object] = {}
         self.placed: dict[tuple[int, int], tuple[int, int]] = {}
         """By GPU and real address: the address and size of the block that was laid out for it here."""
-        self.deadline = self.cut_loops_at = math.inf
+        self.deadline = self.most_operators = self.most_bytes = math.inf
+        self.operators = self.host_bytes = self.depth = 0
+        """How many operators have run, the bytes of simulated CPU tensors, and how many modules are being called."""
+        self.may_skip = True
+        self.skipped: Counter[tuple[str, str]] = Counter()
+        self.steps: Any = SimpleNamespace(count=0)
+        self.pinned: dict[str, Any] = {}
+        self.loaders: set[tuple[int | None, int | None]] = set()
+        """The batch size and the rows of each that was used."""
         self.is_complete = True
         self.notes: dict[str, Counter[str]] = {}
         self._noted_at: Counter[str] = Counter()
@@ -41,14 +50,25 @@ class World:
 
         One line may write hundreds of files. With `most_of_a_line` only so many are noted, and none without a line.
         """
-        frames = call_stack.stack(sys._getframe())
-        frame = next((each for each in frames if user_code.is_user_file(each.f_code.co_filename)), None)
-        place = self.name_place(frame.f_code.co_filename, frame.f_lineno) if frame else ""
+        place = self.place()
         if most_of_a_line is not None and what not in self.notes:
             self._noted_at[place] += 1
             if not place or self._noted_at[place] > most_of_a_line:
                 return
         self.notes.setdefault(what, Counter())[place] += 1
+
+    def place(self) -> str:
+        frames = call_stack.stack(sys._getframe())
+        frame = next((each for each in frames if user_code.is_user_file(each.f_code.co_filename)), None)
+        return self.name_place(frame.f_code.co_filename, frame.f_lineno) if frame else ""
+
+    def skip(self, what: str, rounds: int, steps: int, place: str | None = None) -> None:
+        self.skipped[what, place or self.place()] += rounds
+        self.steps.count += steps
+
+    def is_enough(self) -> bool:
+        """Whether a trial that only looks for the first trouble has seen enough."""
+        return self.operators > self.most_operators or any(card.allocated > self.most_bytes for card in self.cards)
 
     def check_time(self) -> None:
         if time.monotonic() > self.deadline:
@@ -63,6 +83,8 @@ class World:
             return HOST
         if device.type == "meta":
             return None if device.index is None else int(device.index)
+        if device.type == "mps":  # A notebook that was written on a Mac.
+            return 0
         if device.type != "cuda":
             raise NotImplementedError(f"only CUDA cards can be simulated, not {device.type}")
         index = self.current if device.index is None else device.index

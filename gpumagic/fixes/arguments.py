@@ -92,16 +92,6 @@ def _in_place(evidence: Evidence, found: list[_Found]) -> Edit | None:
 def _repeated(evidence: Evidence, found: list[_Found]) -> Edit | None:
     needed = earlier_cells.needed_by(evidence.earlier, earlier_cells.reads(parse(evidence.trace.cell.lines)[1]))
     changed = [each.statement for each in found]
-    for statement in needed[::-1]:  # `model = wrap(model)` cannot run twice on one model.
-        later = (
-            [each for each in changed if needed.index(each) > needed.index(statement)]
-            if statement not in changed and all(each in needed for each in changed)
-            else []
-        )
-        wrapped = {
-            name for each in later[-1:] for name in earlier_cells.reads(each.node) & earlier_cells.binds(each.node)
-        }
-        changed += [statement] if wrapped & earlier_cells.binds(statement.node) else []
     again = earlier_cells.following_from(needed, lambda statement: statement in changed)
     codes = [_rewritten(each, [one for one in found if one.statement is each]) for each in again]
     if None in codes or any(each.statement not in again for each in found):

@@ -20,6 +20,15 @@ def sentence(change: Change) -> str:
     return f"{text[0].upper()}{text[1:]}. {change.caveat}".strip()
 
 
+def line_and_place(change: Change) -> tuple[str, str]:
+    """For a table: the code of its first edit, and where that goes, with any further edits."""
+    edit, *rest = change.edits
+    sides = {"pass": "in", "replace": "in place of", "before": "before", "wrap": "around"}
+    where = f"{sides.get(edit.form, 'after')} {edit.place}" if edit.place else "at the top of the cell"
+    code = edit.code.replace("\n", ", ") if edit.form == "pass" else edit.code
+    return code, ", and ".join([where, *map(_instruction, rest)])
+
+
 def _instruction(edit: Edit) -> str:
     lines = edit.code.split("\n")
     code = " and ".join(f"`{line}`" for line in lines)

@@ -1,9 +1,11 @@
-"""The dispatcher, for a tensor subclass that pretends to be on a card. Only the simulation's child uses this."""
+"""The dispatcher, for a tensor subclass that pretends to be on a card. Only simulations use this."""
 
 import functools
 import re
 import sys
+from collections.abc import Callable
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -37,6 +39,27 @@ def is_mode_active() -> bool:
 def make_subclass(kind: type, tensor: torch.Tensor) -> Any:
     """With `dispatch_device`, C++ asks Python which device the tensor is on."""
     return _C.TensorBase._make_subclass(kind, tensor, False, dispatch_device=True)
+
+
+make_plain_subclass: Any = _C.TensorBase._make_subclass
+
+
+def replace_subclass_maker(make: Callable[..., Any]) -> None:
+    torch.Tensor._make_subclass = staticmethod(make)  # type: ignore[method-assign]
+
+
+def as_class(kind: Any, tensor: torch.Tensor, requires_grad: bool) -> Any:
+    return torch.Tensor._make_subclass(kind, tensor, requires_grad)
+
+
+def has_plain_storage(kind: Any) -> bool:
+    """False for a class that only wraps other tensors."""
+    return kind.__torch_dispatch__ is torch.Tensor.__torch_dispatch__
+
+
+def answer_raw_streams() -> None:
+    """Extensions ask C++ for the stream, and the CPU build has no such function."""
+    _C._cuda_getCurrentRawStream = lambda device: 0
 
 
 def swap_contents(one: torch.Tensor, other: torch.Tensor) -> None:
@@ -81,6 +104,12 @@ def treat_as_plain(kind: type) -> None:
     vars(optimizers)["_foreach_supported_types"].append(kind)
     _C._set_only_lift_cpu_tensors(True)
     _device._device_constructors()  # Cached now, so that it lists the factories before they are wrapped.
+
+
+def wrap_fetching(batches: Any, wrap: Callable[[Any], Any]) -> None:
+    """Wrap the function that turns indices into a batch, in the iterator of a loader without workers."""
+    fetcher = batches._dataset_fetcher
+    batches._dataset_fetcher = SimpleNamespace(fetch=wrap(fetcher.fetch))
 
 
 def default_device() -> torch.device | None:

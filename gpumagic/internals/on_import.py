@@ -15,7 +15,7 @@ Wrap = Callable[[Callable[..., Any]], Callable[..., Any]]
 
 class _Finder(importlib.abc.MetaPathFinder):
     def __init__(self) -> None:
-        self.waiting: defaultdict[str, list[tuple[str, Wrap]]] = defaultdict(list)
+        self.waiting: defaultdict[str, list[Callable[[Any], None]]] = defaultdict(list)
         self._finding: set[str] = set()
 
     def find_spec(self, name: str, *_: Any) -> Any:
@@ -31,8 +31,8 @@ class _Finder(importlib.abc.MetaPathFinder):
 
             def run_and_wrap(module: Any) -> None:
                 run(module)
-                for attribute, wrap in self.waiting[name]:
-                    _wrap(sys.modules.get(name, module), attribute, wrap)
+                for act in self.waiting[name]:
+                    act(sys.modules.get(name, module))
 
             spec.loader.exec_module = run_and_wrap
         return spec
@@ -43,11 +43,15 @@ _finder = _Finder()
 
 def wrap_on_import(module: str, attribute: str, wrap: Wrap) -> None:
     """`attribute` may have dots. A version of the library that lacks it is left as it is."""
+    after_import(module, lambda imported: _wrap(imported, attribute, wrap))
+
+
+def after_import(module: str, act: Callable[[Any], None]) -> None:
     if module in sys.modules:
-        return _wrap(sys.modules[module], attribute, wrap)
+        return act(sys.modules[module])
     if _finder not in sys.meta_path:
         sys.meta_path.insert(0, _finder)
-    return _finder.waiting[module].append((attribute, wrap))
+    return _finder.waiting[module].append(act)
 
 
 def _wrap(module: Any, attribute: str, wrap: Wrap) -> None:

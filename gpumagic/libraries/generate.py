@@ -193,7 +193,3 @@ def _layer_sizes(layers: Sequence[Any]) -> tuple[tuple[int, float], ...]:
             )
         found.append((count, getattr(layer, "sliding_window", None) or math.inf))
     return tuple(found) if count else ()
-
-
-def prepare_simulation() -> None:
-    pass

@@ -9,12 +9,16 @@ from gpumagic.dryrun.job import Libraries
 from gpumagic.fixes.setup import Setup
 from gpumagic.libraries import (
     accelerate,
+    bitsandbytes,
     diffusers,
     generate,
+    generate_simulation,
     lightning,
+    lightning_simulation,
     peft,
     torchmetrics,
     trainer,
+    trainer_simulation,
     transformers,
     triton,
 )
@@ -44,7 +48,7 @@ def read(frames: Sequence[FrameType], variables: Mapping[str, object]) -> Settin
 
 
 def prepare_simulation() -> None:
-    for library in (accelerate, generate, trainer, triton):
+    for library in (accelerate, bitsandbytes, generate_simulation, lightning_simulation, trainer_simulation, triton):
         library.prepare_simulation()
 
 
@@ -65,6 +69,13 @@ def is_made_again(value: object) -> bool:
         "DiffusionPipeline",
     )
     return is_a(value, "", *classes)
+
+
+def chooses_device(value: object) -> bool:
+    """Whether it looked for a GPU when it was made."""
+    return is_a(
+        value, "", "TrainingArguments", "Trainer", "Accelerator", "Fabric", "SentenceTransformer", "Pipeline"
+    ) and not is_a(value, "sklearn", "Pipeline")
 
 
 FOR_SIMULATIONS = Libraries(read, prepare_simulation)

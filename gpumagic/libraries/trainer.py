@@ -2,7 +2,7 @@
 
 import dataclasses
 import importlib.util
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,7 +15,6 @@ from gpumagic.fixes.arguments import Maker, in_words, set_arguments
 from gpumagic.fixes.edits import Editor
 from gpumagic.fixes.setup import Setup
 from gpumagic.fixes.strain import Strain
-from gpumagic.internals.on_import import wrap_on_import
 from gpumagic.libraries.batch_sizes import accumulated
 from gpumagic.libraries.running import Running, half_precision, is_a
 from gpumagic.record.changes import Change, Cost, Edit
@@ -231,21 +230,3 @@ def _gathered(loop: dict[str, Any]) -> tuple[int, int | None]:
         return 0, None
     parts = logits if isinstance(logits, tuple | list) else [logits]
     return batches, batches * sum(getattr(each, "nbytes", 0) for each in parts) or None
-
-
-def prepare_simulation() -> None:
-    wrap_on_import("transformers.trainer_pt_utils", "numpy_pad_and_concatenate", _without_contents)
-
-
-def _without_contents(join: Callable[..., Any]) -> Callable[..., Any]:
-    """Simulated logits take no memory on the host, until NumPy joins them."""
-
-    def call(first: Any, second: Any, *args: Any, **kwargs: Any) -> Any:
-        if any(first.strides) or any(second.strides) or not first.ndim == second.ndim > 1:
-            return join(first, second, *args, **kwargs)
-        import numpy
-
-        shape = (len(first) + len(second), *map(max, first.shape[1:], second.shape[1:]))
-        return numpy.broadcast_to(numpy.zeros(1, first.dtype), shape)
-
-    return call

@@ -46,7 +46,7 @@ class Extension:
         self._register(freezing.UNFREEZE, functools.partial(freezing.unfreeze, shell), "line")
         self._register(offload_recompute.OFFLOAD, functools.partial(offload_recompute.offload, shell), "line")
         self._register(offload_recompute.RECOMPUTE, functools.partial(offload_recompute.recompute, shell), "line")
-        self._register(simulating.FIT, functools.partial(simulating.gpufit, shell), "cell")
+        self._register(simulating.FIT, functools.partial(simulating.gpufit, shell), "line", "cell")
         self._register(gpuwatch.WATCH, watch := gpuwatch.GpuWatch(shell), "line")
         self._undo.callback(watch.close)
         self._complete_paths("%freeze", "%%freeze", "%unfreeze", "%offload", "%recompute")

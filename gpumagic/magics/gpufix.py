@@ -4,7 +4,7 @@ import dataclasses
 from typing import Any
 
 from gpumagic.magics import simulating
-from gpumagic.magics.options import Parser, as_usage_error, deliver
+from gpumagic.magics.options import Parser, as_usage_error, deliver, interrupted_in_one_line
 
 PARSER = Parser(
     "%gpufix",
@@ -31,7 +31,7 @@ def gpufix(shell: Any, line: str) -> None:
     from gpumagic.magics.gpumem import stored_report
     from gpumagic.magics.notebook import Notebook
 
-    with as_usage_error(ValueError, OSError):
+    with interrupted_in_one_line("The search"), as_usage_error(ValueError, OSError):
         report = stored_report(shell, options.report) if options.report else None
         goal = (options.on, options.within, options.context, options.time_limit or DEFAULT_SECONDS)
         fix = fix_in(Notebook(shell), report, *goal, quiet=options.quiet)

@@ -76,6 +76,19 @@ def as_usage_error(*kinds: type[Exception]) -> Iterator[None]:
         raise UsageError(getattr(error, "strerror", None) or str(error)) from None
 
 
+@contextmanager
+def interrupted_in_one_line(what: str) -> Iterator[None]:
+    """IPython prints a `UsageError` without a traceback, and it still stops Run All."""
+    try:
+        yield
+    except KeyboardInterrupt:
+        raise Interrupted(f"{what} was interrupted. Nothing has changed.") from None
+
+
+class Interrupted(UsageError, KeyboardInterrupt):
+    pass
+
+
 def deliver(shell: Any, options: argparse.Namespace, result: object) -> None:
     if options.variable:
         shell.user_ns[options.variable] = result

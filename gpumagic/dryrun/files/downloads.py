@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from gpumagic.dryrun.files import hollow_weights
 from gpumagic.dryrun.files.overlay import Overlay
 from gpumagic.internals.on_import import wrap_on_import
 
@@ -49,6 +50,9 @@ def install(overlay: Overlay, publish: Callable[[list[Download]], None]) -> None
         ("torch.hub", "download_url_to_file", into_torch_cache),
     ):
         wrap_on_import(module, name, functools.partial(_published, overlay, publish, is_for_cache))
+    wrap_on_import(
+        "huggingface_hub.file_download", "hf_hub_download", functools.partial(hollow_weights.instead_of, overlay)
+    )
 
 
 def _branch_names(overlay: Overlay, path: str) -> list[str]:

@@ -23,6 +23,7 @@ _SKIP = "skip"
 """For functions that would read the contents of simulated tensors."""
 _FUNCTIONS = {
     "safetensors.torch": {"save_file": _Path(1, "filename", _SKIP), "save_model": _Path(1, "filename", _SKIP)},
+    "safetensors": {"safe_open": _Path(0, "filename", "r")},
     "safetensors.numpy": {"save_file": _Path(1, "filename", "w"), "load_file": _Path(0, "filename", "r")},
     "torch.jit": {"save": _Path(1, "f", _SKIP)},
     "torch.jit._script": {"RecursiveScriptModule.save": _Path(1, "f", _SKIP)},

@@ -29,7 +29,7 @@ def name_of(file: Any) -> str:
 
 def note_skipped(overlay: Overlay, what: str, file: Any) -> None:
     """Locks, and what a download writes, are nothing that the user would miss."""
-    if overlay.thread.made is None and not name_of(file).endswith(".lock`"):
+    if overlay.thread.made is None and not name_of(file).endswith(".lock`") and "models--" not in name_of(file):
         world.note(f"Skipped {what} {name_of(file)}", most_of_a_line=4)
 
 

@@ -1,0 +1,116 @@
+"""Compile the user's code so that its loops can skip rounds, and so that a searched variable keeps its value."""
+
+import ast
+import functools
+import linecache
+import marshal
+import re
+from collections.abc import Collection, Iterator
+from itertools import count
+from types import CodeType
+from typing import Any
+
+from gpumagic.dryrun import loops
+from gpumagic.dryrun.branches import Body, depends_on, is_unforeseeable
+from gpumagic.dryrun.loops import HELPERS
+
+_numbers = count()
+_ROUND = """
+try:
+    for ITEM in ({loop} := {helpers}.Loop(ITEMS, {site})):
+        try:
+            {loop}.begin()
+        except {helpers}.Repeated as {loop}_error:
+            {loop}.give_up({loop}_error)
+        finally:
+            {loop}.end()
+finally:
+    {loop} = None
+"""
+
+
+def compile_code(python: str, filename: str, pinned: Collection[str] = ()) -> CodeType:
+    """`pinned` variables get their value back after each of the cell's own assignments."""
+    tree = _Rewriter(pinned).visit(ast.parse(python, filename))
+    flags = ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
+    code: CodeType = compile(ast.fix_missing_locations(tree), filename, "exec", flags, dont_inherit=True)
+    return code
+
+
+def rebuilt(marshalled: bytes) -> CodeType:
+    """The code of a function from an earlier cell, compiled again from its source where that can be found."""
+    old: CodeType = marshal.loads(marshalled)
+    same = (
+        each
+        for each in _all_of(old.co_filename)
+        if (each.co_name, each.co_firstlineno, each.co_freevars) == (old.co_name, old.co_firstlineno, old.co_freevars)
+        and set(old.co_names) <= set(each.co_names)
+    )
+    return next(same, old) if old.co_name != "<lambda>" else old
+
+
+@functools.cache
+def _all_of(filename: str) -> list[CodeType]:
+    lines = linecache.getlines(filename)
+    if any(re.match(r"\s+[%!]\w", line) for line in lines):  # A magic inside a function.
+        return []
+    try:
+        return list(_nested(compile_code("".join("\n" if line[:1] in "%!" else line for line in lines), filename)))
+    except SyntaxError:
+        return []
+
+
+def _nested(code: CodeType) -> Iterator[CodeType]:
+    for each in code.co_consts:
+        if isinstance(each, CodeType):
+            yield each
+            yield from _nested(each)
+
+
+class _Rewriter(ast.NodeTransformer):
+    def __init__(self, pinned: Collection[str]) -> None:
+        self._pinned = pinned
+        self._bodies: list[Body] = []
+
+    def visit_For(self, node: ast.For) -> ast.AST:
+        if any(isinstance(each, ast.Yield | ast.YieldFrom | ast.Await) for each in ast.walk(node)):
+            return self.generic_visit(node)  # It makes the items for another loop.
+        self._bodies.append(body := Body(node))
+        self.generic_visit(node)
+        self._bodies.pop()
+        loops.sites.append(loops.Site(body))
+        name = f"__loop{len(loops.sites)}__"
+        whole: Any = ast.parse(_ROUND.format(loop=name, helpers=HELPERS, site=len(loops.sites) - 1)).body[0]
+        new = whole.body[0]
+        for counter in body.counters:
+            catch_up = f"try:\n {counter} = {name}.counter({counter!r}, {counter})\nexcept NameError:\n pass"
+            new.body[0].handlers[0].body += ast.parse(catch_up).body
+        for each in ast.walk(whole):
+            ast.copy_location(each, node.target)
+        new.iter.value.args[0], new.target, new.orelse = node.iter, node.target, node.orelse
+        new.body[0].body += node.body
+        ast.copy_location(new, node)
+        return ast.copy_location(whole, node)  # type: ignore[no-any-return]
+
+    def visit_If(self, node: ast.If) -> ast.AST:
+        is_hidden = is_unforeseeable(node, self._bodies[-1] if self._bodies else None)
+        is_watched = is_hidden or any(depends_on(node, each) for each in self._bodies[:-1])
+        self.generic_visit(node)
+        if is_watched:
+            helper = ast.Attribute(ast.Name(HELPERS, ast.Load()), "branch", ast.Load())
+            node.test = ast.copy_location(
+                ast.Call(helper, [ast.Constant(next(_numbers)), ast.Constant(is_hidden), node.test], []), node.test
+            )
+        return node
+
+    def visit_FunctionDef(self, node: ast.FunctionDef) -> ast.AST:
+        return _Rewriter(()).generic_visit(node)
+
+    def visit_Assign(self, node: ast.Assign | ast.AnnAssign) -> list[ast.stmt]:
+        stored = {each.id for each in ast.walk(node) if isinstance(each, ast.Name) and isinstance(each.ctx, ast.Store)}
+        again = [ast.parse(f"{name} = {HELPERS}.pinned({name!r}, {name})").body[0] for name in stored & {*self._pinned}]
+        for each in (part for statement in again for part in ast.walk(statement)):
+            ast.copy_location(each, node)
+        return [node, *again]
+
+    visit_AnnAssign = visit_Assign

@@ -1,0 +1,147 @@
+"""The usual jobs for a language model, as `%gpufit org/model` runs them in a simulation."""
+
+import functools
+import importlib
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+from gpumagic.dryrun.world import world
+from gpumagic.libraries.running import is_a
+
+RANK = 16
+_PRECISION, _NO_LIMIT = 1.03, 1 << 50
+
+
+def run(name: str, task: str, bits: int, tokens: int) -> tuple[int, int]:
+    """The peak with one row, whatever the GPU has, and the largest batch that fits."""
+    card = world.cards[0]
+    room, card.room = card.room, _NO_LIMIT
+    model = _loaded(name, 16 if task == "full training" else bits)
+    step = _inference(model) if task == "inference" else _training(model, task, bits)
+
+    def peak_of(rows: int) -> int | None:
+        card.reset_peaks()
+        try:
+            step(torch.ones(rows, tokens, dtype=torch.long, device="cuda"))
+        except torch.OutOfMemoryError:
+            return None
+        finally:
+            model.zero_grad()
+        return card.peak
+
+    loading, peak = card.peak, peak_of(1) or 0
+    card.empty_cache()
+    card.room = room
+    largest = _largest(peak_of, {1: peak}, room) if max(loading, peak) <= room else 0
+    card.room = _NO_LIMIT
+    return max(loading, peak), largest
+
+
+def _largest(peak_of: Callable[[int], int | None], peaks: dict[int, int], room: int) -> int:
+    """Memory is nearly linear in the batch, so aim at where the last two peaks say that the GPU is full."""
+    too_many = None
+    while too_many is None or too_many > max(max(peaks) + 1, max(peaks) * _PRECISION):
+        *_, before, low = 0, *sorted(peaks)
+        slope = (peaks[low] - peaks[before]) / (low - before) if before else 0
+        aim = min(int(low + (0.97 * room - peaks[low]) / slope), 64 * low) if slope > 0 else 2 * low
+        aim = aim if too_many is None or aim < too_many else (low + 3 * too_many) // 4 if low > 1 else too_many // 2
+        rows = min(max(aim, low + 1, int(low * _PRECISION)), (too_many or _NO_LIMIT) - 1)
+        if (peak := peak_of(rows)) is None:
+            too_many = rows
+        else:
+            peaks[rows] = peak
+    is_proven = max(peaks) > 1 or peak_of(1) is not None  # The first ran without a limit.
+    return max(peaks) if is_proven else 0
+
+
+def _loaded(name: str, bits: int) -> Any:
+    library = importlib.import_module("transformers")
+    config = library.AutoConfig.from_pretrained(name)
+    kinds = ("SEQ_TO_SEQ_CAUSAL_LM", "Seq2SeqLM"), ("MASKED_LM", "MaskedLM"), ("CAUSAL_LM", "CausalLM")
+    loader = next(
+        (each for table, each in kinds if type(config) in getattr(library, f"MODEL_FOR_{table}_MAPPING")), None
+    )
+    if loader is None:
+        raise ValueError(f"a {config.model_type} is not a language model. Use `%%gpufit` on a cell that runs it")
+    half = torch.bfloat16 if world.models[0].capability >= (8, 0) else torch.float16
+    options: dict[str, Any] = {"dtype" if hasattr(config, "dtype") else "torch_dtype": half, "device_map": {"": 0}}
+    if bits < 16:
+        four = {"bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True, "bnb_4bit_compute_dtype": half}
+        options["quantization_config"] = library.BitsAndBytesConfig(**{f"load_in_{bits}bit": True}, **four)
+    return getattr(library, f"AutoModelFor{loader}").from_pretrained(name, **options)
+
+
+def _inference(model: Any) -> Callable[[torch.Tensor], object]:
+    if model.can_generate():
+        return lambda ids: model.generate(
+            ids, attention_mask=torch.ones_like(ids), max_new_tokens=1, do_sample=False, num_beams=1
+        )
+    return torch.no_grad()(model)
+
+
+def _training(model: Any, task: str, bits: int) -> Callable[[torch.Tensor], None]:
+    if model.supports_gradient_checkpointing:
+        enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
+        enable({"use_reentrant": False})
+    if task == "LoRA":
+        peft = importlib.import_module("peft")
+        model = peft.prepare_model_for_kbit_training(model, use_gradient_checkpointing=False) if bits < 16 else model
+        model = peft.get_peft_model(model, peft.LoraConfig(r=RANK, target_modules="all-linear"))
+    weights = [each for each in model.train().parameters() if each.requires_grad]
+    is_light = task != "LoRA" and bits == 8
+    adam = (
+        importlib.import_module("bitsandbytes").optim.AdamW8bit
+        if is_light
+        else functools.partial(torch.optim.AdamW, fused=True)
+    )
+    optimizer = adam(weights)
+    for weight in weights:  # So that even the first step that is measured has the optimizer's state.
+        weight.grad = torch.empty_like(weight)
+    optimizer.step()
+    optimizer.zero_grad()
+    _stand_in_for_middle_layers(model)
+    options = {"use_cache": False} if model.can_generate() else {}
+
+    def step(ids: torch.Tensor) -> None:
+        model(input_ids=ids, labels=ids, **options).loss.backward()
+        optimizer.step()
+
+    return step
+
+
+class _Checkpointed(torch.autograd.Function):
+    """What a checkpointed layer leaves behind: its input until backward, and then the gradients of its weights."""
+
+    @staticmethod
+    def forward(context: Any, hidden: torch.Tensor, *weights: torch.Tensor) -> torch.Tensor:
+        context.save_for_backward(hidden, *weights)
+        return torch.empty_like(hidden)
+
+    @staticmethod
+    def backward(context: Any, *_: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        return tuple(map(torch.empty_like, context.saved_tensors))
+
+
+def _stand_in_for_middle_layers(model: nn.Module) -> None:
+    """Of equal layers that are checkpointed, the first or the last has the highest peak. Only those two run."""
+    for layers in [each for each in model.modules() if isinstance(each, nn.ModuleList)] if world.may_skip else ():
+        shapes = {(type(each), *(weight.shape for weight in each.parameters())) for each in layers}
+        is_checkpointed = all(
+            is_a(each, "transformers", "GradientCheckpointingLayer") and each.gradient_checkpointing for each in layers
+        )
+        if len(shapes) == 1 and is_checkpointed:
+            layers[0].register_forward_hook(functools.partial(_after_first_layer, layers))
+
+
+def _after_first_layer(layers: nn.ModuleList, _: nn.Module, args: Any, output: Any) -> None:
+    is_plain = bool(args) and torch.is_tensor(output) and (output.shape, output.dtype) == (args[0].shape, args[0].dtype)
+    for layer in list(layers)[1:-1] if is_plain else ():
+        weights = [each for each in layer.parameters() if each.requires_grad]
+        vars(layer)["forward"] = functools.partial(_stand_in, weights)
+
+
+def _stand_in(weights: list[nn.Parameter], hidden: torch.Tensor, *_: Any, **__: Any) -> Any:
+    return _Checkpointed.apply(hidden, *weights)
