@@ -30,7 +30,8 @@ def pytest_collection_finish():
     import IPython.core.interactiveshell  # noqa: F401
     import torch._dynamo  # noqa: F401
 
-    import gpumagic.api.measuring  # noqa: F401
+    import gpumagic.api.measuring
+    import gpumagic.dryrun.child  # noqa: F401
 
     gc.collect()
     gc.freeze()  # Or every collection and heap scan in a fork copies all of PyTorch's pages.
@@ -44,6 +45,13 @@ def _cards(request, monkeypatch):
         pytest.skip(found)
     for name, value in found.items():
         monkeypatch.setenv(name, value)
+
+
+@pytest.fixture
+def warm_child(monkeypatch):
+    from tests import warm_child
+
+    warm_child.install(monkeypatch)
 
 
 @pytest.fixture

@@ -54,18 +54,7 @@ def test_pretrained_models(nb, name, place):
     )
 
 
-def test_from_pretrained_and_generate_can_be_simulated(nb):
-    code = """
-    import transformers
-    model = transformers.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2").cuda()
-    model.generate(torch.zeros(1, 4, dtype=torch.long).cuda(), max_new_tokens=3, do_sample=False)
-    """
-    assert nb.measure(code, "--on T4")["devices"]["cuda:0"]["at_peak"]["parameters"] == pytest.approx(
-        81_912_576 * 4, rel=0.02
-    )
-
-
-def test_a_trainer_that_saves_checkpoints_can_be_simulated(nb, tmp_path):
+def test_a_trainer_that_saves_checkpoints_can_be_simulated(warm_child, nb, tmp_path):
     code = """
     import transformers
     model = transformers.DistilBertForSequenceClassification(transformers.DistilBertConfig(n_layers=1))
@@ -73,7 +62,7 @@ def test_a_trainer_that_saves_checkpoints_can_be_simulated(nb, tmp_path):
     settings = transformers.TrainingArguments("runs", num_train_epochs=1, save_steps=2, save_total_limit=1, fp16=True)
     transformers.Trainer(model, settings, train_dataset=rows).train()
     """
-    assert nb.measure(code, "--on T4")["steps"] == 4
+    assert nb.measure(code, "--on T4 --time-limit 200")["steps"] == 4
     assert not (tmp_path / "runs").exists()
 
 

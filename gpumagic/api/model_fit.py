@@ -57,7 +57,7 @@ def fit_model(
                 cells, values = (_cell(code), _cell("pass")), dict.fromkeys(["peak", "largest"])
                 result = running.run(Trial(seconds, values=values, spare=_SPARE, explain=False, cells=cells))
                 job = dataclasses.replace(job, **result.values)  # type: ignore[arg-type]
-                obstacle = result.obstacle and f"{result.obstacle.partition(': ')[2] or result.obstacle}."
+                obstacle = result.obstacle and f"{(result.obstacle.partition(': ')[2] or result.obstacle).rstrip('.')}."
                 if obstacle and at == 0:
                     raise ValueError(f"`{name}` could not be simulated. {obstacle}")
             jobs = (*fit.jobs[:at], dataclasses.replace(job, obstacle=obstacle), *fit.jobs[at + 1 :])

@@ -15,6 +15,7 @@ from gpumagic.internals import call_stack, user_code
 aten: Any = torch.ops.aten
 # Assertions hold, and LBFGS's curvature is positive, so that its history fills as it would.
 _EXPECTS_TRUE = re.compile(r"\s*(assert (?!not )|if ys > )")
+NMS = "torchvision::nms"
 _readings = itertools.count(1)
 
 
@@ -30,6 +31,8 @@ def guess(operator: Any, args: Any) -> Any:
         alphas = _empty(first.size(1), first.size(0), 2 * longest + 1, dtype=first.dtype)
         return _empty(first.size(1), dtype=first.dtype), alphas
     world.note(f"Guessed the largest possible result for `{packet.__name__}`")
+    if operator.name() == NMS:
+        return _empty(len(first))
     if packet is aten.nonzero:
         return _empty(first.numel(), first.dim())
     if packet is aten.masked_select:

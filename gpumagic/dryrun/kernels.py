@@ -1,5 +1,6 @@
 """Where a card chooses other kernels than the CPU, and so keeps other tensors for backward."""
 
+import functools
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -14,6 +15,8 @@ from gpumagic.internals import dispatch
 from gpumagic.internals.patches import surround
 
 aten: Any = torch.ops.aten
+_GROUPED_SINCE: Any = (2, 14)
+"""The first release in which the memory-efficient kernel was seen to take fewer heads for keys than for queries."""
 _libraries: list[torch.library.Library] = []
 _casts: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
 
@@ -24,6 +27,11 @@ def install() -> None:
         aten.dropout.default: _dropout,
         aten.scaled_dot_product_attention.default: _attention,
         aten.isfinite.default: _is_finite,
+        aten.rms_norm.default: _rms_norm,
+        aten.softmax.int: functools.partial(_softmax, aten._softmax),
+        aten.log_softmax.int: functools.partial(_softmax, aten._log_softmax),
+        aten.lstm_cell.default: _lstm_cell,
+        aten.gru_cell.default: _gru_cell,
     }
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
@@ -31,6 +39,10 @@ def install() -> None:
             library.impl(operator, kernel, "AutogradMeta")
         for overload in (aten._ctc_loss_backward.default, aten._ctc_loss_backward.Tensor):
             library.impl(overload, lambda gradient, log_probs, *_: torch.empty_like(log_probs), "Meta")
+        for operator in dispatch.decomposed_only_on_meta():
+            dispatch.keep_whole(library, operator)
+        for operator, shapes in _SHAPES.items():
+            library.impl(operator, shapes, "Meta")
         # PyTorch's own autocast kernels cast only tensors that C++ takes for CUDA tensors.
         for policy in ("LOWER_PRECISION_FP", "FP32", "FP32_SET_OPT_DTYPE", "PROMOTE"):
             for operator in dispatch.autocast_operators(policy):
@@ -41,6 +53,76 @@ def install() -> None:
 
 def _is_finite(x: torch.Tensor) -> torch.Tensor:
     return ~x.isnan()
+
+
+def _softmax(kernel: Any, x: Any, dim: int, dtype: torch.dtype | None = None) -> Any:
+    """A GPU's kernel reads float16 and writes float32, without a copy in between."""
+    widens = x.is_cuda and x.dtype == torch.half and dtype == torch.float
+    return kernel(x if widens or dtype is None else x.to(dtype), dim, widens)
+
+
+def _rms_norm(x: Any, shape: Any, weight: Any = None, eps: float | None = None) -> Any:
+    if not x.is_cuda or x.is_complex() or (weight is not None and weight.dtype != x.dtype):
+        return dispatch.decompose(aten.rms_norm.default, x, shape, weight, eps)
+    return _FusedRmsNorm.apply(x, weight, len(shape))
+
+
+class _FusedRmsNorm(torch.autograd.Function):
+    """Its operator is decomposed wherever there is no CUDA kernel."""
+
+    @staticmethod
+    def forward(context: Any, x: Any, weight: Any, dimensions: int) -> Any:
+        output = torch.empty_like(x.contiguous())
+        context.save_for_backward(x, weight, x.new_empty(x.shape[:-dimensions], dtype=torch.float))
+        return output
+
+    @staticmethod
+    def backward(context: Any, gradient: Any) -> Any:
+        x, weight, _ = context.saved_tensors
+        copies = x.contiguous(), gradient.contiguous()
+        wanted = zip((copies[0], weight), context.needs_input_grad, strict=False)
+        return *(torch.empty_like(each) if is_wanted else None for each, is_wanted in wanted), None
+
+
+def _lstm_cell(x: Any, state: Any, w_ih: Any, w_hh: Any, b_ih: Any = None, b_hh: Any = None) -> Any:
+    if not x.is_cuda:
+        return dispatch.decompose(aten.lstm_cell.default, x, state, w_ih, w_hh, b_ih, b_hh)
+    return aten._thnn_fused_lstm_cell(x @ w_ih.T, state[0] @ w_hh.T, state[1], b_ih, b_hh)[:2]
+
+
+def _gru_cell(x: Any, state: Any, w_ih: Any, w_hh: Any, b_ih: Any = None, b_hh: Any = None) -> Any:
+    if not x.is_cuda:
+        return dispatch.decompose(aten.gru_cell.default, x, state, w_ih, w_hh, b_ih, b_hh)
+    return aten._thnn_fused_gru_cell(x @ w_ih.T, state @ w_hh.T, state, b_ih, b_hh)[0]
+
+
+def _gru_cell_backward(gradient: Any, workspace: Any, has_bias: bool) -> Any:
+    rows, width = len(gradient), gradient.size(1)
+    biases = [gradient.new_empty(3 * width) if has_bias else None for _ in range(2)]
+    return (
+        gradient.new_empty(rows, 3 * width),
+        gradient.new_empty(rows, 3 * width),
+        gradient.new_empty(rows, width),
+        *biases,
+    )
+
+
+_SHAPES: dict[Any, Callable[..., Any]] = {
+    aten._thnn_fused_gru_cell.default: lambda gates, _, state, *__: (
+        torch.empty_like(state),
+        state.new_empty(len(state), 5 * state.size(1)),
+    ),
+    aten._thnn_fused_gru_cell_backward.default: _gru_cell_backward,
+    aten.multi_margin_loss.default: lambda x, *rest: x.new_empty(x.shape[:-1] if rest[4:] == (0,) else ()),
+    aten.multi_margin_loss_backward.default: lambda gradient, x, *_: torch.empty_like(x),
+    aten.multilabel_margin_loss_forward.default: lambda x, _, reduction: (
+        x.new_empty(() if reduction else x.shape[:-1]),
+        torch.empty_like(x),
+    ),
+    aten.multilabel_margin_loss_backward.default: lambda gradient, x, *_: torch.empty_like(x),
+    aten.fractional_max_pool3d_backward.default: lambda gradient, x, *_: torch.empty_like(x),
+}
+"""For operators that PyTorch cannot run on shapes alone."""
 
 
 def _dropout(x: torch.Tensor, p: float, train: bool) -> Any:
@@ -75,7 +157,8 @@ def _attention(
     ):
         return aten._scaled_dot_product_flash_attention(q, k, v, dropout_p, is_causal, scale=scale)[0]
     is_aligned = q.size(-1) % (8 if is_half else 4) == 0 and (is_half or q.dtype == torch.float)
-    if is_fusable and is_aligned and q.size(1) == k.size(1) and backends.mem_efficient_sdp_enabled():
+    has_heads = not is_fusable or q.size(1) == k.size(1) or (enable_gqa and torch.__version__ >= _GROUPED_SINCE)
+    if is_fusable and is_aligned and has_heads and backends.mem_efficient_sdp_enabled():
         if mask is not None:
             length = mask.size(-1)
             mask = F.pad(mask, (0, -length % 8))[..., :length] if length % 8 else mask

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from gpumagic.dryrun import guesses, kernel_temporaries
+from gpumagic.dryrun import backward_formulas, guesses, kernel_table, kernel_temporaries
 from gpumagic.dryrun.tensor import (
     CPU,
     META,
@@ -56,6 +56,7 @@ class _Traits(NamedTuple):
     is_view: bool
     depends_on_values: bool
     is_composite: bool
+    is_checked: bool
 
 
 @functools.cache
@@ -63,7 +64,14 @@ def _traits(operator: Any) -> _Traits:
     tags = operator.tags
     is_view = operator.is_view or torch.Tag.inplace_view in tags or operator.overloadpacket in _ALIASES
     is_dynamic = torch.Tag.dynamic_output_shape in tags or torch.Tag.data_dependent_output in tags
-    return _Traits(dispatch.written_arguments(operator), is_view, is_dynamic, dispatch.is_composite(operator))
+    is_dynamic |= operator.name() == guesses.NMS
+    return _Traits(
+        dispatch.written_arguments(operator),
+        is_view,
+        is_dynamic,
+        dispatch.is_composite(operator),
+        kernel_table.is_checked(operator.name()) or "foreach" in operator.name(),
+    )
 
 
 class Mode(dispatch.Mode):  # type: ignore[misc]
@@ -119,14 +127,18 @@ class _Call:
         stays_real = card is None or (card == HOST and (traits.is_view or traits.writes or traits.depends_on_values))
         if stays_real and not self.simulated:
             return self.operator(*self.args, **self.kwargs)
+        reused = backward_formulas.result_in_place(self.packet, self.args)
         world.in_kernel = True
         try:
             with dispatch.no_dispatch():
-                results = self._simulate(card)
+                results = self._simulate(card) if reused is None else _forgotten(reused)
         finally:
             world.in_kernel = False
-        if card is not None and card != HOST:
-            kernel_temporaries.use(self.packet, self.args, self.inputs, card)
+        if card is not None and card != HOST and not traits.is_view:
+            backward_formulas.note(self.packet, outputs := tensors_in(results))
+            kernel_temporaries.use(self.operator, self.args, self.kwargs, self.inputs, outputs, card)
+            if not traits.is_checked:
+                world.see_unchecked(self.packet.__name__, card, kernel_table.sizes_of(self.inputs, outputs)[-1])
         return results
 
     def _card(self) -> int | None:
@@ -169,7 +181,10 @@ class _Call:
             values = self._small_values(card, results)
         if values is not None and card == HOST:
             return values
-        results = each_tensor(lambda each: each if isinstance(each, Simulated) else simulated(each, card), results)
+        results = each_tensor(
+            lambda each: each if isinstance(each, Simulated) else simulated(each, card),
+            kernel_temporaries.with_spare_room(self.packet, self.args, results) if card != HOST else results,
+        )
         for output, value in zip(tensors_in(results), tensors_in(values), strict=False):
             copy = torch.empty_strided(output.shape, output.stride(), dtype=output.dtype, device=CPU).copy_(value)
             memory_of(output).values = copy.untyped_storage()
@@ -212,8 +227,7 @@ class _Call:
             ):
                 _shapes[key] = None
             return results
-        if self.packet is aten.convolution and any(map(kernel_temporaries.is_channels_last, self.args[:2])):
-            results = results.contiguous(memory_format=torch.channels_last)
+        results = kernel_temporaries.as_on_a_gpu(self.packet, self.args, results)
         if self.inputs:
             _shapes[key] = each_tensor(meta_like, results)
         return each_tensor(meta_like, results)  # A fresh storage of just the right size.
@@ -248,6 +262,12 @@ class _Call:
             if any(value.all() and results.dtype == torch.bool if wanted else not value.any() for value in known):
                 answer = wanted
         return None if answer is None else torch.full(results.shape, answer, dtype=results.dtype, device=CPU)
+
+
+def _forgotten(tensor: Any) -> Any:
+    """Another tensor on the same memory, whose contents are no longer known."""
+    memory_of(tensor).values = None
+    return simulated(tensor.detach(), HOST)
 
 
 def _as_meta(tensor: Any) -> Any:

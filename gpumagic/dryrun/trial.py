@@ -8,7 +8,7 @@ import math
 import random
 import sys
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from typing import Any
 
 import torch
@@ -75,6 +75,8 @@ def run(setting: Setting, trial: Trial, meter: SimulatedMeter) -> Result:
         trace = dataclasses.replace(
             recording.trace(census.modules, census.storages), reassigned=reassigned, earlier=setting.earlier
         )
+    if refusal and any(each.startswith("Guessed the largest") for each in world.notes):
+        world.notes["Because of those guesses this is an upper bound, and the real run may need less"] = Counter()
     is_complete = world.is_complete and (failed is None or refusal is not None)
     return Result(
         trace,
@@ -181,6 +183,9 @@ def _obstacle(error: BaseException, when: str) -> Result:
     )
     where = ", ".join(filter(None, [when, f"at {users[-1]}" if users else "", library and f"in `{library}`"]))
     cause = "it ran out of time" if isinstance(error, OutOfTime) else describe(error)
+    hubs = [each for each in call_stack.causes(error) if type(each).__module__.startswith("huggingface_hub")]
+    if hubs and hubs[-1] is not error:  # A library's own words for it are often about the connection.
+        cause = f"{cause.rstrip('.')}. The hub says: {' '.join(str(hubs[-1]).split())[:400].rstrip('.')}"
     if isinstance(error, PermissionError) or "permission denied" in " ".join(map(str, error.args)).lower():
         cause += ". A simulation may not change your files, so leave that line out of it"
     return Result(

@@ -66,6 +66,13 @@ class World:
         self.skipped[what, place or self.place()] += rounds
         self.steps.count += steps
 
+    def see_unchecked(self, name: str, card: int, size: int) -> None:
+        """Kernels that were measured hold up to about four times their largest tensor."""
+        if self.cards[card].allocated + 4 * size > self.models[card].room:
+            self.note(
+                f"The operator `{name}` has not been checked, and its tensors are large enough to change the verdict", 3
+            )
+
     def is_enough(self) -> bool:
         """Whether a trial that only looks for the first trouble has seen enough."""
         return self.operators > self.most_operators or any(card.allocated > self.most_bytes for card in self.cards)

@@ -62,6 +62,11 @@ def answer_raw_streams() -> None:
     _C._cuda_getCurrentRawStream = lambda device: 0
 
 
+def is_only_an_argument(tensor: Any) -> bool:
+    """Inside a mode: whether nothing but the running call refers to the tensor, or to its storage."""
+    return bool(tensor._use_count() <= 4 and _C._storage_Use_Count(tensor.untyped_storage()._cdata) <= 2)
+
+
 def swap_contents(one: torch.Tensor, other: torch.Tensor) -> None:
     _C._swap_tensor_impl(one, other)
 
@@ -82,6 +87,24 @@ def has_results(operator: Any) -> bool:
 def is_composite(operator: Any) -> bool:
     has = functools.partial(_C._dispatch_has_kernel_for_dispatch_key, operator.name())
     return bool(has("CompositeImplicitAutograd") and not has("CPU"))
+
+
+def decomposed_only_on_meta() -> list[Any]:
+    """Operators with kernels of their own for real devices, and a formula in other operators for the rest."""
+    listed = (
+        set(_C._dispatch_get_registrations_for_dispatch_key(key))
+        for key in ("CompositeImplicitAutograd", "CPU", "Meta")
+    )
+    composite, real, meta = listed
+    names = (
+        each.removeprefix("aten::").partition(".") for each in sorted((composite & real) - meta) if each[:6] == "aten::"
+    )
+    return [getattr(getattr(torch.ops.aten, name), overload or "default") for name, _, overload in names]
+
+
+def keep_whole(library: Any, operator: Any) -> None:
+    """With a meta kernel of its own it reaches a mode in one piece. `Library.impl` refuses to give it one."""
+    library.m.impl(operator.name().removeprefix("aten::"), "Meta", functools.partial(decompose, operator), False)
 
 
 def decompose(operator: Any, *args: Any, **kwargs: Any) -> Any:

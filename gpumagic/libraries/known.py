@@ -17,6 +17,7 @@ from gpumagic.libraries import (
     lightning_simulation,
     peft,
     torchmetrics,
+    torchvision,
     trainer,
     trainer_simulation,
     transformers,
@@ -48,7 +49,15 @@ def read(frames: Sequence[FrameType], variables: Mapping[str, object]) -> Settin
 
 
 def prepare_simulation() -> None:
-    for library in (accelerate, bitsandbytes, generate_simulation, lightning_simulation, trainer_simulation, triton):
+    for library in (
+        accelerate,
+        bitsandbytes,
+        generate_simulation,
+        lightning_simulation,
+        torchvision,
+        trainer_simulation,
+        triton,
+    ):
         library.prepare_simulation()
 
 

@@ -79,7 +79,7 @@ def _inference(model: Any) -> Callable[[torch.Tensor], object]:
         return lambda ids: model.generate(
             ids, attention_mask=torch.ones_like(ids), max_new_tokens=1, do_sample=False, num_beams=1
         )
-    return torch.no_grad()(model)
+    return lambda ids: torch.no_grad()(model)(ids)
 
 
 def _training(model: Any, task: str, bits: int) -> Callable[[torch.Tensor], None]:

@@ -28,7 +28,7 @@ class Metric(Setup):
     def explain(self, evidence: Evidence, causes: list[Cause]) -> list[Cause]:
         holdings = [each for each in evidence.census.holdings if self._has(each.example)]
         piles = [each for each in causes if each.kind == "pile" and each.holding in holdings]
-        device, count = evidence.main_device({number for each in holdings for number in each.storages})
+        device, count = evidence.main_device(evidence.freed_by(holdings))
         severity = evidence.severity(device, count)
         if not piles and not (
             evidence.is_short(device) and severity == "problem"

@@ -5,6 +5,7 @@ import ast
 import itertools
 import math
 import os
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from IPython.core.error import UsageError
@@ -140,7 +141,7 @@ def _fit_model(shell: Any, options: argparse.Namespace) -> None:
     name = options.name.strip("{}$")
     name = os.fspath(value) if isinstance(value := shell.user_ns.get(name), str | os.PathLike) else options.name
     handle, can_update = DisplayHandle(), hasattr(shell, "kernel") and not options.quiet
-    shows = itertools.chain([handle.display], itertools.repeat(handle.update))
+    shows: Iterator[Callable[[object], object]] = itertools.chain([handle.display], itertools.repeat(handle.update))
     limits = (options.tokens or DEFAULT_TOKENS, options.time_limit or DEFAULT_SECONDS)
     with as_usage_error(ValueError), interrupted_in_one_line("The table"):
         fit = fit_model(name, options.on, options.context, *limits, lambda table: can_update and next(shows)(table))

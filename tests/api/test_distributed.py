@@ -70,6 +70,15 @@ optimizer = torch.optim.Adam(model.parameters())""")
     on_two_ranks(nb, check)
 
 
+def test_a_schedule_never_thaws_what_ddp_would_not_average(nb, capsys):
+    def check(rank):
+        nb.run(f"{WIDE}%freeze -q net[0] --for 1\n{DDP}optimizer = torch.optim.SGD(net[1:].parameters())\n{TRAIN}")
+        assert not nb.value("net[0].weight.requires_grad")
+
+    on_two_ranks(nb, check)
+    assert "will NOT train" in capsys.readouterr().err
+
+
 def test_freezing_under_ddp_warns_and_an_unfreeze_that_would_diverge_is_refused(nb):
     def check(rank):
         nb.run(f"{FOUR_PARTS}net = Net(8)\n%freeze -q net.a\n{DDP}")

@@ -314,3 +314,36 @@ def test_scripted_and_traced_models(nb, convert, is_held):
     assert nb.value("gpumagic.holders()[0].path") == "model"
     if "jit" in convert:
         assert "it is scripted" in nb.refusal("%recompute model[2]")
+
+
+FILTERED = "torch.optim.SGD([each for each in {}.parameters() if each.requires_grad], 0.1)"
+
+
+def test_a_schedule_joins_the_nearest_optimizer_that_was_built_without_it(nb):
+    nb.run("model = nn.Sequential(nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4)), nn.Linear(4, 1))")
+    nb.run(f"%freeze -q model[0][0] --for 3\nfar, near = {FILTERED.format('model[1]')}, {FILTERED.format('model[0]')}")
+    nb.run(
+        "def step(): model(torch.ones(4)).backward(); far.step(); near.step(); return model[0][0].bias.requires_grad"
+    )
+    assert [nb.value("step()") for _ in range(4)] == [False, False, True, True]
+    assert nb.value("list(map(id, near.param_groups[0]['params'])) == list(map(id, model[0].parameters()))")
+    assert nb.value("len(far.param_groups[0]['params'])") == 2
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "words"),
+    [
+        ("torch.optim.LBFGS(model[1].parameters(), max_iter=1)", "LBFGS"),
+        ("torch.optim.SGD([torch.ones(1)])", "other tensors"),
+    ],
+)
+def test_a_schedule_that_cannot_end_says_so(nb, capsys, optimizer, words):
+    nb.run(
+        f"model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 1))\n%freeze -q model[0] --for 1\noptimizer = {optimizer}"
+    )
+    nb.run(
+        "def loss(): value = model(torch.ones(4)); value.backward(); return value.detach()\nfor _ in range(3): "
+        "optimizer.step(loss)"
+    )
+    said = capsys.readouterr().err
+    assert said.count("`model[0]` stays frozen and will NOT train") == 1 and words in said

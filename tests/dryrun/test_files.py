@@ -220,7 +220,7 @@ def test_mapped_and_large_arrays_are_not_copied(tmp_path, mode):
     numpy.arange(2**20, dtype="int32").tofile(tmp_path / "tokens")
     mapped = numpy.memmap(tmp_path / "tokens", "int32", mode, offset=8)
     values = {"mapped": mapped, "view": numpy.asarray(mapped)[100:3:-2], "large": numpy.ones((2**14, 2**10))}
-    data = Parcel(values, values, {}).data
+    data = Parcel(values, values, {}, lambda value: None).data
     sent = unpack(data)
     assert len(data) < 4096 and sent["large"].shape == values["large"].shape
     assert (sent["mapped"] == mapped).all() and (sent["view"] == values["view"]).all()

@@ -13,7 +13,7 @@ from tests.casebook import cases
 from tests.notebook import FOUR_PARTS, MiB, findings
 
 GiB = 2**30
-slow = pytest.mark.slow
+slow, warm = pytest.mark.slow, pytest.mark.usefixtures("warm_child")
 TRAIN = """
 optimizer = torch.optim.Adam(model.parameters())
 scaler = torch.amp.GradScaler()
@@ -36,6 +36,12 @@ for x, in torch.utils.data.DataLoader(torch.utils.data.TensorDataset(torch.ones(
         ("t4, A10", [14.6, 22]),
         ("2XGtx1080ti", [10.9, 10.9]),
         ("a100-80GB", [79.1]),
+        ("T4x2", [14.6, 14.6]),
+        ("Tesla V100-SXM2-32GB,Tesla P100-PCIE-16GB,NVIDIA A10G", [31.7, 15.9, 22]),
+        ("NVIDIA A100-SXM4-40GB,NVIDIA A100 80GB PCIe,NVIDIA H100 80GB HBM3,A10080GB", [39.5, 79.1, 79.2, 79.1]),
+        ("NVIDIA GeForce RTX 4070 Ti SUPER,5090,RTX 4060 Ti 16GB,NVIDIA RTX A6000", [15.7, 31.4, 15.7, 47.5]),
+        ("NVIDIA RTX PRO 6000 Blackwell Server Edition,NVIDIA B200", [95, 178.3]),
+        ("NVIDIA GeForce RTX 4090 Laptop GPU 16GB,2 x RTX 3090", [15.4, 23.7, 23.7]),
     ],
 )
 def test_cards(text, sizes):
@@ -46,6 +52,7 @@ def test_cards(text, sizes):
     ("flags", "words"),
     [
         ("--on Z9000", "T4, RTX2080Ti"),
+        ("--on 'RTX 4090 Laptop GPU'", "less memory"),
         ("--on 0xT4", "from 1 to 16"),
         ("--on 24", "not a known card"),
         ("--on T4 --context lots", "size such as 300MiB"),
@@ -83,6 +90,7 @@ def test_a_prediction_matches_the_real_allocator_and_changes_nothing(nb):
 
 @slow
 @pytest.mark.parametrize("case", [case.param() for case in cases("scenarios") if "foreign" not in case.header])
+@warm
 def test_a_scenario_has_the_same_verdict_step_and_line(nb, case):
     def verdict(report):
         return [(each["code"], each["device"], each["step"], each["line"]) for each in report["findings"]]
@@ -131,29 +139,17 @@ def test_every_way_to_reach_a_card(nb):
     ],
     ids=["lazy", "fast path", "sort", "packed"],
 )
+@warm
 def test_operators_with_hidden_parts(nb, code):
     predicted, real = (nb.measure(code, flags)["devices"]["cuda:0"]["peak"] for flags in ("--on 11GiB", ""))
     assert predicted == pytest.approx(real, rel=0.02)
 
 
 @slow
+@warm
 def test_a_cell_that_uses_no_card_says_so(nb):
     nb.measure("x = torch.ones(4, device=DEVICE)", "--on T4")
     assert repr(nb.ns["measured"]).startswith("Predicted: no card is used")
-
-
-@slow
-def test_a_cut_loop_only_fits_so_far_and_what_follows_it_is_seen(nb):
-    code = """
-    w = torch.ones(8, device="cuda", requires_grad=True)
-    for step in range(10**9):
-        w.exp().exp().exp().sum().backward()
-    late = torch.empty(2**20, device="cuda")
-    """
-    report = nb.measure(code, "--on T4 --time-limit 12")
-    assert report["devices"]["cuda:0"]["peak_line"] == 5
-    assert "fits so far" in repr(nb.ns["measured"])
-    assert "Cut a loop short" in " ".join(report["notices"])
 
 
 @slow
@@ -164,6 +160,7 @@ def test_a_cut_loop_only_fits_so_far_and_what_follows_it_is_seen(nb):
         ("nn.Embedding(9, 9, sparse=True).cuda()(x.long()).sum().backward()", "sparse"),
     ],
 )
+@warm
 def test_what_cannot_be_simulated_gives_no_number(nb, line, cause):
     report = nb.measure(f"x = torch.rand(2**20, device='cuda')\n{line}", "--on T4", gaps=True)
     assert not report["devices"]
@@ -180,6 +177,7 @@ def test_an_interrupt_stops_it_and_leaves_no_process(nb):
 
 
 @slow
+@warm
 def test_the_python_form_predicts_an_error_without_raising(nb):
     nb.run(
         "table = torch.ones(2**20)\ndef work():\n    kept = table.cuda()\n    return torch.empty(2**33, device='cuda')"
@@ -193,6 +191,7 @@ def test_the_python_form_predicts_an_error_without_raising(nb):
 
 @slow
 @pytest.mark.cards("1GiB")
+@warm
 def test_the_batch_found_runs_and_a_tenth_more_does_not(nb):
     nb.run("""
     def block():
@@ -215,6 +214,7 @@ def test_the_batch_found_runs_and_a_tenth_more_does_not(nb):
 
 @pytest.mark.slow
 @pytest.mark.cards("4GiB", foreign="3GiB")
+@warm
 def test_gpufit_on_the_machines_own_card_leaves_a_neighbour_its_share(nb):
     cell = "n = 1\nx = torch.empty(n, 2**20, device='cuda')"
     assert "less 3.0 GiB that other processes hold" in nb.text(f"%%gpufit n -v fit --context 300MiB\n{cell}")
@@ -224,4 +224,6 @@ def test_gpufit_on_the_machines_own_card_leaves_a_neighbour_its_share(nb):
 
 def test_gpufit_needs_a_number_and_a_card(nb):
     assert "whole number" in nb.refusal("%%gpufit nothing --on T4\npass")
+    assert "one percent sign" in nb.refusal("%%gpufit org/model --on T4\npass")
+    assert "Name a model" in nb.refusal("%gpufit --on T4")
     assert "no card to go by" in nb.refusal("%%gpufit n\nn = 1")

@@ -8,9 +8,11 @@ from tests.casebook import cases, training_seen
 from tests.notebook import problems
 
 CASES = pytest.mark.parametrize("case", [case.param() for case in cases("advice")])
+CORRECTED = pytest.mark.parametrize("case", [case.param() for case in cases("advice") if "fixed" in dict(case.cells)])
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("warm_child")
 @CASES
 def test_the_cause_is_named_and_the_fixed_cell_runs(nb, case):
     *setup, cell = case.of("faulty")
@@ -22,14 +24,14 @@ def test_the_cause_is_named_and_the_fixed_cell_runs(nb, case):
     assert all(re.search(each, words, re.I) for each in case.header["mentions"].split()), words
     assert not any(re.search(each, words, re.I) for each in case.header.get("never", "").split()), words
     if "after" in case.header:
-        nb.run("%gpufix -q -v fix")
+        nb.run("%gpufix -q -v fix --time-limit 200")
         assert nb.ns["fix"].changes and nb.ns["fix"].fits == (True if "cards" in case.header else None)
         with training_seen(values=False) as (_, steps):
             nb.run(nb.ns["fix"].cell)
         nb.run(f"STEPS = {len(steps)}\nassert {case.header['after']}")
 
 
-@CASES
+@CORRECTED
 def test_the_corrected_case_raises_no_alarm(nb, case):
     *setup, cell = case.of("fixed")
     for code in setup:

@@ -5,6 +5,7 @@ import torch
 
 from tests.notebook import MLP, MiB
 
+pytestmark = pytest.mark.usefixtures("warm_child")
 slow, small_gpu = pytest.mark.slow, pytest.mark.cards("1GiB")
 BLOCKS = """
 def block():

@@ -2,7 +2,7 @@
 # kind: tensors
 # retained: 4194304
 # needs: torchmetrics
-# no_edit_on: cpu cuda
+# no_edit_on: cpu
 # %% setup
 from torchmetrics.regression import SpearmanCorrCoef
 import torch

@@ -1,0 +1,54 @@
+"""What kernels were measured to hold while they run. `python -m benchmarks.operators --write` generates the table."""
+
+import functools
+import json
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from gpumagic.internals import dispatch
+
+
+@functools.cache
+def _table() -> dict[str, Any]:
+    table: dict[str, Any] = json.loads(Path(__file__).with_suffix(".json").read_text())
+    return table | {"checked": frozenset(table["checked"])}
+
+
+def is_checked(name: str) -> bool:
+    return name in _table()["checked"]
+
+
+def form_of(operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any], inputs: Sequence[Any]) -> str:
+    """What a kernel's choices go by: its dimension, its first inputs' layouts and element sizes, and its switches."""
+    given = dict(zip(dispatch.argument_names(operator), args, strict=False)) | dict(kwargs)
+    dimension, rank = given.get("dim"), inputs[0].dim() if inputs else 0
+    dimensions = [dimension] if isinstance(dimension, int) else list(dimension or ())
+    along = "all" if rank < 2 or not dimensions else "last" if dimensions in ([-1], [rank - 1]) else "other"
+    layouts = "".join("c" if each.is_contiguous() else "b" if 0 in each.stride() else "s" for each in inputs[:3])
+    switches = [str(each) for each in given.values() if isinstance(each, bool | str)]
+    switches += [str(given["reduction"])] if "reduction" in given else []
+    return " ".join([along, layouts, "".join(str(each.element_size()) for each in inputs[:2]), ",".join(switches)])
+
+
+def sizes_of(inputs: Sequence[Any], outputs: Sequence[Any]) -> list[int]:
+    """A temporary is a multiple of one of these: the strided inputs, an input, an output, or the largest tensor."""
+    given, made = ([each.numel() * each.element_size() for each in group] for group in (inputs, outputs))
+    strided = sum(size for size, each in zip(given, inputs, strict=True) if not each.is_contiguous())
+    return [strided, *(*given, 0, 0, 0)[:3], *(*made, 0)[:1], sum(made), max(given + made, default=0)]
+
+
+def temporaries(operator: Any, args: Any, kwargs: Any, inputs: Sequence[Any], outputs: Sequence[Any]) -> int:
+    """For a form that was not measured, by the most similar one."""
+    if (forms := _table()["temporaries"].get(operator.name())) is None:
+        return 0
+    own = form_of(operator, args, kwargs, inputs).split(" ")
+
+    def likeness(form: str) -> tuple[bool, ...]:
+        along, layouts, sizes, switches = map(str.__eq__, form.split(" "), own)
+        is_as_dense = (set(form.split(" ")[1]) <= {"c"}) == (set(own[1]) <= {"c"})
+        return is_as_dense, sizes, layouts, along, switches
+
+    best = max(forms, key=likeness)
+    basis, ratio = forms[best]
+    return int(ratio * sizes_of(inputs, outputs)[basis]) if likeness(best)[0] or set(own[1]) - {"c"} else 0
