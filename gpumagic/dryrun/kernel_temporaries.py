@@ -10,7 +10,7 @@ from gpumagic.dryrun.tensor import Memory
 from gpumagic.dryrun.world import world
 from gpumagic.internals import autograd, cuda
 from gpumagic.record.trace import WORKSPACE
-from gpumagic.record.units import MiB
+from gpumagic.record.units import KiB, MiB
 
 aten: Any = torch.ops.aten
 _USES_BLAS = {aten.mm, aten.addmm, aten.bmm, aten.baddbmm, aten.mv, aten.addmv, aten.dot, aten._euclidean_dist}
@@ -54,7 +54,11 @@ def use(operator: Any, args: Any, kwargs: Any, inputs: list[Any], outputs: list[
         and _is_plain_reduction(args[0], outputs[0])
     ):
         sizes = [_partial_sums(args[0].shape, args[1]) * _ACCUMULATORS[packet]]
-    elif packet is aten.sort and args[0].dim() > 1 and args[0].size(-1) > _SORTED_IN_PLACE:
+    elif (
+        packet is aten.sort
+        and args[0].dim()
+        and args[0].size(kwargs.get("dim", args[1] if args[1:] else -1)) > _SORTED_IN_PLACE
+    ):
         sizes = [args[0].numel() * width for width in (8, 8, args[0].element_size())]  # Two sets of indices, and keys.
     elif packet is aten._cdist_backward:  # Every pair's difference.
         sizes = [inputs[0].nbytes * inputs[1].size(-1)]
@@ -66,7 +70,7 @@ def use(operator: Any, args: Any, kwargs: Any, inputs: list[Any], outputs: list[
         sizes = [len(inputs[0]) * -(-len(inputs[0]) // 64) * 8, 2 * inputs[0].nbytes]
     elif packet is aten._ctc_loss_backward:
         sizes = [inputs[-1].nbytes]  # The betas, beside the alphas.
-    elif packet is not aten.sort or args[0].dim() == 1:
+    elif packet is not aten.sort:
         sizes = [kernel_table.temporaries(operator, args, kwargs, inputs, outputs)]
     held = [Memory(card, size) for size in sizes if size]
     if packet in _USES_BLAS:
@@ -90,6 +94,8 @@ def _attention_backward(is_flash: bool, args: Any) -> list[int]:
     laid_out = [gradient, args[4]] if is_flash else [gradient]
     copies = [each.nbytes for each in laid_out if not _is_by_position(each)]
     expanded = [each.nbytes * (q.size(1) // k.size(1)) for each in (k, v) if q.size(1) != k.size(1)]
+    is_wide = not is_flash and q.element_size() == 2 and q.size(3) > 64  # Then the keys' sums leave the registers too.
+    expanded += [q.size(0) * q.size(1) * -(-q.size(3) // 128) * 192 * KiB] * is_wide
     return [*copies, 4 * tiles, 4 * tiles * -(-q.size(3) // width) * width, *expanded]
 
 

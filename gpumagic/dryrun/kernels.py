@@ -28,6 +28,9 @@ def install() -> None:
         aten.scaled_dot_product_attention.default: _attention,
         aten.isfinite.default: _is_finite,
         aten.rms_norm.default: _rms_norm,
+        aten.prod.dim_int: lambda x, dim, keepdim=False, dtype=None: _Product.apply(x, dim, keepdim, dtype),
+        aten.prod.default: lambda x, dtype=None: _Product.apply(x.flatten(), 0, False, dtype),
+        aten.cumprod.default: lambda x, dim, dtype=None: _Product.apply(x, dim, None, dtype),
         aten.softmax.int: functools.partial(_softmax, aten._softmax),
         aten.log_softmax.int: functools.partial(_softmax, aten._log_softmax),
         aten.lstm_cell.default: _lstm_cell,
@@ -82,6 +85,37 @@ class _FusedRmsNorm(torch.autograd.Function):
         copies = x.contiguous(), gradient.contiguous()
         wanted = zip((copies[0], weight), context.needs_input_grad, strict=False)
         return *(torch.empty_like(each) if is_wanted else None for each, is_wanted in wanted), None
+
+
+class _Product(torch.autograd.Function):
+    """Backward divides unless there are zeros. For a subclass PyTorch always takes the long way round them."""
+
+    @staticmethod
+    def forward(context: Any, x: Any, dim: int, keepdim: bool | None, dtype: torch.dtype | None) -> Any:
+        """Without `keepdim` it is cumulative."""
+        with dispatch.below_autograd():
+            result = x.cumprod(dim, dtype=dtype) if keepdim is None else x.prod(dim, keepdim, dtype=dtype)
+        context.save_for_backward(x, result)
+        context.dim, context.keepdim = dim, keepdim
+        return result
+
+    @staticmethod
+    def backward(context: Any, gradient: Any) -> Any:
+        (x, result), dim = context.saved_tensors, context.dim
+        zeros = x == 0
+        if context.keepdim is None:
+            weighted = result * gradient
+            sums = (flipped := weighted.flip(dim)).cumsum(dim)
+            found = sums.flip(dim)
+            del flipped
+            found = found / x
+        else:
+            gradient, result = (
+                each if context.keepdim or not x.dim() else each.unsqueeze(dim) for each in (gradient, result)
+            )
+            found = gradient * (result / x)
+        del zeros
+        return found, None, None, None
 
 
 def _lstm_cell(x: Any, state: Any, w_ih: Any, w_hh: Any, b_ih: Any = None, b_hh: Any = None) -> Any:

@@ -28,6 +28,7 @@ def in_parts(generate, rows, padding):
         count = len(next(each for each in (*args, *kwargs.values()) if torch.is_tensor(each)))
         parts = []
         for start in range(0, count, rows):
+            torch.cuda.empty_cache()  # A growing cache fits badly into old blocks.
             cut = lambda value: value[start : start + rows] if torch.is_tensor(value) else value
             parts.append(generate(*map(cut, args), **{name: cut(value) for name, value in kwargs.items()}))
         longest = max(part.shape[1] for part in parts)
@@ -99,7 +100,11 @@ class Generation(Setup):
         prompts, tokens = self._fitting(strain)
         fits = [f"about {plural(prompts, 'prompt')} at a time at this length"] * bool(prompts)
         fits += [f"about `max_new_tokens={tokens}` with {plural(self.prompts, 'prompt')}"] * bool(tokens)
-        words = f"There is room for {', or for '.join(fits)}." if fits else "There is no room for this length."
+        words = (
+            f"After `%gpufree`, there is room for {', or for '.join(fits)}."
+            if fits
+            else "There is no room for this length."
+        )
         counts = [max(1, prompts * share // 4) for share in (4, 3, 2, 1, 0)] if prompts else []
         asked = (each.fewer_rows(strain, counts) for each in strain.setups if counts)
         smaller = next((each for each in asked if each is not None), Advice())

@@ -78,7 +78,7 @@ class Trainer(Setup):
 
     def _named(self, cause: Cause) -> Cause:
         path = cause.holding.example if cause.holding else ""
-        if "._predictions[" in path and self.stage == "prediction":
+        if ".predict_loop." in path and self.stage == "prediction" and cause.kind == "pile":
             topic, said = "predictions", "`predict` keeps the result of every batch, to return them all at the end."
         elif "._results[" in path and cause.kind == "graphs":
             topic, said = "log", "A value that `self.log` got with `enable_graph=True` keeps the graph of every step."

@@ -78,15 +78,16 @@ def as_usage_error(*kinds: type[Exception]) -> Iterator[None]:
 
 @contextmanager
 def interrupted_in_one_line(what: str) -> Iterator[None]:
-    """IPython prints a `UsageError` without a traceback, and it still stops Run All."""
     try:
         yield
     except KeyboardInterrupt:
         raise Interrupted(f"{what} was interrupted. Nothing has changed.") from None
 
 
-class Interrupted(UsageError, KeyboardInterrupt):
-    pass
+class Interrupted(KeyboardInterrupt):
+    def _render_traceback_(self) -> list[str]:
+        """IPython shows this in place of a traceback, and still stops Run All."""
+        return [str(self)]
 
 
 def deliver(shell: Any, options: argparse.Namespace, result: object) -> None:

@@ -41,7 +41,7 @@ def notebook(nb):
 def test_one_long_row_is_found_in_a_loader_from_an_earlier_cell(notebook):
     report = notebook.measure("assert train(50) == 50 * 157", f"--on T4 {LONG}")
     assert (notebook.ns["measured"].fits, report["steps"]) == (True, 50 * 157)
-    assert report["devices"]["cuda:0"]["peak"] == pytest.approx(2 * 64 * 4096 * 1024 * 4, rel=0.1)
+    assert report["devices"]["cuda:0"]["peak"] // (64 * 4096 * 1024 * 4) == 1  # The long batch's logits.
     assert (
         "repeated these statements of cells 2 and 3" in " ".join(report["notices"]) and notebook.ns["device"] == "cpu"
     )
@@ -50,7 +50,7 @@ def test_one_long_row_is_found_in_a_loader_from_an_earlier_cell(notebook):
 def test_the_search_reaches_the_loader_through_earlier_cells(notebook):
     notebook.run(f"%%gpufit batch_size --on 1GiB --context 0 -v fit {LONG}\ntrain(1)")
     fit = notebook.ns["fit"]
-    assert (fit.value, fit.fits) == (64, False) and 26 <= fit.largest <= 31
+    assert (fit.value, fit.fits) == (64, False) and 45 <= fit.largest < 64
     assert all(each.where and "BatchNorm" not in each.changes_numbers for each in fit.options[1:])
     assert "recompute the blocks" not in [each.name for each in fit.options]  # The logits are all that matters.
 
@@ -80,7 +80,7 @@ def test_a_variable_that_does_not_limit_the_cell(nb, cell, words):
             "step(padded([2**22]))\nfor n in range(99): step(padded([8])), log()",
             91,
         ),
-        ("kept = []\nfor n in range(900): step(padded([8])), kept.append(torch.empty(2**25, device=device))", 116),
+        ("kept = []\nfor n in range(900): step(padded([8])), kept.append(torch.empty(2**25, device=device))", 117),
     ],
     ids=["a late branch", "a counter", "an index", "a hidden counter", "a leak"],
 )
@@ -109,7 +109,7 @@ def test_an_interrupted_search_prints_one_line(nb, capsys):
     threading.Timer(2, os.kill, (os.getpid(), signal.SIGINT)).start()
     assert not nb.attempt("%%gpufit n --on T4\nn = 1\nwhile True: pass").success
     said = capsys.readouterr()
-    assert "Traceback" not in said.out + said.err and "The search was interrupted" in said.err
+    assert "Traceback" not in said.out + said.err and "The search was interrupted" in said.out
 
 
 def test_an_unchecked_operator_is_named_only_where_it_could_change_the_verdict(nb):

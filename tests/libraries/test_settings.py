@@ -42,6 +42,7 @@ loader, KEEPS = torch.utils.data.DataLoader(torch.randn(4096, 256), 256), False
 
 def first_fix(nb, cell, raises="OutOfMemoryError"):
     finding = nb.measure(cell, raises=raises)["findings"][0]
+    assert finding["changes"], finding
     return f"{finding['message']} {finding['fix']}", fixed_cells(nb, [cell], finding["changes"][0])[0]
 
 
@@ -119,6 +120,7 @@ def test_transformers_on_a_gpu(nb):
     )
     assert prompts > 400
     for sizes in ((prompts, 48), (1024, tokens)):
+        nb.run("%gpufree -q")
         assert not problems(nb.measure(generate.format(*sizes)))
 
 
@@ -156,7 +158,7 @@ def test_torchmetrics(nb):
     pytest.importorskip("torchmetrics")
     nb.run("import torchmetrics\nscores, targets = torch.rand(2**15), torch.randint(2, (2**15,))")
     nb.run("metric = torchmetrics.AUROC(task='binary')")
-    updates = "for step in range(6):\n        metric.update(scores, targets)"
+    updates = "for step in range(6):\n        metric.update(scores.clone(), targets.clone())"
     words, cell = first_fix(nb, f"for epoch in range(4):\n    {updates}\n    result = metric.compute()", None)
     assert "`metric.reset()` after line 5" in words
     nb.run(f"{cell}\nassert metric.update_count == 0")
@@ -175,7 +177,7 @@ def test_diffusers(nb):
         return diffusers.UNet2DModel(64, block_out_channels=[width, width], **blocks)
     model = unet(64).cuda()
     """)
-    cell = "model(torch.empty(28, 3, 64, 64, device='cuda'), 1).sample.mean().backward()"
+    cell = "model(torch.empty(20, 3, 64, 64, device='cuda'), 1).sample.mean().backward()"
     words, cell = first_fix(nb, cell)
     assert "model.enable_gradient_checkpointing()" in words
     nb.run(f"{cell}\ndel model\n%gpufree -q")
