@@ -60,7 +60,10 @@ def test_the_manual_has_every_option_public_name_and_finding():
     assert (ROOT / "docs/magics.md").read_text() == option_docs.refreshed(), "run: python -m scripts.option_docs"
     api = (ROOT / "docs/python.md").read_text()
     assert all(getattr(gpumagic, name) and f"`{name}" in api for name in gpumagic.__all__)
-    sources = " ".join(path.read_text() for path in (ROOT / findings.__path__[0]).glob("*.py"))
+    sources = " ".join(
+        path.read_text()
+        for path in (*(ROOT / findings.__path__[0]).glob("*.py"), *ROOT.glob("gpumagic/libraries/*.py"))
+    )
     documented = set(
         re.findall(r"^\| `([a-z-]+)` \|", (ROOT / "docs/findings.md").read_text().partition("\n## ")[0], re.M)
     )

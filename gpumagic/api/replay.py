@@ -2,7 +2,7 @@
 
 import ast
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import torch
 
@@ -17,14 +17,18 @@ REPLAYED = "-replayed>"
 _ASKS_FOR_GPUS = ("is_available", "current_accelerator", "device_count")
 
 
-def to_replay(workspace: Workspace, cells: Sequence[CellText], variable: str | None) -> dict[int, CellText]:
-    """By cell number. Each has only the lines that follow from `variable`, or from the lack of a GPU here."""
+def to_replay(
+    workspace: Workspace, cells: Sequence[CellText], variable: str | None, unsent: Collection[str]
+) -> dict[int, CellText]:
+    """By cell number. Each has only the lines that follow from `variable`, from the lack of a GPU here, or
+    from making the `unsent` variables again."""
     needed = earlier_cells.needed_by(earlier_cells.statements_of(workspace.earlier_cells()), _read_by(cells))
     has_no_gpu = bool(needed) and not torch.cuda.is_available()
 
     def is_changed(statement: Statement) -> bool:
         names = earlier_cells.binds(statement.node) | earlier_cells.reads(statement.node)
-        return variable in names or (has_no_gpu and _chooses_device(workspace, statement))
+        is_unsent = not earlier_cells.binds(statement.node).isdisjoint(unsent)
+        return is_unsent or variable in names or (has_no_gpu and _chooses_device(workspace, statement))
 
     lines: defaultdict[int, list[str]] = defaultdict(list)
     for statement in earlier_cells.following_from(needed, is_changed):

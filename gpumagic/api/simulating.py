@@ -114,15 +114,11 @@ def make_setting(
             f"{size(too_small[0].capacity)}. Lower "
             "it with `--context`, or name other cards with `--on`."
         )
-    cells = [each for each in cells if not each.text.file.endswith(replay.REPLAYED)]
-    again = replay.to_replay(workspace, [each.text for each in cells], variable) if not extra else {}
-    cells = [*(cell_of(workspace, text, number) for number, text in again.items()), *cells]
     variables = {root.path: root.value for root in workspace.variables()} | dict(extra or {})
-    # Names inside magics' lines count too, and those are strings by now.
-    words = dict.fromkeys(word for cell in cells for word in re.findall(r"[^\W\d]\w*", cell.python))
-    # A fix may use these, and may repeat the statements that made the cell's variables.
-    words |= dict.fromkeys([*IMPORTED, *_ingredients(workspace, words, variables)])
-    parcel = Parcel(variables, words, workspace.namespace, known.reduce)
+    own = [each for each in cells if not each.text.file.endswith(replay.REPLAYED)]
+    cells, parcel = _packed(workspace, own, variables, variable, ())
+    if trainers := [name for name in parcel.unsent if known.is_made_again(variables[name])]:
+        cells, parcel = _packed(workspace, own, variables, variable, trainers)
     if needed := [name for name in parcel.unsent if _is_read_first(name, cells)]:
         name = "the function, or something that it uses," if needed[0] == FUNCTION else f"`{needed[0]}`"
         raise UnsendableError(
@@ -145,6 +141,27 @@ def make_setting(
         ),
         tuple(workspace.earlier_cells()),
     )
+
+
+def _packed(
+    workspace: Workspace,
+    cells: Sequence[Cell],
+    variables: Mapping[str, Any],
+    variable: str | None,
+    unsent: Collection[str],
+) -> tuple[list[Cell], Parcel]:
+    """The cells after those that are replayed for them, and the variables that all of those mention."""
+    again = (
+        replay.to_replay(workspace, [each.text for each in cells], variable, unsent)
+        if FUNCTION not in variables
+        else {}
+    )
+    cells = [*(cell_of(workspace, text, number) for number, text in again.items()), *cells]
+    # Names inside magics' lines count too, and those are strings by now.
+    words = dict.fromkeys(word for cell in cells for word in re.findall(r"[^\W\d]\w*", cell.python))
+    # A fix may use these, and may repeat the statements that made the cell's variables.
+    words |= dict.fromkeys([*IMPORTED, *_ingredients(workspace, words, variables)])
+    return cells, Parcel(variables, words, workspace.namespace, known.reduce)
 
 
 def _ingredients(workspace: Workspace, names: Collection[str], variables: Mapping[str, Any]) -> set[str]:
@@ -199,12 +216,7 @@ def _own_card(index: int) -> CardModel:
 
 
 def _is_read_first(name: str, cells: Sequence[Cell]) -> bool:
-    for cell in cells:
-        uses = [node for node in ast.walk(ast.parse(cell.python)) if isinstance(node, ast.Name) and node.id == name]
-        if uses:
-            first = min(use.lineno for use in uses)
-            return any(isinstance(use.ctx, ast.Load) for use in uses if use.lineno == first)
-    return False
+    return name in earlier_cells.reads(ast.parse("\n".join(cell.python for cell in cells)))
 
 
 def _bystanders(workspace: Workspace, parcel: Parcel, cards: int) -> tuple[tuple[str, int, int, int], ...]:

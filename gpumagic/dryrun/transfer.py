@@ -1,7 +1,9 @@
 """Send the user's objects to the child. Large tensors travel as shapes, and nothing here changes them."""
 
+import functools
 import io
 import marshal
+import os
 import pickle
 import types
 import weakref
@@ -11,6 +13,7 @@ from typing import Any, cast
 import cloudpickle
 import torch
 from torch import nn
+from tqdm.std import tqdm
 
 from gpumagic.control.freeze import eval_mode
 from gpumagic.dryrun import rewriting
@@ -101,6 +104,10 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return _same, (value._orig_mod,)
         if issubclass(kind, nn.Module) and nn.utils.parametrize.is_parametrized(value):  # It refuses to be pickled.
             return object.__new__, (kind,), vars(value)
+        if issubclass(kind, io.TextIOBase) and kind is not io.StringIO and not value.closed and value.writable():
+            return open, (os.devnull, "w")  # A progress bar's stream, or a log.
+        if issubclass(kind, tqdm) and value.iterable is None:
+            return functools.partial(tqdm, disable=True), ()
         if kind is weakref.ref:
             return (weakref.ref, (target,)) if (target := value()) is not None else (_dead_reference, ())
         if kind is types.MethodType and hasattr(value.__func__, "__wrapped__"):  # By name it would find itself.

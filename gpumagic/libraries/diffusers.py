@@ -8,7 +8,7 @@ import torch
 
 from gpumagic.diagnose.program import calls_in
 from gpumagic.fixes.advice import Advice, change
-from gpumagic.fixes.arguments import Maker, in_words, set_arguments
+from gpumagic.fixes.arguments import Maker, set_arguments
 from gpumagic.fixes.setup import Setup
 from gpumagic.fixes.strain import Strain
 from gpumagic.internals import modules
@@ -107,7 +107,7 @@ class Pipeline(Setup):
         facts = f"The weights take {size(self.float32_bytes)} in float32, and half of that in float16."
         edits = set_arguments(strain.evidence, (self.loader, values))
         changes = change("half-weights", "numbers", facts, *edits, caveat="That changes the numbers.")
-        return Advice(changes, facts if changes else f"{facts} {in_words(self.loader, values)}")
+        return Advice(changes, facts) if changes else Advice()  # Offloading needs no new pipeline.
 
 
 def read(running: Running) -> list[Setup]:

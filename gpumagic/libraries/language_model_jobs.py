@@ -12,7 +12,7 @@ from gpumagic.dryrun.world import world
 from gpumagic.libraries.running import is_a
 
 RANK = 16
-_PRECISION, _NO_LIMIT = 1.03, 1 << 50
+_PRECISION, _STEP_DOWN, _NO_LIMIT = 1.03, 1.07, 1 << 50
 
 
 def run(name: str, task: str, bits: int, tokens: int) -> tuple[int, int]:
@@ -20,7 +20,7 @@ def run(name: str, task: str, bits: int, tokens: int) -> tuple[int, int]:
     card = world.cards[0]
     room, card.room = card.room, _NO_LIMIT
     model = _loaded(name, 16 if task == "full training" else bits)
-    step = _inference(model) if task == "inference" else _training(model, task, bits)
+    step, state = (_inference(model), {}) if task == "inference" else _training(model, task, bits)
 
     def peak_of(rows: int) -> int | None:
         card.reset_peaks()
@@ -32,10 +32,18 @@ def run(name: str, task: str, bits: int, tokens: int) -> tuple[int, int]:
             model.zero_grad()
         return card.peak
 
+    def runs_from_the_start(rows: int) -> bool:
+        """The optimizer's state then settles inside the first step's large blocks, and leaves less room."""
+        state.clear()
+        card.empty_cache()
+        return all(peak_of(rows) for _ in range(1 if task == "inference" else 2))
+
     loading, peak = card.peak, peak_of(1) or 0
     card.empty_cache()
     card.room = room
     largest = _largest(peak_of, {1: peak}, room) if max(loading, peak) <= room else 0
+    while largest and not runs_from_the_start(largest):
+        largest = int(largest / _STEP_DOWN)
     card.room = _NO_LIMIT
     return max(loading, peak), largest
 
@@ -53,8 +61,7 @@ def _largest(peak_of: Callable[[int], int | None], peaks: dict[int, int], room: 
             too_many = rows
         else:
             peaks[rows] = peak
-    is_proven = max(peaks) > 1 or peak_of(1) is not None  # The first ran without a limit.
-    return max(peaks) if is_proven else 0
+    return max(peaks)
 
 
 def _loaded(name: str, bits: int) -> Any:
@@ -82,7 +89,8 @@ def _inference(model: Any) -> Callable[[torch.Tensor], object]:
     return lambda ids: torch.no_grad()(model)(ids)
 
 
-def _training(model: Any, task: str, bits: int) -> Callable[[torch.Tensor], None]:
+def _training(model: Any, task: str, bits: int) -> tuple[Callable[[torch.Tensor], object], dict[Any, Any]]:
+    """A step, and the optimizer's state."""
     if model.supports_gradient_checkpointing:
         enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
         enable({"use_reentrant": False})
@@ -109,7 +117,7 @@ def _training(model: Any, task: str, bits: int) -> Callable[[torch.Tensor], None
         model(input_ids=ids, labels=ids, **options).loss.backward()
         optimizer.step()
 
-    return step
+    return step, optimizer.state
 
 
 class _Checkpointed(torch.autograd.Function):

@@ -12,7 +12,7 @@ from gpumagic.diagnose.cause import Cause
 from gpumagic.diagnose.evidence import Evidence
 from gpumagic.fixes.advice import Advice, change
 from gpumagic.fixes.arguments import Maker, in_words, set_arguments
-from gpumagic.fixes.edits import Editor
+from gpumagic.fixes.rules import graphs, keep_less
 from gpumagic.fixes.setup import Setup
 from gpumagic.fixes.strain import Strain
 from gpumagic.libraries.batch_sizes import accumulated
@@ -21,6 +21,7 @@ from gpumagic.record.changes import Change
 from gpumagic.record.report import Stage
 
 PACKAGES = ("lightning", "pytorch_lightning")
+_KEPT = {"pile": keep_less.pile, "graphs": graphs.retained}
 _STAGES: dict[str, tuple[Stage, str]] = {
     "train": ("training", "train_dataloader"),
     "sanity_check": ("evaluation", "val_dataloader"),
@@ -40,6 +41,8 @@ class Trainer(Setup):
     """None where the module steps its optimizers itself, and Lightning cannot accumulate."""
     precision: str
     half: str
+    module: str
+    """The user's name for the `LightningModule`."""
     places_the_model = True
 
     def accumulate(self, strain: Strain, sizes: Sequence[int]) -> Advice | None:
@@ -77,21 +80,29 @@ class Trainer(Setup):
         return [self._named(each) for each in causes]
 
     def _named(self, cause: Cause) -> Cause:
-        path = cause.holding.example if cause.holding else ""
-        if ".predict_loop." in path and self.stage == "prediction" and cause.kind == "pile":
-            topic, said = "predictions", "`predict` keeps the result of every batch, to return them all at the end."
-        elif "._results[" in path and cause.kind == "graphs":
-            topic, said = "log", "A value that `self.log` got with `enable_graph=True` keeps the graph of every step."
-        else:
+        if self.stage != "prediction" or cause.kind != "pile" or ".predict_loop" not in (cause.finding.holder or ""):
             return cause
-        finding = dataclasses.replace(cause.finding, message=f"{said} {cause.finding.message}")
-        return Cause("library", finding, cause.site, facts={"setup": self, "topic": topic})
+        message = f"`predict` keeps the result of every batch, to return them all at the end. {cause.finding.message}"
+        return Cause("library", dataclasses.replace(cause.finding, message=message), cause.site, facts={"setup": self})
 
     def fix(self, evidence: Evidence, cause: Cause) -> Advice | None:
+        holder = cause.finding.holder or ""
+        if (
+            cause.kind in _KEPT
+            and self.module
+            and holder.startswith(f"{self.module}.")
+            and cause.holding
+            and cause.holding.kind == "container"
+        ):
+            changes, words = _KEPT[cause.kind](evidence, cause)
+            logged = (
+                "If they are kept to be logged, `self.log(name, value, on_epoch=True)` averages a value over the epoch "
+                "and keeps none. "
+                f"Otherwise call `self.{holder.removeprefix(f'{self.module}.')}.clear()` at the epoch's end."
+            )
+            return Advice(changes, f"{words} {logged}".strip())
         if cause.facts.get("setup") is not self:
             return None
-        if cause.facts["topic"] == "log":
-            return _without_graphs(evidence)
         wanted = (Maker(("predict",)), {"return_predictions": "False"})
         is_unused = all(
             isinstance(each.node, ast.Expr) and each.node.value is call
@@ -103,18 +114,6 @@ class Trainer(Setup):
             "no-predictions", "none" if is_unused else "variables", reason, *set_arguments(evidence, wanted)
         )
         return Advice(changes, f"It then returns nothing. {writer}" if changes else f"{in_words(*wanted)} {writer}")
-
-
-def _without_graphs(evidence: Evidence) -> Advice:
-    edits = [
-        Editor(evidence).replace(statement, statement.rewritten({each.value: "False"}))
-        for method in ("log", "log_dict")
-        for statement, call in evidence.program.calls(method)
-        for each in call.keywords
-        if each.arg == "enable_graph"
-    ]
-    changes = change("detach", "none", "`self.log` kept the graph of every value.", *edits)
-    return Advice(changes, "" if changes else "Leave `enable_graph` out of `self.log`.")
 
 
 def read(running: Running) -> list[Trainer]:
@@ -136,4 +135,5 @@ def _read(running: Running, trainer: Any) -> Trainer:
         trainer.accumulate_grad_batches if trainer.lightning_module.automatic_optimization else None,
         str(trainer.precision),
         half_precision(trainer.lightning_module),
+        running.name_of(trainer.lightning_module),
     )

@@ -25,11 +25,13 @@ class Task(lightning.LightningModule):
     def __init__(self):
         super().__init__()
         self.body, self.head = nn.Linear(256, 2048), nn.Linear(2048, 1)
+        self.spreads = []
     def forward(self, x):
         return self.body(x)
     def training_step(self, x):
         loss = self.head(self(x).tanh()).square().mean()
-        self.log("loss", loss, on_epoch=True, enable_graph=KEEPS)
+        if KEEPS:
+            self.spreads.append(self(x).tanh().std())
         return loss
     def configure_optimizers(self):
         optimizer = torch.optim.SGD([each for each in self.parameters() if each.requires_grad], 0.1)
@@ -144,14 +146,9 @@ def test_lightning(nb):
     assert "return_predictions=False" in words and "in prediction" in repr(nb.ns["measured"])
     assert not nb.measure(cell)["findings"]
 
-    nb.run("KEEPS = True")
-    words, cell = first_fix(
-        nb,
-        "make(max_steps=40, limit_train_batches=1.0).fit(Task(), "
-        "torch.utils.data.DataLoader(torch.randn(4096, 256), 64))",
-        None,
-    )
-    assert "enable_graph=True" in words and "enable_graph=False" in cell
+    nb.run("KEEPS, task, trainer = True, Task(), make(max_steps=12)\n%gpufree -q")
+    words, cell = first_fix(nb, "trainer.fit(task, loader)", None)
+    assert "on_epoch=True" in words and "`self.spreads.clear()`" in words and ("no_grad" in cell or "detach" in cell)
 
 
 def test_torchmetrics(nb):

@@ -32,9 +32,8 @@ def test_a_trainer_from_an_earlier_cell_finds_one_long_row_and_reaches_its_evalu
     trainer = transformers.Trainer(llama(vocab_size=4000), args, collate, rows, rows[7000:9000])
     """)
     report = nb.measure("trainer.train()", "--on T4 --time-limit 200")
-    training = 3 * 50 * 2048 * 4000 * 4
-    assert "evaluation after step 5,000" in report["findings"][0]["message"] and nb.ns["measured"].fits is False
-    assert peak(report) > training and "first repeated" in " ".join(report["notices"])
+    assert (nb.ns["measured"].fits, report["steps"]) == (True, 6000) and "first repeated" in " ".join(report["notices"])
+    assert "evaluation after step 5,000" in repr(nb.ns["measured"]) and peak(report) > 2 * 200 * 2048 * 4000 * 4
 
 
 def test_lightning_skips_its_repeated_steps(nb):
@@ -102,7 +101,7 @@ def test_weights_are_not_downloaded_and_a_model_may_spill(nb, tmp_path, monkeypa
     assert {0, "cpu"} == set(model.hf_device_map.values())
     model(torch.ones(1, 8, dtype=torch.long).cuda())
     """
-    report = nb.measure(cell, "--on 300MiB --context 0 --time-limit 200")
+    report = nb.measure(cell, "--on 2GiB --context 1748MiB --time-limit 200")
     assert nb.ns["measured"].fits is not None and "did not download" in " ".join(report["notices"])
     assert sum(each.stat().st_size for each in (tmp_path / "hub").rglob("*") if each.is_file()) < 2**20
 
@@ -121,9 +120,9 @@ def test_the_table_for_a_model_agrees_with_a_run_of_all_its_layers(nb):
     )
     job = jobs["full training", 16]
     assert job.peak == pytest.approx(peak(nb.measure(cell.format(1))), rel=0.03)
-    nb.run("%gpufree -q")
+    nb.run("optimizer.state.clear()\n%gpufree -q")
     nb.measure(cell.format(job.largest))
-    nb.measure(cell.format(job.largest * 23 // 20), raises="OutOfMemoryError")
+    nb.measure(cell.format(job.largest * 3 // 2), raises="OutOfMemoryError")
     assert "no folder" in nb.refusal("%gpufit ./nowhere --on T4")
 
 

@@ -31,6 +31,6 @@ autoencoder = LitAutoEncoder()
 # %% setup
 dataset = torch.rand(128, 1, 160, 160)
 train_loader = utils.data.DataLoader(dataset, 64, shuffle=True)
-# %% faulty
 trainer = L.Trainer(max_epochs=1)
+# %% faulty
 trainer.fit(model=autoencoder, train_dataloaders=train_loader)
