@@ -9,6 +9,7 @@ import torch
 from gpumagic.api.workspace import Workspace
 from gpumagic.diagnose import earlier_cells
 from gpumagic.diagnose.program import Statement, calls_in, parse
+from gpumagic.internals import modules
 from gpumagic.libraries import known
 from gpumagic.record.report import CellText
 from gpumagic.record.units import listing
@@ -22,13 +23,15 @@ def to_replay(
 ) -> dict[int, CellText]:
     """By cell number. Each has only the lines that follow from `variable`, from the lack of a GPU here, or
     from making the `unsent` variables again."""
-    needed = earlier_cells.needed_by(earlier_cells.statements_of(workspace.earlier_cells()), _read_by(cells))
-    has_no_gpu = bool(needed) and not torch.cuda.is_available()
+    models = {root.path for root in workspace.variables() if modules.is_module(root.value)}
+    needed = earlier_cells.needed_by(earlier_cells.statements_of(workspace.earlier_cells()), _read_by(cells), models)
 
     def is_changed(statement: Statement) -> bool:
         names = earlier_cells.binds(statement.node) | earlier_cells.reads(statement.node)
         is_unsent = not earlier_cells.binds(statement.node).isdisjoint(unsent)
-        return is_unsent or variable in names or (has_no_gpu and _chooses_device(workspace, statement))
+        return (
+            is_unsent or variable in names or (_chooses_device(workspace, statement) and not torch.cuda.is_available())
+        )
 
     lines: defaultdict[int, list[str]] = defaultdict(list)
     for statement in earlier_cells.following_from(needed, is_changed):

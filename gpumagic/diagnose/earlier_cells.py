@@ -1,6 +1,7 @@
 """The statements of a notebook's earlier cells, and which of them must run again for a change to reach a cell."""
 
 import ast
+import math
 import re
 from collections.abc import Callable, Collection, Iterable, Sequence
 
@@ -26,11 +27,11 @@ _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 
 
 def statements_of(cells: Iterable[SourceFile]) -> list[Statement]:
-    """The outermost ones, oldest first."""
+    """The outermost ones that ran to their ends, oldest first."""
     found = []
     for cell in cells:
         text, tree = parse(cell.lines)
-        for node in tree.body:
+        for node in (each for each in tree.body if (each.end_lineno or 0) < (cell.failed_at or math.inf)):
             source = Source(f"<cell {cell.cell}>", cell.cell, node.lineno, cell.lines[node.lineno - 1].strip())
             found.append(Statement(node, (), source, False, text))
     return found
@@ -76,12 +77,12 @@ def reads(node: ast.AST) -> set[str]:
     return {name for part in parts for name in reads(part)} - loop_variables
 
 
-def needed_by(statements: Sequence[Statement], names: Collection[str]) -> list[Statement]:
-    """Those that made or prepared these variables, and what those need in turn."""
+def needed_by(statements: Sequence[Statement], names: Collection[str], models: Collection[str] = ()) -> list[Statement]:
+    """Those that made or prepared these variables, and what those need in turn. `models` are the modules' names."""
     wanted, found = set(names), []
     for statement in statements[::-1]:
         bound = binds(statement.node)
-        if wanted & (bound | _prepares(statement)) and not _does_the_work(statement):
+        if wanted & (bound | _prepares(statement)) and not _does_the_work(statement, models):
             found.append(statement)
             wanted = (wanted - bound) | _reads(statement)
     return found[::-1]
@@ -138,6 +139,7 @@ def _root(node: ast.AST) -> str:
     return getattr(node, "id", "")
 
 
-def _does_the_work(statement: Statement) -> bool:
-    """Training, evaluating and saving are never repeated. A model's `train()` only sets its mode, and can go too."""
-    return not isinstance(statement.node, _DEFINITIONS) and bool(calls_in(statement.node, *_WORK, "train"))
+def _does_the_work(statement: Statement, models: Collection[str]) -> bool:
+    """Training, evaluating and saving are never repeated. A model's own `train()` only sets its mode."""
+    trains = any(_root(each) not in models for each in calls_in(statement.node, "train"))
+    return not isinstance(statement.node, _DEFINITIONS) and (trains or bool(calls_in(statement.node, *_WORK)))

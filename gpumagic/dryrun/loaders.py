@@ -2,12 +2,12 @@
 
 import copy
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sized
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader, default_collate
+from torch.utils.data import DataLoader, IterableDataset, default_collate
 
 from gpumagic.dryrun.repeats import Shapes, shapes_of
 from gpumagic.dryrun.world import world
@@ -44,14 +44,11 @@ def install() -> None:
 
     def in_this_process(loader: DataLoader[Any]) -> Any:
         vars(loader).update(num_workers=0, pin_memory=False, persistent_workers=False)
-        rows = len(loader.dataset) if hasattr(type(loader.dataset), "__len__") else None  # type: ignore[arg-type]
+        is_indexed = not isinstance(loader.dataset, IterableDataset)
+        rows = len(loader.dataset) if is_indexed and isinstance(loader.dataset, Sized) else None
         world.loaders.add((loader.batch_size or getattr(loader.batch_sampler, "batch_size", None), rows))
         batches = iterate(loader)
-        if (
-            world.may_skip
-            and loader.batch_sampler is not None
-            and not isinstance(loader.dataset, torch.utils.data.IterableDataset)
-        ):
+        if world.may_skip and loader.batch_sampler is not None and is_indexed:
             is_stacked = loader.collate_fn is default_collate and (loader.batch_size or 0) > 1
             history = _histories.setdefault(loader, _History(is_stacked))
             dispatch.wrap_fetching(batches, lambda fetch: lambda indices: _fetched(history, fetch, indices))

@@ -31,7 +31,13 @@ finally:
 
 def compile_code(python: str, filename: str, pinned: Collection[str] = ()) -> CodeType:
     """`pinned` variables get their value back after each of the cell's own assignments."""
-    tree = _Rewriter(pinned).visit(ast.parse(python, filename))
+    try:
+        return _compiled(_Rewriter(pinned, True).visit(ast.parse(python, filename)), filename)
+    except SyntaxError:  # Python allows only twenty blocks inside one another, and each loop now has four.
+        return _compiled(_Rewriter(pinned, False).visit(ast.parse(python, filename)), filename)
+
+
+def _compiled(tree: ast.Module, filename: str) -> CodeType:
     flags = ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
     code: CodeType = compile(ast.fix_missing_locations(tree), filename, "exec", flags, dont_inherit=True)
     return code
@@ -68,12 +74,14 @@ def _nested(code: CodeType) -> Iterator[CodeType]:
 
 
 class _Rewriter(ast.NodeTransformer):
-    def __init__(self, pinned: Collection[str]) -> None:
-        self._pinned = pinned
+    def __init__(self, pinned: Collection[str], with_loops: bool) -> None:
+        self._pinned, self._with_loops = pinned, with_loops
         self._bodies: list[Body] = []
 
     def visit_For(self, node: ast.For) -> ast.AST:
-        if any(isinstance(each, ast.Yield | ast.YieldFrom | ast.Await) for each in ast.walk(node)):
+        if not self._with_loops or any(
+            isinstance(each, ast.Yield | ast.YieldFrom | ast.Await) for each in ast.walk(node)
+        ):
             return self.generic_visit(node)  # It makes the items for another loop.
         self._bodies.append(body := Body(node))
         self.generic_visit(node)
@@ -104,7 +112,8 @@ class _Rewriter(ast.NodeTransformer):
         return node
 
     def visit_FunctionDef(self, node: ast.FunctionDef) -> ast.AST:
-        return _Rewriter(()).generic_visit(node)
+        is_compiled = any(re.search("jit|numba|vectorize", ast.unparse(each)) for each in node.decorator_list)
+        return node if is_compiled else _Rewriter((), self._with_loops).generic_visit(node)
 
     def visit_Assign(self, node: ast.Assign | ast.AnnAssign) -> list[ast.stmt]:
         stored = {each.id for each in ast.walk(node) if isinstance(each, ast.Name) and isinstance(each.ctx, ast.Store)}

@@ -142,4 +142,8 @@ def _further_settings(options: Sequence[Advice], best: Advice) -> list[str]:
     firsts = {each.changes[0].kind: each.changes[0] for each in options[::-1] if each.changes}
     settings = [each for each in firsts.values() if all(edit.form == "pass" for edit in each.edits)]
     others = [each for each in settings[::-1] if each.kind not in [one.kind for one in best.changes[:1]]]
-    return [f"If that is not enough: {sentence(each)}" if each is others[0] else sentence(each) for each in others[:2]]
+    said = list(map(sentence, others[:2]))
+    return [
+        *(f"If that is not enough, {each[0].lower()}{each[1:]}" for each in said[:1]),
+        *(f"Or {each[0].lower()}{each[1:]}" for each in said[1:]),
+    ]

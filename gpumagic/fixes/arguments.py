@@ -90,7 +90,8 @@ def _in_place(evidence: Evidence, found: list[_Found]) -> Edit | None:
 
 
 def _repeated(evidence: Evidence, found: list[_Found]) -> Edit | None:
-    needed = earlier_cells.needed_by(evidence.earlier, earlier_cells.reads(parse(evidence.trace.cell.lines)[1]))
+    models = {each.path for each in evidence.census.holdings if each.kind == "model"}
+    needed = earlier_cells.needed_by(evidence.earlier, earlier_cells.reads(parse(evidence.trace.cell.lines)[1]), models)
     changed = [each.statement for each in found]
     again = earlier_cells.following_from(needed, lambda statement: statement in changed)
     codes = [_rewritten(each, [one for one in found if one.statement is each]) for each in again]

@@ -39,7 +39,9 @@ class Running:
         ]
         own = (names for frame, names in self._frames[::-1] if user_code.is_user_file(frame.f_code.co_filename))
         scopes = [variables, *own]
-        self._variables = [pair for scope in scopes for pair in list(scope.items()) if pair[0][:1] != "_"]
+        self._variables = [
+            pair for scope in scopes for pair in list(scope.items()) if type(pair[0]) is str and pair[0][:1] != "_"
+        ]
 
     def calls(self, package: str) -> list[tuple[str, dict[str, Any]]]:
         """The name and the variables of each of a library's running functions."""

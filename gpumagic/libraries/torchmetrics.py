@@ -99,6 +99,8 @@ class Metric(Setup):
 
 
 def read(running: Running) -> list[Metric]:
+    if running.objects("torch", "Module"):  # They are read at the end, and not at each call of a model.
+        return []
     metrics = [each for each in running.variables("torchmetrics", "Metric") if "_defaults" in vars(each)]
     return [_read(running, each) for each in metrics if list in map(type, each._defaults.values())]
 

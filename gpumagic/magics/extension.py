@@ -2,6 +2,7 @@
 
 import functools
 import sys
+import traceback
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
@@ -37,6 +38,8 @@ class Extension:
         self._undo.callback(shell.configurables.remove, self._settings)
         self.last_cell: Any = None
         """What `%gpufix` works on: a report, or the text of a cell that ran out of memory."""
+        self.failed_at: dict[int, int] = {}
+        """The line at which each cell that failed did so."""
         self._gpumem = gpumem.GpuMem(shell, functools.partial(setattr, self, "last_cell"))
         self._register(gpufix.PARSER, functools.partial(gpufix.gpufix, shell), "line")
         self._register(gpumem.PARSER, self._gpumem, "line", "cell")
@@ -56,6 +59,7 @@ class Extension:
         }
         self._cells = CellWrapper(shell, self.ATTRIBUTE, beginnings)
         self._undo.callback(self._cells.close)
+        self._listen("post_run_cell", self._note_failure)
         self._listen("post_run_cell", self._explain_error)
         self._listen("post_run_cell", lambda result: _tell_panels("after_cell"))
         self._undo.callback(_tell_panels, "close")
@@ -88,6 +92,12 @@ class Extension:
     def _listen(self, event: str, callback: Callable[..., None]) -> None:
         self._shell.events.register(event, callback)
         self._undo.callback(self._shell.events.unregister, event, callback)
+
+    def _note_failure(self, result: Any) -> None:
+        if result is not None and not result.success and result.execution_count:
+            frames = traceback.walk_tb(getattr(result.error_in_exec, "__traceback__", None))
+            lines = (line for frame, line in frames if frame.f_globals is self._shell.user_global_ns)
+            self.failed_at[result.execution_count] = next(lines, 1) or 1
 
     def _explain_error(self, result: Any) -> None:
         error, explained, self._gpumem.explained = getattr(result, "error_in_exec", None), self._gpumem.explained, None

@@ -99,7 +99,9 @@ class Notebook(Workspace):
 
     def earlier_cells(self) -> list[SourceFile]:
         history = list(enumerate(self._shell.history_manager.input_hist_raw))[1:-1]
-        return [SourceFile(number, text.split("\n")) for number, text in history if not _SIMULATED.match(text)]
+        failed_at = getattr(getattr(self._shell, "gpumagic", None), "failed_at", {})
+        ran = ((number, text.split("\n")) for number, text in history if not _SIMULATED.match(text))
+        return [SourceFile(number, lines, failed_at.get(number)) for number, lines in ran]
 
     def as_python(self, source: str) -> str:
         return str(self._shell.transform_cell(source))

@@ -156,6 +156,8 @@ class ModuleName(NamedTuple):
 class SourceFile(NamedTuple):
     cell: int | None
     lines: Sequence[str]
+    failed_at: int | None = None
+    """For an earlier cell, the line of its error."""
 
 
 @dataclass(frozen=True)

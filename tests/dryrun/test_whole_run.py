@@ -35,6 +35,7 @@ LONG = "--time-limit 200"
 def notebook(nb):
     for cell in EARLIER:
         nb.run(cell)
+    assert nb.attempt("model.misspelt(device)").error_in_exec
     return nb
 
 
@@ -94,6 +95,13 @@ def test_code_that_counts_on_every_round_gets_them_all(notebook):
         "seen = []\nfor n in range(80): step(padded([8])), seen.append(n)\nassert len(seen) == 80", f"--on T4 {LONG}"
     )
     assert notebook.ns["measured"].fits and "Skipped" not in " ".join(report["notices"])
+
+
+def test_deep_loops_and_streams_of_unknown_length_still_run(nb):
+    loops = "".join(f"{' ' * depth}for n{depth} in range(1):\n" for depth in range(8))
+    stream = "class Rows(torch.utils.data.IterableDataset):\n def __iter__(self): yield 1\n def __len__(self): raise TypeError\n"
+    nb.measure(f"{stream}{loops}         x = next(iter(torch.utils.data.DataLoader(Rows()))).cuda()", "--on T4")
+    assert nb.ns["measured"].fits
 
 
 def test_the_time_limit_and_a_crash_mean_unknown(nb):

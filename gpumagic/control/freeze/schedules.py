@@ -60,7 +60,8 @@ class Schedule:
         That is one which owns them, or else one that was built from the trainable weights beside them.
         """
         owner = self._optimizer() if self._optimizer else None
-        if owner is not optimizer and (owner is None or optimizer not in self._strangers):
+        is_new = optimizer not in self._strangers
+        if owner is not optimizer and (is_new or (owner is None and self._is_owned_by(optimizer))):
             distance = self._distance_to(optimizer)
             if distance < (math.inf if owner is None else self._distance):
                 self.steps -= 0 if owner is None else self.steps  # Those were another optimizer's.
@@ -78,10 +79,13 @@ class Schedule:
     def _live_models(self) -> list[nn.Module]:
         return [model for reference in self._models if (model := reference()) is not None]
 
+    def _is_owned_by(self, optimizer: Optimizer) -> bool:
+        return not self.ids.isdisjoint(map(id, modules.parameters_of(optimizer)))
+
     def _distance_to(self, optimizer: Optimizer) -> float:
-        owned = set(map(id, modules.parameters_of(optimizer)))
-        if not owned.isdisjoint(self.ids):
+        if self._is_owned_by(optimizer):
             return 0
+        owned = set(map(id, modules.parameters_of(optimizer)))
         parents = {id(each): parent for model in self._live_models() for parent, _, each in modules.tree(model)}
         holders = (
             each for each in descendants(self._live_models()) if self.ids & {id(each), *map(id, modules.weights(each))}
