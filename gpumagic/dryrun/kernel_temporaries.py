@@ -41,7 +41,7 @@ def use(operator: Any, args: Any, kwargs: Any, inputs: list[Any], outputs: list[
         sizes = [each.nbytes for each in matrices if 1 not in each.stride()[-2:] or 0 in each.stride()[-2:]]
     elif packet in (aten.native_batch_norm, aten.native_batch_norm_backward):
         is_backward = packet is aten.native_batch_norm_backward
-        uses_cudnn = args[1 + is_backward] is not None and (not is_backward or args[7])
+        uses_cudnn = args[0].dim() > 2 and args[1 + is_backward] is not None and (not is_backward or args[7])
         sizes = _copies(inputs[:2]) if uses_cudnn else []
     elif packet in _ATTENTION_BACKWARD:
         sizes = _attention_backward(packet is _ATTENTION_BACKWARD[0], args)

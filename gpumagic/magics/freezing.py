@@ -1,6 +1,7 @@
 """`%freeze`, `%%freeze` and `%unfreeze`."""
 
 import argparse
+import contextlib
 import re
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
@@ -145,11 +146,13 @@ def _optimizer(around: "Surroundings", path: str) -> Any:
     known = f"The notebook has: {', '.join(around.optimizers) or 'none'}."
     if not re.fullmatch(r"""\w+(\.\w+|\[(-?\d+|'[^']*'|"[^"]*")\]|(?<=\.optimizers)\(\))*""", path):
         raise UsageError(f"`{path}` is not a path to an optimizer, such as `trainer.optimizer`. {known}")
-    try:
+    found: Any = ...
+    # Raised afterwards, since the first error's frames would keep the notebook's variables alive.
+    with contextlib.suppress(NameError, AttributeError, LookupError, TypeError, RuntimeError, SyntaxError):
         found = around.optimizers.get(path) or eval(path, {"__builtins__": {}}, dict(around.namespace))
-    except (NameError, AttributeError, LookupError, TypeError, RuntimeError, SyntaxError):
-        raise UsageError(f"There is no optimizer `{path}`. {known}") from None
-    if found is None or found == []:
+    if found is ...:
+        raise UsageError(f"There is no optimizer `{path}`. {known}")
+    if found is None or (type(found) is list and not found):
         raise UsageError(
             f"`{path}` does not exist yet. A trainer builds it from the trainable weights when training starts, so "
             "leave `--optimizer` out."

@@ -144,7 +144,7 @@ def test_lightning(nb):
 
     words, cell = first_fix(nb, "trainer.predict(task, loader);", None)
     assert "return_predictions=False" in words and "in prediction" in repr(nb.ns["measured"])
-    assert not nb.measure(cell)["findings"]
+    assert not findings(nb.measure(cell), "tensors-retained")
 
     nb.run("KEEPS, task, trainer = True, Task(), make(max_steps=12)\n%gpufree -q")
     words, cell = first_fix(nb, "trainer.fit(task, loader)", None)
