@@ -73,6 +73,7 @@ class Steps:
 def _main_calls(trace: Trace) -> list[Call]:
     """A loop may call a loss or a transform too. Slices of a Sequential are new objects each time, so go by kind."""
     alike: defaultdict[tuple[int, str], list[Call]] = defaultdict(list)
-    for call in trace.activity.calls:
+    training = [call for call in trace.activity.calls if call.stage == "training"]
+    for call in training or trace.activity.calls:  # A trainer may evaluate before its first step.
         alike[call.weight, trace.activity.modules[call.module].kind].append(call)
     return max(alike.items(), key=lambda entry: (entry[0][0], len(entry[1])))[1]

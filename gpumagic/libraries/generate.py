@@ -167,7 +167,7 @@ def read(running: Running) -> list[Generation]:
             rows,
             outer["input_ids"].shape[-1],
             config.max_length,
-            _layer_sizes(layers_of(getattr(cache, "self_attention_cache", cache))),
+            _layer_sizes(layers_of(getattr(cache, "self_attention_cache", cache)), _configured(outer["self"])),
             row_bytes + 4 * vocabulary * (3 + kept),
             (padding[0] if isinstance(padding, list) else padding or 0)
             if is_split and not outer.get("streamer")
@@ -188,9 +188,17 @@ def filled(layers: Sequence[Any]) -> list[Any]:
     return [each for each in layers if torch.is_tensor(each.keys) and each.keys.dim() == 4 and each.keys.numel()]
 
 
-def _layer_sizes(layers: Sequence[Any]) -> tuple[tuple[int, float], ...]:
-    """A layer that has not run yet is taken to be like the last that has."""
-    found, count = [], 0
+def _configured(model: Any) -> int:
+    """The bytes of one token in one layer, going by the config. 0 if that does not say."""
+    config = model.config.get_text_config(decoder=True)
+    heads = getattr(config, "num_attention_heads", None)
+    width = getattr(config, "head_dim", None) or (heads and getattr(config, "hidden_size", 0) // heads)
+    return int(2 * (getattr(config, "num_key_value_heads", None) or heads or 0) * (width or 0) * model.dtype.itemsize)
+
+
+def _layer_sizes(layers: Sequence[Any], count: int) -> tuple[tuple[int, float], ...]:
+    """A layer that has not run yet is taken to be like the last that has, or else to have `count` bytes."""
+    found = []
     for layer in layers:
         if filled([layer]):
             count = (layer.keys.nbytes // layer.keys.shape[-2] + layer.values.nbytes // layer.values.shape[-2]) // len(

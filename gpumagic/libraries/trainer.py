@@ -193,6 +193,7 @@ def read(running: Running) -> list[Trainer]:
 
 
 def _read(running: Running, trainer: Any) -> Trainer:
+    """It may be half made, if moving the model to the GPU is what failed."""
     calls, arguments = running.calls("transformers.trainer"), trainer.args
     values = {name: getattr(arguments, name) for name in _READ if hasattr(arguments, name)}
     values["optim"] = str(getattr(values["optim"], "value", values["optim"]))
@@ -200,7 +201,9 @@ def _read(running: Running, trainer: Any) -> Trainer:
     values["batches"], logit_bytes = _gathered(loop)
     fields = {each.name: each for each in dataclasses.fields(arguments)}
     loss = fields.get("loss_type")
-    given = getattr(trainer, "optimizer_cls_and_kwargs", None) or running.names_of(_innermost(trainer.optimizer))
+    given = getattr(trainer, "optimizer_cls_and_kwargs", None) or running.names_of(
+        _innermost(vars(trainer).get("optimizer"))
+    )
     return Trainer(
         running.name_of(trainer),
         next((_STAGES[function] for function, _ in calls[::-1] if function in _STAGES), None),
@@ -211,7 +214,7 @@ def _read(running: Running, trainer: Any) -> Trainer:
         not given,
         bool(loss and "chunked_nll" in str(loss.metadata) and "deprecated alias" not in str(loss.metadata)),
         logit_bytes,
-        trainer.preprocess_logits_for_metrics is not None,
+        vars(trainer).get("preprocess_logits_for_metrics") is not None,
         psutil.virtual_memory().available,
     )
 

@@ -104,6 +104,13 @@ def test_transformers_on_a_gpu(nb):
     assert 'optim="adamw_bnb_8bit"' in words and "no batch size helps" in words
     nb.run(f"%gpufree -q\n{cell}\ndel model\n%gpufree -q")
 
+    nb.run(
+        "with torch.device('meta'): model = llama(hidden_size=4096, intermediate_size=16384)\nmodel.to_empty(device='cpu');"
+    )
+    finding = nb.measure(arguments.format("") + train, raises="OutOfMemoryError")["findings"][0]
+    assert "with QLoRA about" in finding["fix"]  # The trainer fails as it moves the model.
+    nb.run("del model\n%gpufree -q")
+
     # With one row and checkpointing already on, what is left is the loss, and then the length.
     nb.run("model = llama(vocab_size=64_000).cuda().bfloat16()" + rows.format(2560))
     words, cell = first_fix(nb, arguments.format(", gradient_checkpointing=True") + train)

@@ -3,7 +3,7 @@
 # raises: OutOfMemoryError
 # cause: The activations of a whole batch do not fit.
 # mentions: batch_size accumulate_grad_batches precision=
-# never: autocast %offload
+# never: autocast %offload usual step.[23]
 # after: STEPS == 2 and train_loader.batch_size * trainer.accumulate_grad_batches == 64
 # needs: lightning
 # %% setup
@@ -23,6 +23,9 @@ class LitAutoEncoder(L.LightningModule):
         self.log("train_loss", loss)
         return loss
 
+    def validation_step(self, batch):
+        self.log("val_loss", self.decoder(self.encoder(batch)).mean())
+
     def configure_optimizers(self):
         return torch.optim.Adam(self.parameters(), lr=1e-3)
 
@@ -33,4 +36,4 @@ dataset = torch.rand(128, 1, 160, 160)
 train_loader = utils.data.DataLoader(dataset, 64, shuffle=True)
 trainer = L.Trainer(max_epochs=1)
 # %% faulty
-trainer.fit(model=autoencoder, train_dataloaders=train_loader)
+trainer.fit(model=autoencoder, train_dataloaders=train_loader, val_dataloaders=utils.data.DataLoader(dataset[:4], 2))
