@@ -108,6 +108,7 @@ def install(before_peak_reset: Callable[[], None]) -> None:
     for owner in (torch.cuda, torch.cuda.memory, torch.cuda.random):
         replace(owner, **{name: _distinct(each) for name, each in (shared | own).items() if hasattr(owner, name)})
     replace(torch.cuda, device=OnDevice, Stream=Idle, Event=Idle, stream=Idle)
+    replace(torch, Stream=Idle)
     replace(torch.cuda.nvtx, range_push=lambda *_: None, range_pop=lambda: None)
     replace(torch.accelerator, **{name: _distinct(each) for name, each in shared.items()})
     replace(
