@@ -140,7 +140,7 @@ def _for_the_failure(evidence: Evidence, causes: Sequence[Cause], advice: Sequen
 def _further_settings(options: Sequence[Advice], best: Advice) -> list[str]:
     """A failed run does not show how much more it needed, and a library's other settings are easy to add."""
     firsts = {each.changes[0].kind: each.changes[0] for each in options[::-1] if each.changes}
-    settings = [each for each in firsts.values() if all(edit.form == "pass" for edit in each.edits)]
+    settings = [each for each in firsts.values() if each.edits[0].form == "pass"]
     others = [each for each in settings[::-1] if each.kind not in [one.kind for one in best.changes[:1]]]
     said = list(map(sentence, others[:2]))
     return [

@@ -10,6 +10,7 @@ import psutil
 
 from gpumagic.diagnose.cause import Cause
 from gpumagic.diagnose.evidence import Evidence
+from gpumagic.diagnose.program import stored_names
 from gpumagic.fixes.advice import Advice, change
 from gpumagic.fixes.arguments import Maker, in_words, set_arguments
 from gpumagic.fixes.edits import Editor
@@ -43,6 +44,8 @@ class Trainer(Setup):
     """Those of its arguments that the installed version has."""
     arguments: Maker
     maker: Maker
+    model: str
+    """The user's own variable for it, if there is one."""
     half: str
     makes_optimizer: bool
     has_chunked_loss: bool
@@ -99,7 +102,15 @@ class Trainer(Setup):
             return Advice()
         reason = f"The activations were float32. With mixed precision most are {self.half}."
         values = {"bf16" if self.half == "bfloat16" else "fp16": "True"}
-        return self.setting(strain, "mixed-precision", "numbers", reason, values, "That changes the numbers.")
+        advice = self.setting(strain, "mixed-precision", "numbers", reason, values, "That changes the numbers.")
+        if not self.model or any(self.model in stored_names(each.node) for each in strain.evidence.program.simple):
+            return advice
+        # Accelerate sets the precision when it prepares a model, and never prepares one twice.
+        code = f"{self.model}._is_accelerate_prepared = False"
+        if not advice.changes:
+            return Advice(words=f"{advice.words} Load the model again first, or run `{code}`.")
+        edit = strain.editor.at_top(code)
+        return Advice([dataclasses.replace(each, edits=(*each.edits, edit)) for each in advice.changes])
 
     @property
     def has_adam(self) -> bool:
@@ -210,6 +221,7 @@ def _read(running: Running, trainer: Any) -> Trainer:
         values,
         running.maker(arguments, trainer),
         running.maker(trainer),
+        next(iter(running.names_of(trainer.model)), ""),
         half_precision(trainer.model),
         not given,
         bool(loss and "chunked_nll" in str(loss.metadata) and "deprecated alias" not in str(loss.metadata)),
