@@ -115,7 +115,7 @@ class Outline:
     def verdict(self) -> str:
         if self.out_of_memory:
             headline = self.out_of_memory.message.partition(". It asked")[0]
-            return f"Predicted: {headline[0].lower()}{headline[1:]}" if self.record.simulated else headline
+            return f"Predicted: {headline[:1].lower()}{headline[1:]}" if self.record.simulated else headline
         if self.host_verdict:
             return self.host_verdict
         if self.main is None or self.main.device.peak is None:

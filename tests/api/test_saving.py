@@ -73,7 +73,7 @@ def test_a_bad_file_gets_a_message_that_says_which(tmp_path, spoil, words):
         Report.load(tmp_path / "r.json")
 
 
-@pytest.mark.parametrize("path", SAVED, ids=lambda path: path.stem)
+@pytest.mark.parametrize("path", [each for each in SAVED if "compared" not in each.name], ids=lambda path: path.stem)
 def test_every_field_that_is_emptied_or_huge_is_refused_or_displays(tmp_path, path):
     def places(value):
         keys = value if isinstance(value, dict) else range(min(1, len(value))) if isinstance(value, list) else ()

@@ -22,6 +22,8 @@ def test_it_computes_what_it_did(saved):
     model = saved["model"]
     model[1].train()  # A pickle does not keep BatchNorm's statistics held.
     gpumagic.freeze(model[1])
+    if model[5].observer_enabled:  # Nor, in later releases, an observer's.
+        gpumagic.freeze(model[5])
     rows, scale = model[0].weight.clone(), model[5].scale.clone()
     output = model(saved["ids"])
     output.square().sum().backward()
