@@ -7,13 +7,13 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
-from pathlib import PurePath
 from typing import Any, NamedTuple
 
 import psutil
 
 from gpumagic.capture import nvml
 from gpumagic.capture.resident_memory import figures_of, highest_resident
+from gpumagic.record.python_commands import without_arguments
 from gpumagic.record.report import Children
 from gpumagic.record.trace import ChildTrace, DataObjects, Site
 
@@ -101,8 +101,10 @@ class ChildProcesses:
         for group in self._groups.values():
             group.end = 0
         for kind, found in members.items():
-            group = self._groups.get(kind) or self._groups.setdefault(kind, _Group(where(), tuple(found[0][0].command)))
-            self._update(group, found, on_gpus)
+            if kind not in self._groups:
+                command = without_arguments(found[0][0].command) if kind.kind == "command" else ()
+                self._groups[kind] = _Group(where(), command)
+            self._update(self._groups[kind], found, on_gpus)
 
     def _update(self, group: _Group, found: list[tuple[_Child, Usage]], on_gpus: dict[int, int]) -> None:
         group.count, group.end = max(group.count, len(found)), sum(usage.own for _, usage in found)
@@ -153,7 +155,7 @@ class ChildProcesses:
         if not text or _HELPERS.search(text) or (parent is not self._own and parent.kind is None):
             return None
         if child.command != parent.command and not _POOL.search(text):
-            child.kind = Kind("command", _name_of(child.command))
+            child.kind = Kind("command", _name_of(without_arguments(child.command)))
             return Usage(child.process.memory_info().rss, highest_resident(child.process.pid))
         # Between `vfork` and `exec`, a command seems to own all of its parent's memory.
         if not before and child.process.pid not in self._older:
@@ -189,6 +191,6 @@ def _unshared(process: psutil.Process) -> Usage:
     return Usage(process.memory_full_info().uss)
 
 
-def _name_of(command: list[str]) -> str:
-    name = " ".join(" ".join([PurePath(command[0]).name, *command[1:]]).replace("`", "'").split())
+def _name_of(command: tuple[str, ...]) -> str:
+    name = " ".join(" ".join(command).replace("`", "'").split())
     return name if len(name) <= _LONGEST_NAME else f"{name[: _LONGEST_NAME - 2]} …"

@@ -1,6 +1,7 @@
 """The list of what a report lacks. A fault in gpumagic ends here, and never in the user's cell."""
 
 import os
+import subprocess
 import traceback
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -69,6 +70,8 @@ def is_from_signal_handler(error: BaseException) -> bool:
 
 def describe(error: BaseException) -> str:
     """The error's type and first line, without running a `__str__` that the user wrote."""
+    if isinstance(error, subprocess.SubprocessError):  # Its text is a command, whose arguments may be secret.
+        return type(error).__name__
     text = next((argument for argument in error.args if type(argument) is str), "").strip().partition("\n")[0]
     text = text if len(text) <= 300 else text[:300].rsplit(" ", 1)[0] + " …"
     return f"{type(error).__name__}: {text}" if text else type(error).__name__

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from gpumagic.diagnose import python_commands
+from gpumagic.record import python_commands
 from tests.notebook import MLP, MiB, findings
 
 SCRIPT = "import pathlib, time\nblock = b'x' * (200 << 20)\ntime.sleep(1)\n"
@@ -107,8 +107,8 @@ def test_a_script_is_the_headline_and_the_cell_says_how_to_measure_it(nb):
     (child, *others), (found,) = report["children"], findings(report, "child-process")
     assert not others or sys.platform == "win32"  # There, the shell stays.
     assert 200 * MiB < child["peak"] < 240 * MiB and (child["end"], found["line"]) == (0, 3)
-    assert "`!gpumagic run train.py --lr 0.1`" in found["fix"]
-    assert "-u train.py --lr 0.1`, outside this process" in repr(nb.ns["measured"]).splitlines()[0]
+    assert "`!gpumagic run train.py` instead, with the same arguments" in found["fix"]
+    assert " train.py`, outside this process" in repr(nb.ns["measured"]).splitlines()[0]
     assert "this process (RSS)" in nb.ns["measured"]._repr_html_()
 
 
@@ -167,10 +167,11 @@ def test_each_loader_of_an_earlier_cell_starts_from_what_its_own_workers_had(nb)
 @pytest.mark.parametrize(
     ("command", "measuring"),
     [
-        ("python3.11 -X utf8 -m pkg.train a", "gpumagic run -m pkg.train a"),
+        ("python3.11 -X utf8 -m pkg.train a", "gpumagic run -m pkg.train"),
+        ("python -um pkg.train a", "gpumagic run -m pkg.train"),
         (
             "/env/bin/python /env/bin/torchrun --nproc-per-node 2 t.py a",
-            "torchrun --nproc-per-node 2 -m gpumagic run t.py a",
+            "torchrun -m gpumagic run t.py",
         ),
         ("python -m torch.distributed.run t.py", "python -m torch.distributed.run -m gpumagic run t.py"),
         ("python -c pass", None),
@@ -181,5 +182,27 @@ def test_each_loader_of_an_earlier_cell_starts_from_what_its_own_workers_had(nb)
     ],
 )
 def test_the_command_that_measures_inside(command, measuring):
-    words = command.split()
+    words = python_commands.without_arguments(command.split())
     assert ("a tool" if python_commands.is_tool(words) else python_commands.measuring(words)) == measuring
+
+
+@pytest.mark.posix
+@pytest.mark.parametrize(
+    "line",
+    [
+        "!$PY fetch.py --token $TOKEN",
+        "!$PY -c \"exec(open('fetch.py').read()); '$TOKEN'\"",
+        "import subprocess; subprocess.run(os.path.expandvars('$PY fetch.py $TOKEN; exit 1'), shell=True, check=True)",
+    ],
+)
+def test_a_childs_arguments_reach_no_report_and_no_kill_file(nb, monkeypatch, line):
+    monkeypatch.setenv("TOKEN", "made-up-secret"), monkeypatch.setenv("PY", sys.executable)
+    Path("fetch.py").write_text(
+        "import glob, time\ndata = b'x' * 200_000_000\nfor _ in range(300):\n    time.sleep(0.1)\n"
+        "    seen = ''.join(open(name).read() for name in glob.glob('.state/gpumagic/*.json'))\n"
+        "    if '\"command\"' in seen: break\nopen('seen', 'w').write(seen)"
+    )
+    nb.run("import os")
+    report = nb.measure(line, raises="CalledProcessError" if "check" in line else None)
+    texts = [str(report), nb.ns["measured"]._repr_html_(), Path("seen").read_text()]
+    assert report["children"] and '"command"' in texts[-1] and "made-up-secret" not in "".join(texts)

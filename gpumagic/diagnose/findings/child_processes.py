@@ -3,9 +3,10 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from gpumagic.diagnose import python_commands, thresholds
+from gpumagic.diagnose import thresholds
 from gpumagic.diagnose.cause import Cause
 from gpumagic.diagnose.evidence import Evidence
+from gpumagic.record import python_commands
 from gpumagic.record.report import HOST, Children, Severity
 from gpumagic.record.trace import ChildTrace, Trace
 from gpumagic.record.units import size

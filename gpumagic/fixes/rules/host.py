@@ -46,7 +46,7 @@ def loader_workers(evidence: Evidence, cause: Cause) -> Advice:
 def child_process(evidence: Evidence, cause: Cause) -> Advice:
     if command := cause.facts["command"]:
         where = f"`!{command}`" if Editor(evidence).has_magics else f"`{command}`"
-        return Advice(words=f"To measure inside it, run {where} instead.")
+        return Advice(words=f"To measure inside it, run {where} instead, with the same arguments.")
     if cause.facts["is_python"]:
         return Advice(
             words="To measure inside it, put its work under `with gpumagic.measure() as report:`, and print `report` "

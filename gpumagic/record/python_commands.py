@@ -1,4 +1,4 @@
-"""Recognise a command that runs Python, and write the one that measures inside it."""
+"""Name a command without its arguments, tell whether it runs Python, and write the one that measures inside it."""
 
 import re
 import shlex
@@ -10,7 +10,20 @@ from pathlib import PureWindowsPath
 _PYTHON = re.compile(r"(python|pypy)[\d.]*w?(\.exe)?", re.I)
 _LAUNCHERS = ("torchrun", "torch.distributed.run", "torch.distributed.launch", "accelerate")
 _TOOLS = re.compile(r"(pip\d*|uv|ensurepip|venv|ipykernel\w*|gpumagic|torch|wandb)(\..*)?")
+_JOINED = re.compile(r"-[bBdEIOPqsSuv]*([mc])(.*)", re.S)
+"""As in `-um` or `-mpip`."""
 _TAKE_A_VALUE = ("-W", "-X", "--check-hash-based-pycs")
+
+
+def without_arguments(command: Sequence[str]) -> tuple[str, ...]:
+    """The program, and the script or module that Python runs. An argument may be a secret, so none is kept."""
+    program = _name(command[0])
+    if not is_python(command):
+        return (program.partition(" ")[0],)  # A process may have put its whole line there.
+    words = target_of(command)
+    length = 2 if words[:1] == ["-m"] else 1
+    launched = [word for word in words[length:] if word == "gpumagic" or word.endswith(".py")][:1]
+    return (program, *words[:length], *(launched if is_launcher(command) else ()))
 
 
 def is_python(command: Sequence[str]) -> bool:
@@ -21,6 +34,8 @@ def target_of(command: Sequence[str]) -> list[str]:
     """What follows the interpreter and its own options: a script, `-m` or `-c`, with the arguments."""
     words = list(command[1:])
     while words and words[0].startswith("-") and words[0] not in ("-m", "-c", "-"):
+        if joined := _JOINED.fullmatch(words[0]):
+            return [f"-{joined[1]}", *filter(None, [joined[2]]), *words[1:]]
         del words[: 2 if words[0] in _TAKE_A_VALUE else 1]
     return words
 
