@@ -10,6 +10,7 @@ import types
 import weakref
 from collections import deque
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from enum import IntEnum, auto
 from typing import Any, NamedTuple
 
@@ -166,10 +167,16 @@ def is_users_module(module: object) -> bool:
     return type(file) is str and user_code.is_user_file(file)
 
 
+def own_dictionary(value: object, shape: Shape) -> Any:
+    with suppress(AttributeError):  # In a compiled class `__dict__` is a slot, and may be empty.
+        if shape.dict_getter is not None and issubclass(type(own := shape.dict_getter.__get__(value)), dict):
+            return own
+    return None
+
+
 def attributes(value: object, shape: Shape) -> list[tuple[Any, object]]:
-    found: list[tuple[Any, object]] = []
-    if shape.dict_getter is not None and issubclass(type(own := shape.dict_getter.__get__(value)), dict):
-        found += dict.items(own)
+    own = own_dictionary(value, shape)
+    found: list[tuple[Any, object]] = [] if own is None else list(dict.items(own))
     for name, slot in shape.slots:
         try:
             found.append((name, slot.__get__(value)))

@@ -205,9 +205,7 @@ class Walk:
         named = object_layout.attributes(node.value, shape)
         self._attributes(node, shape, named)
         if shape.has_native_base:
-            known = {id(value) for _, value in named} | {
-                id(shape.dict_getter and shape.dict_getter.__get__(node.value))
-            }
+            known = {id(value) for _, value in named} | {id(object_layout.own_dictionary(node.value, shape))}
             self._hidden(node, (part for part in object_layout.parts(node.value) if id(part) not in known))
 
     def _open_opaque(self, node: Node, shape: Shape) -> None:

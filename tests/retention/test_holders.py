@@ -262,3 +262,11 @@ def test_a_gpu_that_the_cache_and_a_neighbour_fill(nb):
     nb.run("torch.empty(2**30, device='cuda');")
     assert all(each in nb.text("%gpuwho") for each in ("cache 4.0 GiB", "Process 3999001 holds 3.0 GiB", "`%gpufree`"))
     assert nb.text("%gpufree").startswith("4.0 GiB of cache on cuda:0 went back")
+
+
+def test_an_object_of_a_compiled_class_without_attributes_hides_nothing(nb):
+    """mypy is compiled with mypyc, in whose classes `__dict__` is a slot that may be empty."""
+    kind = pytest.importorskip("mypy.strconv").StrConv
+    nb.ns["compiled"] = kind(options=pytest.importorskip("mypy.options").Options())
+    assert not hasattr(nb.ns["compiled"], "__dict__")
+    assert [each["path"] for each in nb.measure("kept = torch.ones(2**20)")["holders"]] == ["kept"]
