@@ -9,7 +9,7 @@ from types import FrameType
 from gpumagic.capture.budget import LINES_PER_FUNCTION, MOST_REOPENINGS, Budget
 from gpumagic.capture.sites import Sites
 from gpumagic.capture.tracer import Listeners, Tracer
-from gpumagic.internals import call_stack, clock, collector, other_threads, tracing, tripwires
+from gpumagic.internals import call_stack, clock, collector, other_threads, tracing
 from gpumagic.record.gaps import Gaps
 from gpumagic.record.trace import NEVER, Activity, FreezeFault, ModuleName, Span
 
@@ -32,7 +32,7 @@ class Window:
         self._following: tracing.Following | None = None
         self._is_following = False
         self._collections: list[int] = []
-        self._calls = self._calls_seen = 0
+        self._calls = self._calls_seen = self._reopenings = 0
         self._undo = ExitStack()
         self._pauses: list[Span] = []
         self._steps_at_reopening: list[int] = []
@@ -56,9 +56,7 @@ class Window:
                 self._gaps.add(f"Missing from this report: {SUBJECT}. A debugger or a coverage tool is tracing.")
 
     def _stop_following(self) -> None:
-        if self.is_dozing:
-            tripwires.disarm()
-        elif self._following and self._is_following:
+        if self._following and self._is_following:
             self._following.stop()
         self.is_dozing = self._is_following = False
 
@@ -82,6 +80,11 @@ class Window:
             self.tracer.resume(frames := self._running_frames())
             self._follow(frames)
 
+    def note_pause(self, start: int, steps_so_far: int) -> None:
+        """From `start` until now, PyTorch was at work and its calls were not followed."""
+        self._pauses.append(Span(start, clock.now()))
+        self._steps_at_reopening.append(steps_so_far)
+
     def calls_seen(self) -> int:
         return self._following.calls_seen() if self._following else 0
 
@@ -94,9 +97,10 @@ class Window:
     @property
     def can_reopen(self) -> bool:
         is_sound = self._following is not None and not self.cut_short and not self.tracer.has_failed
-        return not self.is_open and is_sound and len(self._pauses) < MOST_REOPENINGS and sys.gettrace() is None
+        return not self.is_open and is_sound and self._reopenings < MOST_REOPENINGS and sys.gettrace() is None
 
     def reopen(self, time: int, steps_so_far: int, events: int, budget: Budget) -> None:
+        self._reopenings += 1
         self._pauses.append(Span(self.end, time))
         self._steps_at_reopening.append(steps_so_far)
         self._budget, self._spent = budget, (len(self.step_times), events, self.tracer.marks)

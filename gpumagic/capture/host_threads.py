@@ -10,8 +10,8 @@ from operator import methodcaller
 from types import FrameType
 from typing import Any
 
-from gpumagic.internals import autograd, call_stack, collector, profiler, tripwires
-from gpumagic.internals.dynamo import has_compiled, hide_from_compiler
+from gpumagic.internals import autograd, call_stack, collector, profiler
+from gpumagic.internals.dynamo import hide_from_compiler
 from gpumagic.internals.patches import surround
 from gpumagic.record.gaps import faults_ignored
 
@@ -123,14 +123,13 @@ _lock = threading.RLock()
 
 
 def _doze(on_event: Callable[[FrameType, str, Any], None]) -> None:
-    """A thread of plain Python drops its hooks until it hands something over, ends, or uses PyTorch.
+    """A thread of plain Python drops its hooks until it hands something over, or ends.
 
     Its profiler keeps running, so no allocation is lost.
     """
     tracer = sys.gettrace() if sys.gettrace() is threading.gettrace() else None
 
     def wake() -> None:
-        tripwires.disarm()
         with _lock:
             del _dozing[threading.get_ident()]
             while _unwatch and not _dozing:
@@ -145,8 +144,6 @@ def _doze(on_event: Callable[[FrameType, str, Any], None]) -> None:
         if not _unwatch:
             _unwatch.extend(surround(threading.Condition, name, _wake) for name in ("notify", "wait"))
             _unwatch.append(surround(threading.Thread, "_delete", _wake))
-    if not has_compiled():
-        tripwires.arm(wake, with_tensors=False)
     sys.setprofile(None)
     if tracer:
         sys.settrace(None)

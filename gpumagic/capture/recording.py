@@ -30,7 +30,7 @@ from gpumagic.capture.sites import Sites, running
 from gpumagic.capture.ticker import Ticker
 from gpumagic.capture.tracer import Listeners
 from gpumagic.capture.untrained import Untrained
-from gpumagic.internals import autograd, call_stack, clock, collector, interrupts, tripwires, user_code
+from gpumagic.internals import autograd, call_stack, clock, collector, interrupts, user_code
 from gpumagic.internals.dynamo import has_compiled, hide_from_compiler
 from gpumagic.record.census import Census, ModuleNames, Storage
 from gpumagic.record.gaps import Gaps, describe, faults_ignored
@@ -100,7 +100,7 @@ class Recording:
         )
         self._observers = observers
         self._window = Window(self._sites, budget, gaps, listeners)
-        self._dozing = Dozing(self._window, self._events, self._guarded)
+        self._dozing = Dozing(self._window, self._events, lambda: self.steps.count)
         self._budget, self._next_tick = budget, 0.0
         self.steps = Steps(self._sites, gaps, self._before_step, self._on_step)
         self._probes = observers and Probes(observers.look, self._level, lambda: self.steps.count, observers.resident)
@@ -148,13 +148,13 @@ class Recording:
             self._tell("start")
             self._seconds = -time.perf_counter()
             self.undo.callback(self._late_calls.stop)
-            self.undo.callback(tripwires.disarm_all)
             self.undo.callback(self._freeze_faults.stop)
             self._window.open([frame] if frame else [])
 
     def stop(self, error: BaseException | None) -> None:
         with interrupts.interrupts_deferred(), collector.collector_paused():
             self._seconds += time.perf_counter()
+            self._wake()
             self._close_window(None, isinstance(error, KeyboardInterrupt))
             self._tell("stop")
             self.undo.close()
@@ -257,6 +257,7 @@ class Recording:
                     meter.abandon()
 
     def _before_step(self, optimizer: torch.optim.Optimizer) -> None:
+        self._wake()
         if self._window.is_open and self.steps.count < _STEPS_CHECKED:
             with self._gaps.guard("the checks of frozen weights"), self._models.alone() as is_alone:
                 if is_alone:
@@ -341,21 +342,21 @@ class Recording:
             self._ticker.is_impatient = self._window.is_open and not is_safe
         if is_safe:
             with self._gaps.guard("readings between optimizer steps"):
-                self._dozing.before_tick()
                 self._tell("tick")
                 self._review_window() if self._window.is_open else self._reopen_if_risen()
                 self._tell_of_rest()
-                if self._window.is_open and self._running[-1:] == [self]:
-                    self._dozing.after_tick()
+                if self._window.is_open and self._running[-1:] == [self] and self._dozing.on_tick():
+                    self._after_statement(self._wake)
 
     def _events(self, is_exact: bool = False) -> int:
         if is_exact:
             self._level()
         return sum(meter.events() for meter in self._meters)
 
-    def _guarded(self, function: Callable[[], None]) -> None:
-        with self._gaps.guard(SUBJECT), interrupts.interrupts_deferred():
-            function()
+    def _wake(self) -> None:
+        if self._window.is_dozing and self._is_at_rest():
+            with self._gaps.guard(SUBJECT), interrupts.interrupts_deferred():
+                self._dozing.wake()
 
     def _review_window(self) -> None:
         if threading.get_ident() == self._thread and not autograd.is_in_backward():
@@ -363,14 +364,17 @@ class Recording:
             if reason and all(meter.can_close_window() for meter in self._meters):
                 self._close_window(reason)
                 if reason == REPEATS:
-                    self._reopen_after_statement()
+                    self._after_statement(self._reopen_for_statement)
 
-    def _reopen_after_statement(self) -> None:
+    def _reopen_for_statement(self) -> None:
         """What follows a loop of calls, such as joining its results, often makes the peak."""
+        self._reopen(_LATER_STEP)
+
+    def _after_statement(self, method: Callable[[], None]) -> None:
         frames = [each for each in call_stack.stack(sys._getframe()) if self._code.shift_of(each.f_code) is not None]
         if frames and self._code.has_more_after(frames[-1]):
-            reopen = weakref.WeakMethod(self._reopen)
-            call_stack.when_frame_ends(frames[-1], lambda: (method := reopen()) and method(_LATER_STEP))
+            reference = weakref.WeakMethod(method)
+            call_stack.when_frame_ends(frames[-1], lambda: (alive := reference()) and alive())
 
     def _close_window(self, reason: str | None, interrupted: bool = False) -> None:
         if self._window.is_open:

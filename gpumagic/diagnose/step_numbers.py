@@ -24,7 +24,7 @@ class Steps:
             self.kind, self.times = "backward", [backward.end for backward in activity.backwards]
         elif activity.calls:
             self.kind, self.times = "module", [call.start for call in _main_calls(trace)]
-        is_whole = trace.detail_ended is None and activity.traced
+        is_whole = trace.detail_ended is None and activity.traced and not activity.pauses
         self.count = trace.optimizer_steps if self.kind == "optimizer" else len(self.times) if is_whole else None
 
     def at(self, time: int) -> int | None:
