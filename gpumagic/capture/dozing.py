@@ -28,7 +28,7 @@ class Dozing:
         self._quiet = _Moment(time.monotonic(), 0, 0, 0, 0)
         """Since when PyTorch has not been seen at work."""
         self._seconds_left = _SECONDS_FOR_A_CELL
-        self._still_quiet_at = 0
+        self._still_quiet_at = self._muted_at_waking = 0
 
     def on_tick(self) -> bool:
         """Whether a doze has just begun."""
@@ -52,7 +52,7 @@ class Dozing:
             if self._events(True) != self._quiet.events:
                 self._window.note_pause(self._still_quiet_at, self._steps())
             self._window.wake()
-            self._quiet = self._now(False)
+            self._quiet, self._muted_at_waking = self._now(False), len(self._window.tracer.muted)
 
     def _now(self, is_exact: bool) -> _Moment:
         tracer, events, calls = self._window.tracer, self._events(is_exact), self._window.calls_seen()
@@ -60,7 +60,7 @@ class Dozing:
 
     def _is_slowed(self, now: _Moment) -> bool:
         """The lines of a muted loop are no longer counted."""
-        since = self._quiet
+        since, is_muted = self._quiet, len(self._window.tracer.muted) > self._muted_at_waking
         return (
-            now.lines - since.lines >= _MANY_LINES or now.calls - since.calls >= _MANY_CALLS or now.muted > since.muted
+            now.lines - since.lines >= _MANY_LINES or now.calls - since.calls >= _MANY_CALLS or is_muted
         )
