@@ -7,10 +7,8 @@ import gc
 import os
 import pickle
 import socket
-import subprocess
 import sys
 import tempfile
-from types import SimpleNamespace
 
 from gpumagic.dryrun import child, client
 
@@ -22,15 +20,13 @@ def install(monkeypatch):
         ours.close()
         _serve(theirs)
 
-    def start(command, stderr, env, **_):
+    def start(scratch, stderr, env):
         (their_input, to_child), (from_child, their_output) = os.pipe(), os.pipe()
-        socket.send_fds(
-            ours, [pickle.dumps((command[-1], env, os.getcwd()))], [their_input, their_output, stderr.fileno()]
-        )
+        socket.send_fds(ours, [pickle.dumps((scratch, env, os.getcwd()))], [their_input, their_output, stderr.fileno()])
         os.close(their_input), os.close(their_output)
         return _Child(int(ours.recv(32)), to_child, from_child)
 
-    monkeypatch.setattr(client, "subprocess", SimpleNamespace(Popen=start, PIPE=subprocess.PIPE))
+    monkeypatch.setattr(client, "_start_child", start)
 
 
 class _Child:
@@ -60,6 +56,7 @@ def _serve(connection):
 
 def _become_child(streams, scratch, environment, folder):
     try:
+        os.setsid()
         for number, each in enumerate(streams):
             os.dup2(each, number)
             os.close(each)

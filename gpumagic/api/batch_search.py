@@ -8,6 +8,7 @@ from gpumagic.api.batch_options import Row, Rows
 from gpumagic.api.failures import keeps_nothing_on_failure
 from gpumagic.api.simulating import (
     DEFAULT_SECONDS,
+    assumptions_of,
     cards_in_words,
     checked_seconds,
     record_of,
@@ -17,7 +18,7 @@ from gpumagic.api.simulating import (
 from gpumagic.api.workspace import Workspace
 from gpumagic.display.batch_table import Fit, Option
 from gpumagic.dryrun.client import Simulator
-from gpumagic.dryrun.job import SPARE, Result, Setting, Trial
+from gpumagic.dryrun.job import SPARE, Course, Result, Setting, Trial
 
 _LARGEST = 2**24
 _LEAST_SAVING = 0.02
@@ -56,6 +57,9 @@ class _Search:
     base: Trial
     tell: Callable[[str], None]
     name: str = ""
+    course: Course | None = None
+    """The one that needs most. Until a value has fitted, each trial explores them all."""
+    assumptions: tuple[str, ...] = ()
     loads: dict[int, float | None] = dataclasses.field(default_factory=dict)
     """How full the fullest GPU gets at each value. None where it runs out."""
     results: dict[int, Result] = dataclasses.field(default_factory=dict)
@@ -70,9 +74,13 @@ class _Search:
         given = f"{self.variable} = {value:,}" if self.variable and value else ""
         self.tell(", ".join(filter(None, [self.name, given])))
         values = {self.variable: value} if self.variable else {}
-        result = self.running.run(
-            dataclasses.replace(self.base, values=values, explain=explain, steps_in_detail=3 if explain else 1)
-        )
+        trial = dataclasses.replace(self.base, values=values, explain=explain, steps_in_detail=3 if explain else 1)
+        if self.course:
+            result = self.running.run(dataclasses.replace(trial, course=self.course))
+        else:
+            result = self.running.explore(trial)
+            if not result.has_run_out:
+                self.course, self.assumptions = result.course, assumptions_of(result)
         if result.trace is None or not (result.is_complete or result.trace.shortage):
             reason = result.obstacle or "The simulation reached its time limit, which `--time-limit` raises"
             raise _Obstacle(f"{reason}{f', with {given}' * bool(given)}.")
@@ -132,7 +140,7 @@ def find_fit(
 ) -> Fit:
     """Without a `start`, the search begins at the value that the variable has in the cell."""
     base, cards = Trial(seconds, spare=SPARE), cards_in_words(setting)
-    with simulator(setting, True, quiet) as (running, tell):
+    with simulator(setting, quiet) as (running, tell):
         plain = _Search(running, variable, base, tell)
         try:
             first = plain.run(start, explain=True)
@@ -144,12 +152,13 @@ def find_fit(
             return Fit(variable, start or 0, None, cards, (), (str(obstacle), *known), False)
         options = [Option("as it is", "", plain.peak(start), largest)]
         for row in Rows(workspace, setting, base, first).all(variable, start, largest):
-            search = _Search(running, variable, row.trial, tell, row.option.name)
+            search = _Search(running, variable, row.trial, tell, row.option.name, plain.course)
             options += _tried(search, row, start, options[0])
     last = plain.results.get(largest or max(plain.results), first)
     uses_gpu = bool(last.trace and last.trace.devices)
     rows = last.rows if largest is None else None
-    return Fit(variable, start, largest, cards, tuple(options), record_of(setting, last).notices, uses_gpu, rows)
+    notices = record_of(setting, last).notices
+    return Fit(variable, start, largest, cards, tuple(options), notices, uses_gpu, rows, plain.assumptions)
 
 
 def _first_value(variable: str | None, first: Result) -> int:

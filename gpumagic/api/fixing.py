@@ -78,7 +78,7 @@ def fix_in(
         setting = simulating.make_setting(workspace, cells, _ANY_GPU if on_host else on, context)
     except simulating.UnsendableError as error:
         return _unchecked(workspace, text, record.findings if record else (), defined, [*notes, f"{error}"])
-    with simulating.simulator(setting, True, quiet) as (running, tell):
+    with simulating.simulator(setting, quiet) as (running, tell):
         trials = Trials(workspace, setting, running, simulating.checked_seconds(seconds), tell)
         if limit:
             trials.tighten(limit)

@@ -44,7 +44,7 @@ def fit_model(
     room = card.room - int(card.capacity * SPARE)
     basis = f"There is room for {size(room)}, after {size(card.context)} for the CUDA context and a small margin."
     fit = ModelFit(name, card.name, room, tokens, tuple(_JOBS), (basis, *_RECIPES))
-    with simulating.simulator(setting, True, True) as (running, _):
+    with simulating.simulator(setting, True) as (running, _):
         for at, job in enumerate(_JOBS):
             show(fit)
             obstacle = _missing(*["peft"] * (job.task == "LoRA"), *["bitsandbytes"] * (job.bits < 16))

@@ -18,7 +18,7 @@ from gpumagic.fixes import patching
 from gpumagic.record.census import root_of
 from gpumagic.record.report import HOST, CellText
 from gpumagic.record.trace import NO_MODULE, Trace
-from gpumagic.record.units import signed, size, sizes_apart
+from gpumagic.record.units import assuming, signed, size, sizes_apart
 
 _KEPT = 4
 
@@ -71,9 +71,9 @@ class ModelRun:
         )  # So that they travel.
         on, context = report._machine or (None, None)
         setting = simulating.make_setting(workspace, [*report._cells[:-1], mention, cell], on, context)
-        with simulating.simulator(setting, True, True) as (running, _):
+        with simulating.simulator(setting, True) as (running, _):
             versions = ((Cell(mention.text, old_flags), cell), (cell,))
-            results = [running.run(Trial(simulating.DEFAULT_SECONDS, cells=each)) for each in versions]
+            results = [running.explore(Trial(simulating.DEFAULT_SECONDS, cells=each)) for each in versions]
         before, after = (Report._of(simulating.record_of(setting, each)) for each in results)
         opening = f"Simulated {self.name} on {simulating.cards_in_words(setting)}."
         return Message(f"{opening} {_verdict(before, after)}", (*notes, *after._record.gaps))
@@ -81,6 +81,8 @@ class ModelRun:
 
 def _verdict(before: Report, after: Report) -> str:
     old, new = (max((each.peak or 0 for each in report.devices.values()), default=0) for report in (before, after))
+    if after._record.assumptions:
+        return f"It is not known whether it fits now. The peak is {size(new)}. {assuming(after._record.assumptions)}."
     if after.fits is None:
         return "It is not known whether it fits now, because the simulation did not reach the end."
     if after.fits and before.fits:

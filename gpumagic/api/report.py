@@ -70,7 +70,8 @@ class Report(Shown):
         record = self._record
         if record.failure or any(each.code == "out-of-memory" for each in record.findings):
             return False
-        return True if record.is_complete and record.devices and record.error is None else None
+        is_known = record.is_complete and not record.assumptions and record.error is None
+        return True if is_known and record.devices else None
 
     def to_dict(self) -> dict[str, Any]:
         """Everything in the report, as plain JSON values."""

@@ -131,7 +131,7 @@ def make_setting(
         tuple(cells),
         parcel.data,
         sources,
-        known.FOR_SIMULATIONS,
+        known.for_simulations(),
         _bystanders(workspace, parcel, len(cards)),
         _own_segments() if on is None else (),
         tuple(
@@ -140,6 +140,7 @@ def make_setting(
             if name in sys.modules and not is_users_module(sys.modules[name]) and name != "__main__"
         ),
         tuple(workspace.earlier_cells()),
+        parcel.arrays,
     )
 
 
@@ -233,11 +234,11 @@ def _bystanders(workspace: Workspace, parcel: Parcel, cards: int) -> tuple[tuple
 
 
 @contextmanager
-def simulator(setting: Setting, will_repeat: bool, quiet: bool) -> Iterator[tuple[Simulator, Callable[[str], None]]]:
+def simulator(setting: Setting, quiet: bool) -> Iterator[tuple[Simulator, Callable[[str], None]]]:
     """With a function that says what is being tried."""
     label = f"Simulating on {cards_in_words(setting)}"
     progress = progress_bar(desc=label, bar_format="{desc}{postfix} · {elapsed}", delay=1, disable=quiet)
-    with progress as bar, Simulator(setting, will_repeat, bar.update) as running:
+    with progress as bar, Simulator(setting, bar.update) as running:
         yield running, lambda doing: bar.set_postfix_str(doing, refresh=False)
 
 
@@ -247,8 +248,8 @@ def cards_in_words(setting: Setting) -> str:
 
 
 def predict(setting: Setting, trial: Trial, quiet: bool) -> Report:
-    with simulator(setting, False, quiet) as (running, _):
-        result = running.run(trial)
+    with simulator(setting, quiet) as (running, _):
+        result = running.explore(trial)
     report = Report._of(record_of(setting, result), result.trace)
     report._cells = setting.cells
     return report
@@ -263,7 +264,6 @@ def record_of(setting: Setting, result: Result) -> Record:
         basis,
         *replay.in_words([each.text for each in setting.cells]),
         *result.notices,
-        *(["A `%freeze` schedule was not followed: flags stayed as they are now."] * bool(schedules.running)),
     )
     if result.trace is None:
         text = setting.cells[-1].text
@@ -278,6 +278,7 @@ def record_of(setting: Setting, result: Result) -> Record:
             gaps=(f"{result.obstacle}.",),
             notices=result.notices,
             is_complete=False,
+            faults=result.faults,
         )
     gaps = Gaps()
     gaps.add(*result.gaps)
@@ -286,6 +287,11 @@ def record_of(setting: Setting, result: Result) -> Record:
     notices += () if record.devices else (NO_CARD_USED,)
     holders = tuple(holder for holder in record.holders if holder.bytes)
     findings = tuple(each for each in record.findings if each.device != "cpu" or each.code == "graph-retained")
-    return dataclasses.replace(
-        record, simulated=True, holders=holders, findings=findings, notices=notices, is_complete=result.is_complete
-    )
+    record = dataclasses.replace(record, simulated=True, holders=holders, findings=findings, notices=notices)
+    return dataclasses.replace(record, is_complete=result.is_complete, assumptions=assumptions_of(result))
+
+
+def assumptions_of(result: Result) -> tuple[str, ...]:
+    if result.has_run_out:
+        return ()
+    return (*result.assumptions, *(["the running `%freeze` schedule thaws nothing"] if schedules.running else []))

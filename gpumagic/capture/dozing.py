@@ -61,6 +61,4 @@ class Dozing:
     def _is_slowed(self, now: _Moment) -> bool:
         """The lines of a muted loop are no longer counted."""
         since, is_muted = self._quiet, len(self._window.tracer.muted) > self._muted_at_waking
-        return (
-            now.lines - since.lines >= _MANY_LINES or now.calls - since.calls >= _MANY_CALLS or is_muted
-        )
+        return now.lines - since.lines >= _MANY_LINES or now.calls - since.calls >= _MANY_CALLS or is_muted

@@ -2,7 +2,7 @@
 
 from gpumagic.display.host_outline import host_verdict
 from gpumagic.record.report import HOST, Record
-from gpumagic.record.units import size, sizes_apart
+from gpumagic.record.units import assuming, size, sizes_apart
 
 
 def excess(record: Record, limit: int, has_failed: bool) -> str | None:
@@ -14,6 +14,10 @@ def excess(record: Record, limit: int, has_failed: bool) -> str | None:
         return f"The peak of {used} {place} is over the limit of {allowed}, by {size(peak - limit)}."
     if record.failure:
         return f"It runs out of memory on {record.failure.device}, so it does not keep within {size(limit)}."
+    if record.assumptions:
+        return (
+            f"It is not known to keep within {size(limit)}. The peak is {size(peak)}. {assuming(record.assumptions)}."
+        )
     is_known = peaks and None not in peaks.values() and record.is_complete and not (has_failed or record.error)
     return None if is_known else f"The peak is not known, so the limit of {size(limit)} cannot be checked."
 

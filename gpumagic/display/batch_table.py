@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from gpumagic.display import html, text
 from gpumagic.display.shown import Shown
-from gpumagic.record.units import size
+from gpumagic.record.units import assuming, size
 
 
 @dataclass(frozen=True)
@@ -38,14 +38,21 @@ class Fit(Shown):
     is_complete: bool
     rows: int | None = None
     """The size of the data set, where all of it fits in one batch."""
+    assumptions: tuple[str, ...] = ()
 
     @property
     def fits(self) -> bool | None:
         """With the variable's own value. None if that is not known."""
-        return self.options[0].peak is not None if self.options and self.is_complete else None
+        if not self.options or not self.is_complete:
+            return None
+        return False if self.options[0].peak is None else None if self.assumptions else True
 
     @property
     def verdict(self) -> str:
+        return f"{self._answer}. {assuming(self.assumptions)}" if self.assumptions else self._answer
+
+    @property
+    def _answer(self) -> str:
         if not self.options:
             return "No prediction: it is unknown whether it fits"
         if not self.is_complete:

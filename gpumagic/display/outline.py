@@ -20,7 +20,7 @@ from gpumagic.record.report import (
     Shaped,
     Source,
 )
-from gpumagic.record.units import MiB, plural, shape, size
+from gpumagic.record.units import MiB, assuming, plural, shape, size
 
 _STEP_NOUNS = {
     "optimizer": ("optimizer step", ""),
@@ -131,6 +131,9 @@ class Outline:
         when = device.fullest_seen.when if device.at_peak and device.fullest_seen else ""
         where = [f"in {when}"] if when else [f"in step {device.peak_step:,}"] if device.peak_step else []
         where += [f"at line {device.peak_line}"] if device.peak_line else []
+        if self.record.assumptions and self.record.is_complete:
+            peak = f"{self.main.peak}{capacity} on {name}"
+            return f"Unknown whether it fits: the predicted peak is {peak}. {assuming(self.record.assumptions)}"
         opening = "Peak"
         if self.record.simulated:
             opening = "Predicted to fit: peak" if self.record.is_complete else _UNKNOWN
@@ -150,7 +153,13 @@ class Outline:
         failure = self.record.failure
         line = failure.moment.line if failure else self.main and self.main.device.peak_line
         source = failure.moment.source if failure else None
-        return source.text if source else self.text_of(line).strip() if line and not self.host_verdict else ""
+        return (
+            source.text
+            if source
+            else self.text_of(line).strip()
+            if line and not (self.host_verdict or self.record.assumptions)
+            else ""
+        )
 
     @property
     def summary(self) -> str:

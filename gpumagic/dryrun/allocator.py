@@ -38,7 +38,7 @@ class Allocator:
     def allocate(self, requested: int) -> tuple[int, int]:
         """The block's address and size."""
         size = -(-requested // _ROUNDING) * _ROUNDING
-        self.volume += size
+        self.volume += requested
         pool = self._pools[size <= _SMALL]
         position = bisect_left(pool, (size, 0))
         address = pool[position][1] if position < len(pool) else self._grow(size)

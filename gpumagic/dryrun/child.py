@@ -5,21 +5,20 @@ import gc
 import os
 import pickle
 import sys
-import threading
-import time
 import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import IO, NoReturn
+from typing import NoReturn
 
-import psutil
 import torch
 
 from gpumagic.dryrun import machine, trial
-from gpumagic.dryrun.files import confinement, downloads, native_calls, python_calls
+from gpumagic.dryrun.files import downloads, native_calls, python_calls
 from gpumagic.dryrun.files.overlay import Overlay
-from gpumagic.dryrun.job import NOTEBOOK_PID, Result, Setting, Trial
+from gpumagic.dryrun.job import Result, Setting, Trial
+from gpumagic.dryrun.outside import confinement, processes, sockets
+from gpumagic.dryrun.outside.notebook_process import notebook_process
 from gpumagic.dryrun.simulated_meter import SimulatedMeter
 from gpumagic.internals import quick_imports
 from gpumagic.record.census import Census
@@ -28,64 +27,56 @@ from gpumagic.record.units import listing
 from gpumagic.retention.object_layout import is_users_module
 
 _IMPORTED = "imported"
-_UNCONFINED = (
-    "This system cannot confine a simulation to its scratch folder. Other programs were not allowed to start, and the "
-    f"writes of Python, {listing(native_calls.KNOWN_LIBRARIES, 99)} were redirected. Any other library that writes "
-    "files from native code is not stopped."
-)
 
 
 def main() -> None:
-    requests, answers = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
+    scratch, requests = Path(sys.argv[1]), os.fdopen(os.dup(0), "rb")
+    notebook_process.connect(requests, os.fdopen(os.dup(1), "wb"), (scratch / "turns").open("wb"))
     nowhere = os.open(os.devnull, os.O_RDWR)
     for stream in (0, 1):  # What the cell prints is made of guessed values.
         os.dup2(nowhere, stream)
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)  # OpenMP does not survive a fork.
     quick_imports.speed_up_imports()
-    setting, will_repeat = pickle.load(requests)
-    if will_repeat:
-        _import(["torch._dynamo"])  # Optimizers need it.
-    scratch = Path(sys.argv[1])
-    overlay, is_confined = Overlay(scratch), confinement.confine(scratch)
-    python_calls.install(overlay, is_confined)
-    native_calls.install(overlay)
-    downloads.install(overlay, publisher := _Publisher(requests, answers))
+    setting = pickle.load(requests)
+    _import(["torch._dynamo"])  # Most meta kernels need it, and it checks that PyTorch is as it expects.
+    overlay = Overlay(scratch)
+    notices = _seal(scratch, overlay)
     gc.freeze()  # No scan of the heap need look at PyTorch's own objects, and no fork need copy them.
     gc.enable()
     try:
         meter = machine.install(setting)
     except Exception as error:
-        _answer(answers, _not_with_this_pytorch(error))
-    _import(setting.imports if will_repeat else ())
+        _answer(_not_with_this_pytorch(error))
+    imports = setting.imports
     with contextlib.suppress(EOFError):
         while True:
-            gc.freeze()
             asked = pickle.load(requests)
-            if not will_repeat or os.fork() == 0:
+            _import(imports)
+            gc.freeze()
+            if sys.platform != "linux" or os.fork() == 0:
                 overlay.start_afresh()
-                publisher.process = os.getpid()
                 result = _try(setting, asked, meter, scratch / _IMPORTED)
-                _answer(answers, result if is_confined else replace(result, notices=(*result.notices, _UNCONFINED)))
+                _answer(replace(result, notices=(*result.notices, *notices)))
             if os.wait()[1]:
                 os._exit(1)
-            _import((scratch / _IMPORTED).read_text().split())
+            imports = (scratch / _IMPORTED).read_text().split()
 
 
-class _Publisher:
-    """Asks the notebook's process to keep a download, and waits until it has."""
-
-    def __init__(self, requests: IO[bytes], answers: IO[bytes]) -> None:
-        self._requests, self._answers, self._lock = requests, answers, threading.Lock()
-        self.process: int | None = None
-        """The trial's. A process that the cell forks must keep off the pipes."""
-
-    def __call__(self, files: list[downloads.Download]) -> None:
-        if os.getpid() == self.process:
-            with self._lock:
-                pickle.dump(files, self._answers)
-                self._answers.flush()
-                pickle.load(self._requests)
+def _seal(scratch: Path, overlay: Overlay) -> list[str]:
+    """Returns a notice if the operating system does not back up what is done from Python."""
+    within_reach = confinement.confine(scratch)
+    python_calls.install(overlay, may_start_programs=not within_reach)
+    native_calls.install(overlay)
+    downloads.install(overlay)
+    sockets.install(scratch, confinement.NETWORK not in within_reach)
+    processes.install(confinement.SIGNALS not in within_reach)
+    if not within_reach:
+        return []
+    return [
+        f"This system cannot confine a simulation. Python code was kept away from {listing(within_reach)}, and no "
+        "program was allowed to start. Native code in a library that gpumagic does not know was not stopped."
+    ]
 
 
 def _import(libraries: Sequence[str]) -> None:
@@ -96,7 +87,6 @@ def _import(libraries: Sequence[str]) -> None:
 
 
 def _try(setting: Setting, asked: Trial, meter: SimulatedMeter, imported: Path) -> Result:
-    threading.Thread(target=_end_with_notebook, args=(int(os.environ[NOTEBOOK_PID]),), daemon=True).start()
     known = set(sys.modules)
     try:
         return trial.run(setting, asked, meter)
@@ -112,17 +102,6 @@ def _not_with_this_pytorch(error: Exception) -> Result:
     return Result(None, Census(), (), obstacle=f"The simulation does not work with this PyTorch: {describe(error)}")
 
 
-def _answer(answers: IO[bytes], result: Result) -> NoReturn:
-    pickle.dump(result, answers)
-    answers.flush()
+def _answer(result: Result) -> NoReturn:
+    notebook_process.finish(result)
     os._exit(0)
-
-
-def _end_with_notebook(notebook_pid: int) -> None:
-    """`os.getppid` never changes on Windows, so the notebook's process is asked for by its pid."""
-    with contextlib.suppress(psutil.NoSuchProcess):
-        notebook = psutil.Process(notebook_pid)
-        parent = None if sys.platform == "win32" else os.getppid()
-        while notebook.is_running() and (parent is None or os.getppid() == parent):
-            time.sleep(0.5)
-    os._exit(1)

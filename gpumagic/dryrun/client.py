@@ -11,24 +11,38 @@ from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
+from subprocess import Popen
 from typing import Any
 
 import psutil
 
-from gpumagic.dryrun.job import NOTEBOOK_PID, Result, Setting, Trial
+from gpumagic.dryrun import arrays, courses, janitor
+from gpumagic.dryrun.job import Result, Setting, Trial
+from gpumagic.dryrun.outside.notebook_process import Errand
 from gpumagic.record.census import Census
 
 _START = "import gc; gc.disable(); from gpumagic.dryrun.child import main; main()"
 _GRACE_SECONDS = 30
 """For starting PyTorch, and for the look at the variables afterwards."""
+_ENVIRONMENT = {
+    "CUDA_VISIBLE_DEVICES": "",
+    "OMP_NUM_THREADS": "1",
+    "PYTHONHASHSEED": "0",
+    "HF_DEACTIVATE_ASYNC_LOAD": "1",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "HF_HUB_DISABLE_XET": "1",  # Xet and hf_transfer download from Rust.
+    "HF_HUB_ENABLE_HF_TRANSFER": "0",
+    "JOBLIB_MULTIPROCESSING": "0",  # Its workers would not be simulated.
+    "USE_HUB_KERNELS": "NO",
+    "no_proxy": "*",  # The notebook's process makes the downloads, and uses the proxy.
+}
 
 
 class Simulator:
-    """With `will_repeat`, one child forks for each trial where it can, which saves importing PyTorch again."""
+    """Where it can, one child forks for each trial, which saves importing PyTorch again."""
 
-    def __init__(self, setting: Setting, will_repeat: bool, on_wait: Callable[[], object]) -> None:
+    def __init__(self, setting: Setting, on_wait: Callable[[], object]) -> None:
         self._setting, self._on_wait = setting, on_wait
-        self._will_repeat = will_repeat and sys.platform == "linux"
         self._child: Any = None
         self._cleanup = ExitStack()
 
@@ -38,51 +52,59 @@ class Simulator:
     def __exit__(self, *_: object) -> None:
         self._cleanup.close()
 
+    def explore(self, trial: Trial, first: Result | None = None) -> Result:
+        """Over every course that guessed values leave open. Only this shows that a cell fits."""
+        return courses.explore(self.run, trial, first)
+
     def run(self, trial: Trial) -> Result:
         """Code after a loop may count on all its rounds. If it fails after some were skipped, none is."""
         result = self._run(trial)
-        return self._run(replace(trial, may_skip=False)) if result.has_skipped else result
+        is_usual = not trial.course.sides and trial.course.guess is None
+        return (
+            self._run(replace(trial, course=replace(trial.course, may_skip=False)))
+            if result.has_skipped and is_usual
+            else result
+        )
 
     def _run(self, trial: Trial) -> Result:
         messages: list[object] = [trial]
         if self._child is None:
             self._start()
-            messages.insert(0, (self._setting, self._will_repeat))
-        answer = self._reader.submit(_exchange, self._child, messages)
-        deadline = time.monotonic() + trial.seconds + _GRACE_SECONDS
-        while not wait([answer], 0.1).done and time.monotonic() < deadline:
-            self._on_wait()
-        is_answered = answer.done() and answer.exception() is None
-        result = (
-            answer.result() if is_answered else Result(None, Census(), (), obstacle=self._why_silent(answer.done()))
-        )
-        if not (is_answered and self._will_repeat):
+            messages.insert(0, replace(self._setting, arrays=()))
+        seconds_left = trial.seconds + _GRACE_SECONDS
+        while True:
+            answer, began = self._reader.submit(_exchange, self._child, messages), time.monotonic()
+            while not wait([answer], 0.1).done and time.monotonic() < began + seconds_left:
+                self._on_wait()
+            if not answer.done() or answer.exception():
+                result = Result(None, Census(), (), obstacle=self._why_silent(answer.done()))
+                self._cleanup.close()
+                return result
+            if not isinstance(errand := answer.result(), Errand):
+                break
+            seconds_left -= time.monotonic() - began
+            messages = [errand.function(*errand.arguments)]  # In this thread, which an interrupt reaches.
+        if sys.platform != "linux":
             self._cleanup.close()
-        return result
+        return answer.result()  # type: ignore[no-any-return]
 
     def _start(self) -> None:
+        """Both processes have sessions of their own, so that a signal to the notebook's group spares the janitor."""
         enter = self._cleanup.enter_context
-        scratch = enter(tempfile.TemporaryDirectory(prefix="gpumagic-", ignore_cleanup_errors=True))
+        scratch = os.path.realpath(tempfile.mkdtemp(prefix="gpumagic-"))
+        command = [sys.executable, "-I", "-S", janitor.__file__, scratch]
+        cleaner: Any = enter(Popen(command, stdin=subprocess.PIPE, start_new_session=True))
         self._errors = enter(Path(scratch, "errors").open("w+b"))  # noqa: SIM115
         self._reader = enter(ThreadPoolExecutor(1, "gpumagic"))
         paths = [str(Path(__file__).parents[2]), *(each or os.getcwd() for each in sys.path)]
-        environment = os.environ | dict.fromkeys(("TMPDIR", "TEMP", "TMP"), scratch)
-        environment |= {
-            "CUDA_VISIBLE_DEVICES": "",
-            NOTEBOOK_PID: str(os.getpid()),
-            "PYTHONPATH": os.pathsep.join(paths),
-            "HF_DEACTIVATE_ASYNC_LOAD": "1",
-        }
-        environment |= {"USE_HUB_KERNELS": "NO", "OMP_NUM_THREADS": "1", "PYTHONHASHSEED": "0"}
-        # Xet writes its downloads from Rust, and a model's own code is imported from where it was written.
-        environment |= {"HF_HUB_DISABLE_XET": "1", "HF_MODULES_CACHE": os.path.join(scratch, "modules")}
-        command = [sys.executable, "-c", _START, scratch]
-        self._child = enter(
-            subprocess.Popen(
-                command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=self._errors, env=environment
-            )
-        )
+        environment = os.environ | _ENVIRONMENT | dict.fromkeys(("TMPDIR", "TEMP", "TMP"), scratch)
+        environment["PYTHONPATH"] = os.pathsep.join(paths)
+        environment["HF_MODULES_CACHE"] = os.path.join(scratch, "modules")  # Code is imported from where it is written.
+        self._child = enter(_start_child(scratch, self._errors, environment))
         self._cleanup.callback(self._kill)
+        cleaner.stdin.write(b"%d" % self._child.pid)
+        cleaner.stdin.flush()
+        arrays.store(self._setting.arrays, scratch)
 
     def _kill(self) -> None:
         child, self._child = self._child, None
@@ -106,13 +128,13 @@ class Simulator:
         ).strip(". ")
 
 
-def _exchange(child: Any, messages: list[object]) -> Result:
+def _start_child(scratch: str, errors: Any, environment: dict[str, str]) -> Any:
+    command, pipe = [sys.executable, "-c", _START, scratch], subprocess.PIPE
+    return Popen(command, stdin=pipe, stdout=pipe, stderr=errors, env=environment, start_new_session=True)
+
+
+def _exchange(child: Any, messages: list[object]) -> Any:
     for message in messages:
         pickle.dump(message, child.stdin)
     child.stdin.flush()
-    while not isinstance(answer := pickle.load(child.stdout), Result):
-        for download in answer:
-            download.publish()
-        pickle.dump(None, child.stdin)
-        child.stdin.flush()
-    return answer
+    return pickle.load(child.stdout)

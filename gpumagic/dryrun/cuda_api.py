@@ -1,6 +1,5 @@
 """`torch.cuda`, answering for the simulated GPUs."""
 
-import functools
 import sys
 from collections.abc import Callable
 from types import SimpleNamespace
@@ -106,33 +105,21 @@ def install(before_peak_reset: Callable[[], None]) -> None:
     )
     own |= dict.fromkeys(silent.split(), lambda *_, **__: None)
     for owner in (torch.cuda, torch.cuda.memory, torch.cuda.random):
-        replace(owner, **{name: _distinct(each) for name, each in (shared | own).items() if hasattr(owner, name)})
+        replace(owner, **{name: each for name, each in (shared | own).items() if hasattr(owner, name)})
     replace(torch.cuda, device=OnDevice, Stream=Idle, Event=Idle, stream=Idle)
     replace(torch, Stream=Idle)
     replace(torch.cuda.nvtx, range_push=lambda *_: None, range_pop=lambda: None)
-    replace(torch.accelerator, **{name: _distinct(each) for name, each in shared.items()})
+    replace(torch.accelerator, **shared)
     replace(
         torch.accelerator, current_accelerator=lambda check_available=False: torch.device("cuda"), device_index=OnDevice
     )
     replace(torch.accelerator, current_device_index=lambda: world.current, set_stream=lambda stream: None)
     # A library would take the other path, and so only the user's own code is told that there is one.
-    replace(
-        torch.backends.mps, is_available=_distinct(lambda: user_code.is_user_file(sys._getframe(2).f_code.co_filename))
-    )
-    replace(torch.mps, empty_cache=_distinct(_empty_cache), synchronize=_distinct(lambda: None))
+    replace(torch.backends.mps, is_available=lambda: user_code.is_user_file(sys._getframe(1).f_code.co_filename))
+    replace(torch.mps, empty_cache=_empty_cache, synchronize=lambda: None)
     replace(
         torch.mps,
         current_allocated_memory=lambda: _card(0).allocated,
         driver_allocated_memory=lambda: _card(0).reserved,
     )
     replace(sys.modules["torch.nn.parallel._functions"], _get_stream=lambda device: Idle())
-
-
-def _distinct(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Dynamo asserts, when it is imported, that no two of PyTorch's names share a function."""
-
-    @functools.wraps(function)
-    def call(*args: Any, **kwargs: Any) -> Any:
-        return function(*args, **kwargs)
-
-    return call

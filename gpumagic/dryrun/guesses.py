@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from gpumagic.dryrun import conditions
 from gpumagic.dryrun.tensor import META
 from gpumagic.dryrun.world import world
 from gpumagic.internals import call_stack, user_code
@@ -17,6 +18,8 @@ aten: Any = torch.ops.aten
 _EXPECTS_TRUE = re.compile(r"\s*(assert (?!not )|if ys > )")
 NMS = "torchvision::nms"
 _readings = itertools.count(1)
+_askers: dict[tuple[str, str], dict[int, int]] = {}
+"""By function and line: a number for each place in it that asks."""
 
 
 def guess(operator: Any, args: Any) -> Any:
@@ -50,15 +53,30 @@ def is_mask(index: Any) -> bool:
 
 
 def _scalar(dtype: torch.dtype) -> bool | float:
-    if dtype != torch.bool:
-        world.note("Guessed a number")
-        # A loss that never changed would look converged.
-        return 1 + 1 / next(_readings) if dtype.is_floating_point else 1
+    if dtype == torch.bool:
+        return _condition()
+    world.note("Guessed a number")
+    world.guess_number(dtype.is_floating_point)
+    other = world.course.guess
+    if dtype.is_floating_point:  # A loss that never changed would look converged.
+        return (1 + 1 / next(_readings)) * (1 if other is None else 3.7 if other else 0.37)
+    return 1 if other is None else other
+
+
+def _condition() -> bool:
+    """The user's own are simulated both ways. A library's check for trouble is taken to find none."""
     frames = call_stack.stack(sys._getframe())
     asker = next(each for each in frames if not user_code.is_own_file(each.f_code.co_filename))
-    answer = bool(_EXPECTS_TRUE.match(linecache.getline(asker.f_code.co_filename, asker.f_lineno)))
-    world.note(f"Guessed {answer} for a condition")
-    return answer
+    code = asker.f_code
+    line = linecache.getline(code.co_filename, asker.f_lineno).strip()
+    answer, world.has_guessed = bool(_EXPECTS_TRUE.match(line)), True
+    if not user_code.is_user_file(code.co_filename) or line.startswith("assert"):
+        world.note(f"Guessed {answer} for a condition")
+        return answer
+    on_line = _askers.setdefault((code.co_name, line), {})
+    name = f"{code.co_name}: {line} #{on_line.setdefault(asker.f_lasti, len(on_line))}"
+    words = f"the condition on {world.name_place(code.co_filename, asker.f_lineno)}"
+    return conditions.decide(name, words, False, line.startswith("while"))
 
 
 def _empty(*shape: int, dtype: torch.dtype = torch.long) -> torch.Tensor:

@@ -17,7 +17,6 @@ Segment = tuple[int, tuple[tuple[int | None, int], ...]]
 SPARE = 0.015
 """The part of a GPU that an answer leaves unused, since the real allocator will not place every block as ours does."""
 NO_LIMIT = 1 << 50
-NOTEBOOK_PID = "GPUMAGIC_NOTEBOOK_PID"
 FUNCTION = "__simulated__"
 """The name under which a function to simulate travels."""
 
@@ -55,6 +54,8 @@ class Setting:
     imports: tuple[str, ...] = ()
     """Libraries that every trial will need."""
     earlier: tuple[SourceFile, ...] = ()
+    arrays: tuple[object, ...] = ()
+    """The large ones among the variables. They travel through files."""
 
 
 @dataclass(frozen=True)
@@ -67,6 +68,33 @@ class Remedy:
 
 
 @dataclass(frozen=True)
+class Course:
+    """One way through a cell whose values are guessed. Conditions go by their names."""
+
+    sides: dict[str, bool] = field(default_factory=dict)
+    """The conditions that always come out this way."""
+    may_skip: bool = True
+    is_patient: bool = False
+    """Whether a loop whose later rounds might differ is followed for a long while before it is skipped."""
+    guessed: frozenset[str] = frozenset()
+    """The conditions that are known to rest on guesses. No later round would tell more about those."""
+    guess: int | None = None
+    """In place of the usual guess, to see what rests on it."""
+    outcomes: dict[str, bytes] = field(default_factory=dict)
+    """How each condition came out with the usual guess."""
+
+
+@dataclass
+class Condition:
+    """One that the user's code met after the first guess."""
+
+    words: str
+    is_guess: bool
+    outcomes: bytearray = field(default_factory=bytearray)
+    operands: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
 class Trial:
     seconds: float
     steps_in_detail: float = 3
@@ -75,7 +103,6 @@ class Trial:
     remedy: Remedy | None = None
     most_operators: float = math.inf
     """After so many, loops end early, and the result is incomplete."""
-    may_skip: bool = True
     spare: float = 0
     """The part of each GPU to leave unused."""
     explain: bool = True
@@ -84,6 +111,7 @@ class Trial:
     files: dict[str, tuple[str, ...]] = field(default_factory=dict)
     """The text to import some of the user's modules from."""
     is_unlimited: bool = False
+    course: Course = field(default_factory=Course)
 
 
 @dataclass(frozen=True)
@@ -100,3 +128,26 @@ class Result:
     values: dict[str, object] = field(default_factory=dict)
     rows: int | None = None
     """The rows of the largest data set that a loader took in a single batch."""
+    course: Course = field(default_factory=Course)
+    conditions: dict[str, Condition] = field(default_factory=dict)
+    guesses: tuple[str, ...] = ()
+    """Where numbers were guessed that might have decided something."""
+    sizes: frozenset[int] = frozenset()
+    """Of all that was allocated on the GPUs."""
+    unforeseen: dict[str, str] = field(default_factory=dict)
+    """By an expression's name: what was assumed of it when rounds were skipped."""
+    assumptions: tuple[str, ...] = ()
+    """What could change a size, each as it follows "It assumes that"."""
+    was_raised: bool = False
+    """Whether the obstacle is an error that the user's code raised on purpose."""
+    courses: tuple[Course, ...] = ()
+    """After they were explored: all that reached the cell's end."""
+
+    @property
+    def has_run_out(self) -> bool:
+        return self.trace is not None and self.trace.shortage is not None
+
+    @property
+    def peak(self) -> int:
+        """Of the fullest GPU."""
+        return max((each.peak or 0 for each in self.trace.devices.values()), default=0) if self.trace else 0

@@ -25,6 +25,7 @@ from gpumagic.dryrun import (
 from gpumagic.dryrun.allocator import Allocator
 from gpumagic.dryrun.job import Setting
 from gpumagic.dryrun.operators import Mode
+from gpumagic.dryrun.outside import web
 from gpumagic.dryrun.simulated_meter import SimulatedMeter
 from gpumagic.dryrun.tensor import Simulated
 from gpumagic.dryrun.world import world
@@ -58,9 +59,9 @@ def import_from(files: Mapping[str, Sequence[str]]) -> None:
         lines = files.get(loader.path)
         if lines is None and not user_code.is_user_file(loader.path):
             return read(loader, name)
-        return rewriting.compile_code(
-            (loader.get_source(name) or "") if lines is None else "\n".join(lines), loader.path
-        )
+        source = (loader.get_source(name) or "") if lines is None else "\n".join(lines)
+        web.program_text.append(source.encode(errors="replace"))
+        return rewriting.compile_code(source, loader.path)
 
     replace(SourceFileLoader, get_code=get_code)
 
@@ -83,9 +84,22 @@ def install(setting: Setting) -> SimulatedMeter:
 
     Simulated.run_in_mode = staticmethod(run_in_mode)
     cuda_api.install(meter.before_reset)
-    for part in (placement, parameters, checkpoints, kernels, inference, recurrent, parallel, loaders, loops):
+    for part in (
+        placement,
+        parameters,
+        checkpoints,
+        kernels,
+        inference,
+        recurrent,
+        parallel,
+        loaders,
+        loops,
+        rewriting,
+    ):
         part.install()
     setting.libraries.prepare()
+    texts = [*(cell.python for cell in setting.cells), *("\n".join(each.lines) for each in setting.sources.values())]
+    web.program_text += [setting.variables, *(text.encode(errors="replace") for text in texts)]
     replace(torch, compile=ignore_compile)
     torch.distributions.Distribution.set_default_validate_args(False)
     mode.__enter__()

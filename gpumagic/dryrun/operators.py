@@ -77,7 +77,7 @@ def _traits(operator: Any) -> _Traits:
 class Mode(dispatch.Mode):  # type: ignore[misc]
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
-        """Or the first operator imports all of Dynamo."""
+        """Or each operator goes through Dynamo's wrapper."""
         return False
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -101,7 +101,8 @@ class Mode(dispatch.Mode):  # type: ignore[misc]
         tracer = sys.gettrace()
         sys.settrace(None)  # No line of the user's runs in here, and tracing would double the time.
         try:
-            return call.run()
+            with dispatch.no_torch_function():
+                return call.run()
         finally:
             sys.settrace(tracer)
 

@@ -1,20 +1,21 @@
 """Compile the user's code so that its loops can skip rounds, and so that a searched variable keeps its value."""
 
 import ast
+import builtins
 import functools
 import linecache
 import marshal
 import re
 from collections.abc import Collection, Iterator
-from itertools import count
-from types import CodeType
+from types import CodeType, SimpleNamespace
 from typing import Any
 
-from gpumagic.dryrun import loops
-from gpumagic.dryrun.branches import Body, depends_on, is_unforeseeable
-from gpumagic.dryrun.loops import HELPERS
+from gpumagic.dryrun import expressions, loops
+from gpumagic.dryrun.branches import Body
+from gpumagic.dryrun.watched_code import HELPERS, MODULE, Watcher
+from gpumagic.dryrun.world import world
+from gpumagic.internals.patches import replace
 
-_numbers = count()
 _ROUND = """
 try:
     for ITEM in ({loop} := {helpers}.Loop(ITEMS, {site})):
@@ -29,12 +30,24 @@ finally:
 """
 
 
+def install() -> None:
+    """Rewritten code finds what it calls among the built-in names."""
+    watchers = {name: getattr(expressions, name) for name in ("operand", "result", "compared", "growing")}
+    helpers = SimpleNamespace(Loop=loops.Loop, Repeated=loops.Repeated, pinned=_pinned, **watchers)
+    replace(builtins, **{HELPERS: helpers})
+
+
+def _pinned(name: str, value: Any) -> Any:
+    """What a searched variable is set to, whatever the cell assigns. Without one, the cell's first value stays."""
+    return world.pinned.setdefault(name, value)
+
+
 def compile_code(python: str, filename: str, pinned: Collection[str] = ()) -> CodeType:
     """`pinned` variables get their value back after each of the cell's own assignments."""
     try:
-        return _compiled(_Rewriter(pinned, True).visit(ast.parse(python, filename)), filename)
+        return _compiled(_Rewriter(filename, pinned, True).visit(ast.parse(python, filename)), filename)
     except SyntaxError:  # Python allows only twenty blocks inside one another, and each loop now has four.
-        return _compiled(_Rewriter(pinned, False).visit(ast.parse(python, filename)), filename)
+        return _compiled(_Rewriter(filename, pinned, False).visit(ast.parse(python, filename)), filename)
 
 
 def _compiled(tree: ast.Module, filename: str) -> CodeType:
@@ -73,19 +86,18 @@ def _nested(code: CodeType) -> Iterator[CodeType]:
             yield from _nested(each)
 
 
-class _Rewriter(ast.NodeTransformer):
-    def __init__(self, pinned: Collection[str], with_loops: bool) -> None:
+class _Rewriter(Watcher):
+    def __init__(self, filename: str, pinned: Collection[str], with_loops: bool) -> None:
+        super().__init__(filename)
         self._pinned, self._with_loops = pinned, with_loops
-        self._bodies: list[Body] = []
 
     def visit_For(self, node: ast.For) -> ast.AST:
         if not self._with_loops or any(
             isinstance(each, ast.Yield | ast.YieldFrom | ast.Await) for each in ast.walk(node)
         ):
             return self.generic_visit(node)  # It makes the items for another loop.
-        self._bodies.append(body := Body(node))
+        body = Body(node)
         self.generic_visit(node)
-        self._bodies.pop()
         loops.sites.append(loops.Site(body))
         name = f"__loop{len(loops.sites)}__"
         whole: Any = ast.parse(_ROUND.format(loop=name, helpers=HELPERS, site=len(loops.sites) - 1)).body[0]
@@ -100,24 +112,11 @@ class _Rewriter(ast.NodeTransformer):
         ast.copy_location(new, node)
         return ast.copy_location(whole, node)  # type: ignore[no-any-return]
 
-    def visit_If(self, node: ast.If) -> ast.AST:
-        is_hidden = is_unforeseeable(node, self._bodies[-1] if self._bodies else None)
-        is_watched = is_hidden or any(depends_on(node, each) for each in self._bodies[:-1])
-        self.generic_visit(node)
-        if is_watched:
-            helper = ast.Attribute(ast.Name(HELPERS, ast.Load()), "branch", ast.Load())
-            node.test = ast.copy_location(
-                ast.Call(helper, [ast.Constant(next(_numbers)), ast.Constant(is_hidden), node.test], []), node.test
-            )
-        return node
-
-    def visit_FunctionDef(self, node: ast.FunctionDef) -> ast.AST:
-        is_compiled = any(re.search("jit|numba|vectorize", ast.unparse(each)) for each in node.decorator_list)
-        return node if is_compiled else _Rewriter((), self._with_loops).generic_visit(node)
-
     def visit_Assign(self, node: ast.Assign | ast.AnnAssign) -> list[ast.stmt]:
+        node.value = node.value and self.visit_part(node.value)
         stored = {each.id for each in ast.walk(node) if isinstance(each, ast.Name) and isinstance(each.ctx, ast.Store)}
-        again = [ast.parse(f"{name} = {HELPERS}.pinned({name!r}, {name})").body[0] for name in stored & {*self._pinned}]
+        names = stored & {*self._pinned} if self.function == MODULE else ()
+        again = [ast.parse(f"{name} = {HELPERS}.pinned({name!r}, {name})").body[0] for name in names]
         for each in (part for statement in again for part in ast.walk(statement)):
             ast.copy_location(each, node)
         return [node, *again]

@@ -27,6 +27,7 @@ class Memory:
         if card == HOST:
             world.host_bytes += size
         elif size:
+            world.sizes.add(size)
             block = world.placed.pop((card, real_address), None) or world.cards[card].allocate(size)
             self.place = (f"cuda:{card}", block[0], size)
 
@@ -121,7 +122,7 @@ def meta_like(tensor: torch.Tensor) -> torch.Tensor:
 
 @contextmanager
 def for_real() -> Iterator[None]:
-    with dispatch.no_dispatch(), dispatch.no_autocast():
+    with dispatch.no_dispatch(), dispatch.no_autocast(), dispatch.no_torch_function():
         yield
 
 
@@ -139,10 +140,15 @@ def value_of(tensor: Any) -> Any:
 
 def readable(tensor: torch.Tensor) -> Any:
     with for_real():
-        if (value := value_of(tensor)) is None:
-            world.note("Guessed zeros for a tensor's contents")
-            return torch.zeros(1, dtype=tensor.dtype, device=CPU).as_strided(tensor.shape, [0] * tensor.dim())
-        return value
+        if (value := value_of(tensor)) is not None:
+            return value
+        world.note("Guessed zeros for a tensor's contents")
+        world.guess_number(is_float=False)
+        guess, width = world.course.guess, tensor.shape[-1] if tensor.dim() else 1
+        if guess is None:
+            return torch.zeros((), dtype=tensor.dtype, device=CPU).expand(tensor.shape)
+        row = torch.linspace(0.6, 0.9, width) if tensor.is_floating_point() else torch.full((width,), guess or 1)
+        return row.to(CPU, tensor.dtype).view(tensor.shape[-1:]).expand(tensor.shape)
 
 
 def each_tensor(function: Callable[[Any], Any], value: Any) -> Any:

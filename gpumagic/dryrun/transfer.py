@@ -55,7 +55,7 @@ class Parcel:
         theirs = pickler.globals_ref[id(shared_globals)] = {"__name__": "__main__"}
         pickler.dump((theirs, variables))
         self.data, self.files, self.places = buffer.getvalue(), pickler.files, {key[:2] for key in pickler.storages}
-        self.modules = pickler.modules
+        self.modules, self.arrays = pickler.modules, tuple(pickler.arrays)
 
 
 def unpack(data: bytes) -> dict[str, Any]:
@@ -87,6 +87,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self._reduce = reduce
         self.files: set[str] = set()
         self.modules: set[str] = set()
+        self.arrays: list[Any] = []
         self.storages: dict[tuple[str, int, int], _Storage] = {}
 
     def reducer_override(self, value: Any) -> Any:
@@ -116,7 +117,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return reduced
         if reduced := eval_mode.reduce_hold(value):
             return reduced
-        if reduced := reduce_array(value):
+        if reduced := reduce_array(value, self.arrays):
             return reduced
         if tensors.is_tensor(value) and not nn.parameter.is_lazy(value) and not value.is_meta:
             return self._tensor(value)
@@ -124,7 +125,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
     def _tensor(self, tensor: Any) -> tuple[Any, ...]:
         kind = type(tensor)
-        is_plain = kind is torch.Tensor or (issubclass(kind, nn.Parameter) and dispatch.has_plain_storage(kind))
+        is_plain = dispatch.has_plain_storage(kind)
         if tensor.layout != torch.strided or not is_plain:
             raise TypeError(f"a {type(tensor).__name__} with layout {tensor.layout} cannot be simulated")
         key = tensors.locate(tensor.untyped_storage()) or (str(tensor.device), id(tensor), 0)

@@ -4,10 +4,12 @@ import ast
 import asyncio
 import dataclasses
 import inspect
+import linecache
 import math
 import random
 import sys
 import time
+import traceback
 from collections import Counter, defaultdict
 from typing import Any
 
@@ -18,7 +20,7 @@ from gpumagic.capture.budget import Budget
 from gpumagic.capture.main_function import MainFunction
 from gpumagic.capture.measured_code import MeasuredCode, read_file
 from gpumagic.capture.recording import Observers, Recording
-from gpumagic.dryrun import layout, machine, rewriting, shell, transfer, trial_remedies
+from gpumagic.dryrun import conditions, layout, loaders, machine, rewriting, shell, transfer, trial_remedies
 from gpumagic.dryrun.job import FUNCTION, NO_LIMIT, Cell, Result, Setting, Trial
 from gpumagic.dryrun.simulated_meter import SimulatedMeter, live_blocks
 from gpumagic.dryrun.world import OutOfTime, world
@@ -26,7 +28,7 @@ from gpumagic.internals import call_stack, collector, tensors, user_code
 from gpumagic.record.census import Census
 from gpumagic.record.gaps import describe
 from gpumagic.record.trace import SourceFile
-from gpumagic.record.units import listing
+from gpumagic.record.units import listing, size
 from gpumagic.retention import roots
 from gpumagic.retention.loss_graph import read_loss_graph
 from gpumagic.retention.observers import Looks
@@ -81,6 +83,8 @@ def run(setting: Setting, trial: Trial, meter: SimulatedMeter) -> Result:
         )
     if refusal and any(each.startswith("Guessed the largest") for each in world.notes):
         world.notes["Because of those guesses this is an upper bound, and the real run may need less"] = Counter()
+    if not stopped or has_exited:
+        _check_what_was_left_out(trial)
     is_complete = world.is_complete and (failed is None or refusal is not None)
     return Result(
         trace,
@@ -91,7 +95,30 @@ def run(setting: Setting, trial: Trial, meter: SimulatedMeter) -> Result:
         faults=tuple(gaps.faults),
         values=_searched(trial, namespace),
         rows=_rows_in_one_batch(trial),
+        **_course_taken(),
     )
+
+
+def _check_what_was_left_out(trial: Trial) -> None:
+    if not trial.is_unlimited and any(card.peak + world.growth_left_out > card.room for card in world.cards):
+        world.assume(f"the {size(world.growth_left_out)} that the skipped rounds would have kept find room")
+    sizes = set(world.sizes)
+    try:
+        loaders.check_unread_rows()
+    except Exception as error:
+        world.assume(f"the rows that a shuffled loader did not draw are like the others ({describe(error)})")
+    world.sizes = sizes
+
+
+def _course_taken() -> dict[str, Any]:
+    return {
+        "course": world.course,
+        "conditions": conditions.met,
+        "guesses": tuple(place for place, are_floats in world.guesses.items() if world.floats_decide or not are_floats),
+        "sizes": frozenset(world.sizes),
+        "unforeseen": world.unforeseen,
+        "assumptions": tuple(world.assumptions),
+    }
 
 
 def _searched(trial: Trial, namespace: dict[str, Any]) -> dict[str, object]:
@@ -108,8 +135,9 @@ def _set_limits(setting: Setting, trial: Trial) -> None:
     for card, model in zip(world.cards, setting.cards, strict=True):
         card.room = NO_LIMIT if trial.is_unlimited else model.room - int(model.capacity * trial.spare)
     world.notes.clear()
+    world.course = trial.course
     world.deadline = time.monotonic() + trial.seconds
-    world.may_skip, world.most_operators = trial.may_skip, trial.most_operators
+    world.may_skip, world.most_operators = trial.course.may_skip, trial.most_operators
     world.most_bytes = _OVERFLOW * max(each.capacity for each in setting.cards) if trial.is_unlimited else math.inf
     world.pinned = {name: value for name, value in trial.values.items() if value is not None}
     for seed in (random.seed, torch.manual_seed, getattr(sys.modules.get("numpy.random"), "seed", int)):
@@ -190,14 +218,20 @@ def _obstacle(error: BaseException, when: str) -> Result:
     hubs = [each for each in call_stack.causes(error) if type(each).__module__.startswith("huggingface_hub")]
     if hubs and hubs[-1] is not error:  # A library's own words for it are often about the connection.
         cause = f"{cause.rstrip('.')}. The hub says: {' '.join(str(hubs[-1]).split())[:400].rstrip('.')}"
-    if isinstance(error, PermissionError) or "permission denied" in " ".join(map(str, error.args)).lower():
-        cause += ". A simulation may not change your files, so leave that line out of it"
+    if world.held_back and isinstance(error, OSError | EOFError | KeyError):
+        cause += f". It got no real answer to {list(world.held_back)[-1]}, since a simulation sends nothing"
+    elif isinstance(error, PermissionError) or "permission denied" in " ".join(map(str, error.args)).lower():
+        cause += ". A simulation may not change your files or reach other programs, so leave that line out of it"
+    last_line = linecache.getline(*frames[-1][:2]).strip() if frames and user_code.is_user_file(frames[-1][0]) else ""
     return Result(
         None,
         Census(),
         _notices(),
         obstacle=f"The simulation stopped {where}: {cause}".replace(" :", ":"),
         has_skipped=bool(world.skipped) and not isinstance(error, OutOfTime),
+        faults=("".join([*traceback.format_tb(error.__traceback__), describe(error)]),),
+        was_raised=isinstance(error, SystemExit) or last_line.startswith(("raise", "assert")),
+        **_course_taken(),
     )
 
 
@@ -208,10 +242,10 @@ def _cards_only(census: Census) -> Census:
 
 
 def _notices() -> tuple[str, ...]:
-    notes = [
-        f"Skipped {rounds:,} {what}{f' at {place}' * bool(place)}, which needed no more than those that were simulated."
-        for (what, place), rounds in world.skipped.items()
-    ]
+    skipped = [f"{rounds:,} {what}{f' at {place}' * bool(place)}" for (what, place), rounds in world.skipped.items()]
+    notes = [f"Skipped {listing(skipped, 6)}, which looked like those that were simulated."] if skipped else []
+    if world.held_back:
+        notes.append(f"Held back, although the cell saw them succeed: {listing(list(world.held_back), 8)}.")
     for what, places in world.notes.items():
         where = [f"{place}{f' ({times:,} times)' * (times > 1)}" for place, times in places.items() if place]
         notes.append(f"{what}{': ' * bool(where)}{listing(where, 12)}.")

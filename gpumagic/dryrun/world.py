@@ -12,6 +12,7 @@ import torch
 
 from gpumagic.dryrun.allocator import Allocator
 from gpumagic.dryrun.gpu_models import CardModel
+from gpumagic.dryrun.job import Course
 from gpumagic.internals import call_stack, user_code
 
 HOST = -1
@@ -41,6 +42,17 @@ class World:
         self.loaders: set[tuple[int | None, int | None]] = set()
         """The batch size and the rows of each that was used."""
         self.is_complete = True
+        self.course = Course()
+        self.has_guessed = self.floats_decide = False
+        """Whether any value was guessed, and whether a float has since been compared or rounded."""
+        self.guesses: dict[str, bool] = {}
+        """By place: whether only floats were guessed there."""
+        self.sizes: set[int] = set()
+        self.assumptions: dict[str, None] = {}
+        self.unforeseen: dict[str, str] = {}
+        self.growth_left_out = 0
+        self.held_back: dict[str, None] = {}
+        """What the cell tried to send."""
         self.notes: dict[str, Counter[str]] = {}
         self._noted_at: Counter[str] = Counter()
         self.name_place: Callable[[str, int], str] = lambda file, line: f"line {line}"
@@ -57,6 +69,20 @@ class World:
                 return
         self.notes.setdefault(what, Counter())[place] += 1
 
+    def guess_number(self, is_float: bool) -> None:
+        place = self.place() or "a library's line"
+        self.has_guessed, self.guesses[place] = True, is_float and self.guesses.get(place, True)
+
+    def assume(self, what: str) -> None:
+        """For what could change a size. The verdict is then unknown."""
+        self.assumptions[what] = None
+
+    def level(self) -> int:
+        return sum(card.allocated for card in self.cards)
+
+    def hold_back(self, what: str) -> None:
+        self.held_back[what] = None
+
     def place(self) -> str:
         frames = call_stack.stack(sys._getframe())
         frame = next((each for each in frames if user_code.is_user_file(each.f_code.co_filename)), None)
@@ -69,8 +95,8 @@ class World:
     def see_unchecked(self, name: str, card: int, size: int) -> None:
         """Kernels that were measured hold up to about four times their largest tensor."""
         if self.cards[card].allocated + 4 * size > self.models[card].room:
-            self.note(
-                f"The operator `{name}` has not been checked, and its tensors are large enough to change the verdict", 3
+            self.assume(
+                f"the operator `{name}` on {self.place()}, which has not been checked, needs no more than its result"
             )
 
     def is_enough(self) -> bool:

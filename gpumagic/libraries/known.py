@@ -1,5 +1,6 @@
 """The list of libraries, and what the rest of gpumagic asks of them."""
 
+import functools
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from types import FrameType
@@ -7,6 +8,7 @@ from typing import Any
 
 from gpumagic.dryrun.job import Libraries
 from gpumagic.fixes.setup import Setup
+from gpumagic.internals.on_import import wrap_on_import
 from gpumagic.libraries import (
     accelerate,
     bitsandbytes,
@@ -23,6 +25,7 @@ from gpumagic.libraries import (
     transformers,
     triton,
     trl,
+    uploads,
 )
 from gpumagic.libraries.running import Running, is_a
 from gpumagic.record.trace import Settings
@@ -50,7 +53,13 @@ def read(frames: Sequence[FrameType], variables: Mapping[str, object]) -> Settin
     return Settings(next(filter(None, (getattr(each, "stage", None) for each in setups)), None), setups)
 
 
-def prepare_simulation() -> None:
+def for_simulations() -> Libraries:
+    return Libraries(read, functools.partial(_prepare_simulation, uploads.live_wandb_config()))
+
+
+def _prepare_simulation(wandb_config: dict[str, Any] | None) -> None:
+    uploads.prepare_simulation(wandb_config)
+    wrap_on_import("transformers.modeling_utils", "PreTrainedModel.set_use_kernels", _without_hub_kernels)
     for library in (
         accelerate,
         bitsandbytes,
@@ -63,9 +72,14 @@ def prepare_simulation() -> None:
         library.prepare_simulation()
 
 
+def _without_hub_kernels(set_use_kernels: Callable[..., None]) -> Callable[..., None]:
+    """They are compiled code. A model that was loaded with them asks for them again at each `train()`."""
+    return lambda model, *_, **__: setattr(model, "_use_kernels", False)
+
+
 def reduce(value: object) -> tuple[Any, ...] | None:
     """How to send to a simulation what a library does not let be pickled."""
-    return accelerate.reduce(value)
+    return accelerate.reduce(value) or uploads.reduce(value)
 
 
 def is_made_again(value: object) -> bool:
@@ -87,6 +101,3 @@ def chooses_device(value: object) -> bool:
     return is_a(
         value, "", "TrainingArguments", "Trainer", "Accelerator", "Fabric", "SentenceTransformer", "Pipeline"
     ) and not is_a(value, "sklearn", "Pipeline")
-
-
-FOR_SIMULATIONS = Libraries(read, prepare_simulation)

@@ -26,7 +26,8 @@ def _without_repeats(run: Callable[..., Any]) -> Callable[..., Any]:
         steps = not trainer.fit_loop._should_accumulate()
         if index % 32 == 0 or not last:
             last["trainable"] = trainable(trainer.lightning_module)
-        if repeats.can_skip((steps, last["trainable"]), shapes_of(given), "output" not in last):
+        key = (steps, last["trainable"], trainer.current_epoch > 0)  # Two epochs show what depends on their number.
+        if repeats.can_skip(key, shapes_of(given), "output" not in last):
             if steps:  # `max_steps` goes by this.
                 loop.optim_progress.optimizer.step.increment_ready()
                 loop.optim_progress.optimizer.step.increment_completed()

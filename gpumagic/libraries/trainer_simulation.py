@@ -94,11 +94,11 @@ def _without_contents(join: Callable[..., Any]) -> Callable[..., Any]:
     """Simulated logits take no memory on the host, until NumPy joins them."""
 
     def call(first: Any, second: Any, *args: Any, **kwargs: Any) -> Any:
-        if any(first.strides) or any(second.strides) or not first.ndim == second.ndim > 1:
+        if not first.ndim == second.ndim > 1 or any(first.strides[:-1]) or any(second.strides[:-1]):
             return join(first, second, *args, **kwargs)
         import numpy
 
         shape = (len(first) + len(second), *map(max, first.shape[1:], second.shape[1:]))
-        return numpy.broadcast_to(numpy.zeros(1, first.dtype), shape)
+        return numpy.broadcast_to(numpy.resize(second[(0,) * (second.ndim - 1)], shape[-1]), shape)
 
     return call

@@ -330,3 +330,5 @@ class Record:
     host_growth: int | None = None
     """How far the process's own memory rose outside tensors. It is None where that is too little to tell of."""
     baseline: Baseline | None = None
+    assumptions: tuple[str, ...] = ()
+    """For a prediction: what was assumed that could change a size. With any, it is not known to fit."""

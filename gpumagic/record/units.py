@@ -1,5 +1,7 @@
 """Sizes and counts as people read them."""
 
+from collections.abc import Sequence
+
 KiB, MiB, GiB = 2**10, 2**20, 2**30
 
 
@@ -70,3 +72,8 @@ def listing(words: list[str], most: int = 3) -> str:
     if len(words) > most + 1:
         words = [*words[:most], f"{len(words) - most:,} more"]
     return " and ".join(filter(None, [", ".join(words[:-1]), *words[-1:]]))
+
+
+def assuming(assumptions: Sequence[str]) -> str:
+    """One sentence without its full stop, the same wherever a verdict rests on them."""
+    return f"That assumes that {', and that '.join(assumptions[:3])}" + (", and more" if assumptions[3:] else "")

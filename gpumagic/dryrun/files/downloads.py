@@ -13,6 +13,7 @@ import torch
 
 from gpumagic.dryrun.files import hollow_weights
 from gpumagic.dryrun.files.overlay import Overlay
+from gpumagic.dryrun.outside.notebook_process import notebook_process
 from gpumagic.internals.on_import import wrap_on_import
 
 
@@ -38,7 +39,12 @@ class Download:
                     draft.unlink(missing_ok=True)
 
 
-def install(overlay: Overlay, publish: Callable[[list[Download]], None]) -> None:
+def _publish(files: list[Download]) -> None:
+    for file in files:
+        file.publish()
+
+
+def install(overlay: Overlay) -> None:
     def into_hub_cache(*_: Any, local_dir: Any = None, **__: Any) -> bool:
         return local_dir is None
 
@@ -49,7 +55,7 @@ def install(overlay: Overlay, publish: Callable[[list[Download]], None]) -> None
         ("huggingface_hub.file_download", "hf_hub_download", into_hub_cache),
         ("torch.hub", "download_url_to_file", into_torch_cache),
     ):
-        wrap_on_import(module, name, functools.partial(_published, overlay, publish, is_for_cache))
+        wrap_on_import(module, name, functools.partial(_published, overlay, is_for_cache))
     wrap_on_import(
         "huggingface_hub.file_download", "hf_hub_download", functools.partial(hollow_weights.instead_of, overlay)
     )
@@ -63,9 +69,7 @@ def _branch_names(overlay: Overlay, path: str) -> list[str]:
     return [os.path.join(folder, each.relative_to(stand_in)) for each in stand_in.rglob("*")] if folder else []
 
 
-def _published(
-    overlay: Overlay, publish: Callable[[list[Download]], None], is_for_cache: Any, download: Callable[..., Any]
-) -> Callable[..., Any]:
+def _published(overlay: Overlay, is_for_cache: Any, download: Callable[..., Any]) -> Callable[..., Any]:
     def call(*args: Any, **kwargs: Any) -> Any:
         made = overlay.thread.made = list[str]()
         try:
@@ -78,7 +82,7 @@ def _published(
             files = [Download(overlay.stand_in(real), real, overlay.links.get(real)) for real in dict.fromkeys(made)]
             files = [each for each in files if wanted and os.path.isfile(each.stand_in) and ".lock" not in each.real]
             if files:
-                publish(sorted(files, key=lambda each: each.link is not None))
+                notebook_process.run(_publish, sorted(files, key=lambda each: each.link is not None))
             real = overlay.real(path, follow=False)
             # Native code will read the path that this returns.
             return overlay.for_reading(real) if real and not os.path.exists(real) else path

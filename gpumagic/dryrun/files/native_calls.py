@@ -54,7 +54,6 @@ _FUNCTIONS = {
     "soundfile": {"SoundFile.__init__": _Path(1, "file", None)},
     "torchvision.io": {name: _Path(1, "filename", _SKIP) for name in ("write_png", "write_jpeg")},
 }
-KNOWN_LIBRARIES = sorted({name.partition(".")[0] for name in _FUNCTIONS} | {"numpy", "sqlite3"})
 
 
 def install(overlay: Overlay) -> None:

@@ -145,7 +145,7 @@ class Overlay:
             self.remove(goal)
         place = self._for_making(goal) if goal else destination
         if found != origin:
-            os.replace(found, place)
+            rename(found, place)
         elif os.path.isdir(found) and not os.path.islink(found):
             os.mkdir(place)
             for entry in self.entries(origin):
@@ -156,6 +156,18 @@ class Overlay:
             self.links[goal] = self.links.pop(origin)
         if origin and os.path.lexists(self.for_reading(origin)):
             self.remove(origin)
+
+
+def rename(source: str, destination: str) -> None:
+    """Before Linux 5.19, Landlock refuses every move between two folders as if they were on two disks."""
+    try:
+        os.replace(source, destination)
+    except OSError as error:
+        if error.errno != errno.EXDEV:
+            raise
+        if os.path.lexists(destination):
+            os.rmdir(destination) if os.path.isdir(destination) else os.remove(destination)
+        shutil.move(source, destination)
 
 
 def _error(number: int, path: str) -> OSError:

@@ -11,9 +11,10 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from gpumagic.dryrun.files.overlay import Overlay
+from gpumagic.dryrun.files.overlay import Overlay, rename
 from gpumagic.dryrun.world import world
 from gpumagic.internals.patches import replace
+from gpumagic.record.python_commands import without_arguments
 
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC | os.O_APPEND
 _PATH_KEYWORDS = ("file", "path", "src")
@@ -149,6 +150,8 @@ class _Calls:
             with overlay.direct():
                 source = overlay.real(src, kwargs.get("src_dir_fd"), follow=False)
                 goal = overlay.real(dst, kwargs.get("dst_dir_fd") or kwargs.get("dir_fd"), follow=False)
+                if goal is None and source is None and name in ("rename", "replace") and not kwargs:
+                    return rename(os.fsdecode(src), os.fsdecode(dst))
                 if goal is None and (source is None or name == "symlink"):
                     return original(src, dst, *args, **kwargs)  # type: ignore[no-any-return]
                 note_skipped(overlay, f"`{name}` to", dst)
@@ -165,7 +168,7 @@ class _Calls:
         return call
 
 
-def install(overlay: Overlay, is_confined: bool) -> None:
+def install(overlay: Overlay, may_start_programs: bool) -> None:
     calls, new = _Calls(overlay), dict[Any, Any]()
     table: list[tuple[Any, str, Callable[..., Any], bool, bool]] = [
         # The owner, the functions, their handler, whether they follow a link, and whether they only read.
@@ -188,7 +191,7 @@ def install(overlay: Overlay, is_confined: bool) -> None:
     new |= {original: calls.with_two_paths(original) for original in (os.rename, os.replace, os.link, os.symlink)}
     new[os.system] = _skip_command
     _replace_everywhere(new)
-    sys.addaudithook(functools.partial(_audit, overlay, is_confined))
+    sys.addaudithook(functools.partial(_audit, overlay, may_start_programs))
 
 
 def _replace_everywhere(new: dict[Any, Any]) -> None:
@@ -205,15 +208,16 @@ def _replace_everywhere(new: dict[Any, Any]) -> None:
         replace(accessor, **{name: by_id[id(each)] for name, each in vars(type(accessor)).items() if id(each) in by_id})
 
 
-def _audit(overlay: Overlay, is_confined: bool, event: str, args: tuple[Any, ...]) -> None:
+def _audit(overlay: Overlay, may_start_programs: bool, event: str, args: tuple[Any, ...]) -> None:
     if event in _STARTS_PROGRAM:
         command = args[_STARTS_PROGRAM[event]]
-        words = " ".join(map(os.fsdecode, command)) if isinstance(command, list | tuple) else os.fsdecode(command)
-        words = words.removeprefix("/bin/sh -c ").replace("`", "'")[:60]
-        if not is_confined:
-            world.note(f"Refused to start `{words}`")
+        words = list(map(os.fsdecode, command)) if isinstance(command, list | tuple) else [os.fsdecode(command)]
+        words = words[2].split() if words[:2] == ["/bin/sh", "-c"] else words
+        name = " ".join(without_arguments(words or ["sh"])).replace("`", "'")[:60]
+        if not may_start_programs:
+            world.note(f"Refused to start `{name}`")
             raise PermissionError("on this system a simulation may not start programs, since they could change files")
-        world.note(f"Blocked every write of the program `{words}`", most_of_a_line=1)
+        world.note(f"Blocked every write and connection of the program `{name}`", most_of_a_line=1)
     elif event in _AUDITED and not overlay.thread.is_direct and (event != "open" or args[2] & _WRITING):
         _refuse_if_users(overlay, event, args)
 
