@@ -91,3 +91,19 @@ def nb(tmp_path, monkeypatch):
 def device(request, nb):
     nb.ns["DEVICE"] = request.param
     return request.param
+
+
+@pytest.fixture(params=["confined", "unconfined"])
+def is_confined(request, monkeypatch):
+    """Unconfined, the child finds a system that has neither Landlock nor seccomp."""
+    from gpumagic.dryrun.outside import confinement
+    from tests import warm_child
+
+    if sys.platform != "linux":
+        return pytest.skip("only Linux can confine a simulation") if request.param == "confined" else False
+    if request.param == "unconfined":
+        monkeypatch.setattr(confinement, "landlock_version", lambda: 0)
+        monkeypatch.setattr(confinement, "_allow_writes_only_in", lambda *_: None)
+        monkeypatch.setattr(confinement, "install_filter", lambda _: None)
+    warm_child.install(monkeypatch)
+    return request.param == "confined"

@@ -134,13 +134,21 @@ def make_setting(
         known.for_simulations(),
         _bystanders(workspace, parcel, len(cards)),
         _own_segments() if on is None else (),
-        tuple(
-            name
-            for name in sorted(parcel.modules)
-            if name in sys.modules and not is_users_module(sys.modules[name]) and name != "__main__"
-        ),
+        _libraries(workspace, parcel),
         tuple(workspace.earlier_cells()),
         parcel.arrays,
+    )
+
+
+def _libraries(workspace: Workspace, parcel: Parcel) -> tuple[str, ...]:
+    """Those that the variables need, and other imports from the same packages, which may have patched them."""
+    nodes = [node for each in earlier_cells.statements_of(workspace.earlier_cells()) for node in ast.walk(each.node)]
+    imported = [node.module or "" for node in nodes if isinstance(node, ast.ImportFrom)]
+    imported += [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
+    packages = {name.partition(".")[0] for name in parcel.modules}
+    names = [*(name for name in imported if name.partition(".")[0] in packages), *sorted(parcel.modules - {"__main__"})]
+    return tuple(
+        name for name in dict.fromkeys(names) if name in sys.modules and not is_users_module(sys.modules[name])
     )
 
 

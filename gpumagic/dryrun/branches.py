@@ -37,17 +37,27 @@ class Outlook(NamedTuple):
 class Body:
     """Make it before the loop is rewritten. A part's id is that of its expression in the tree."""
 
-    def __init__(self, loop: ast.For) -> None:
+    def __init__(self, loop: ast.For | ast.While) -> None:
         self._parts, inside = _parts(loop.body), [node for statement in loop.body for node in ast.walk(statement)]
         changed: list[ast.expr] = [node.target for node in inside if isinstance(node, ast.AugAssign)]
         changed += [node.targets[0] for node in inside if isinstance(node, ast.Assign) and _feeds_itself(node)]
         self.counters = sorted({node.id for node in changed if isinstance(node, ast.Name)})
         inner = (node for node in inside if isinstance(node, ast.For | ast.While))
         self.inner_counters = {name for node in inner for name in _stored(node)} & set(self.counters)
-        targets = [node for node in (*ast.walk(loop.target), *inside) if _is_target(node)]
+        targets = [node for node in ast.walk(loop) if _is_target(node)]
         self.targets = {ast.unparse(node): _compiled(node) for node in targets}
         """The variables and attributes that a round sets."""
         self.lists = {id(node): _compiled(node) for node in map(list_added_to, inside) if node}
+        exits = [node.test for node in loop.body if isinstance(node, ast.If) and isinstance(node.body[-1], ast.Break)]
+        self._exits = (
+            [_read(test) & set(self.targets) for test in (loop.test, *exits)] if isinstance(loop, ast.While) else None
+        )
+
+    def will_end(self, outlook: Outlook) -> bool:
+        """A `while` loop whose rounds are skipped ends only if it goes by counters that can be moved on."""
+        return self._exits is None or any(
+            names and names <= outlook.values.keys() & set(self.counters) for names in self._exits
+        )
 
     def outlook(self, variables: Mapping[str, Any]) -> Outlook:
         values: dict[str, Any] = {}
@@ -79,6 +89,10 @@ def _is_target(node: ast.AST) -> bool:
 
 def _stored(node: ast.AST) -> tuple[str, ...]:
     return tuple(each.id for each in ast.walk(node) if isinstance(each, ast.Name) and isinstance(each.ctx, ast.Store))
+
+
+def _read(node: ast.expr) -> set[str]:
+    return {ast.unparse(each) for each in ast.walk(node) if isinstance(each, ast.Name | ast.Attribute)}
 
 
 def _feeds_itself(node: ast.Assign) -> bool:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from gpumagic.dryrun import operators
+from gpumagic.dryrun import operators, refusals
 from gpumagic.dryrun.tensor import each_tensor, tensors_in
 from gpumagic.dryrun.world import world
 from gpumagic.internals import dispatch
@@ -176,6 +176,7 @@ def _attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Any:
+    refusals.require_one_dtype("scaled_dot_product_attention", (q, k, v))
     backends, is_recent = torch.backends.cuda, world.models[max(0, q.get_device())].capability >= (8, 0)
     is_half = q.dtype == torch.half or (q.dtype == torch.bfloat16 and is_recent)
     is_fusable = q.is_cuda and q.dim() == 4 and all(each.stride(-1) == 1 for each in (q, k, v))

@@ -81,7 +81,7 @@ def install() -> None:
     iterate = DataLoader.__iter__
 
     def in_this_process(loader: DataLoader[Any]) -> Any:
-        vars(loader).update(num_workers=0, pin_memory=False, persistent_workers=False)
+        vars(loader).update(persistent_workers=False, pin_memory=False)
         is_indexed = not isinstance(loader.dataset, IterableDataset)
         rows = len(loader.dataset) if is_indexed and isinstance(loader.dataset, Sized) else None
         world.loaders.add((loader.batch_size or getattr(loader.batch_sampler, "batch_size", None), rows))
@@ -90,6 +90,7 @@ def install() -> None:
             dispatch.wrap_fetching(batches, lambda fetch: _fetching(loader, rows, fetch))
         return batches
 
+    dispatch.load_without_workers()
     replace(DataLoader, __iter__=in_this_process)
 
 

@@ -45,7 +45,7 @@ class _Values:
 
 @dataclass
 class Site:
-    """One `for` statement."""
+    """One `for` or `while` statement."""
 
     body: Body
     repeats: Repeats = field(default_factory=lambda: Repeats("rounds of a loop"))
@@ -152,6 +152,7 @@ class Loop:
         self._key = (call, self._outlook.branches, tuple(self._early.items()))
         is_unlike = self._has_new_values() or (site.is_outer and not (self._is_number or self._item.sizes))
         is_needed = is_unlike or self._left == 0 or not (site.calls_a_model or self._is_at_work())
+        is_needed |= not site.body.will_end(self._outlook)
         foreseen = self._outlook.parts | self._lengths.keys()
         if site.repeats.can_skip(
             self._key, shapes, is_needed, lambda each: each in self._early or each.part in foreseen, not site.is_outer

@@ -1,5 +1,6 @@
 """Turn this process into the simulated machine, for good."""
 
+import functools
 import linecache
 import sys
 from collections.abc import Mapping, Sequence
@@ -30,6 +31,7 @@ from gpumagic.dryrun.simulated_meter import SimulatedMeter
 from gpumagic.dryrun.tensor import Simulated
 from gpumagic.dryrun.world import world
 from gpumagic.internals import user_code
+from gpumagic.internals.on_import import wrap_on_import
 from gpumagic.internals.patches import replace
 from gpumagic.record.gaps import Gaps
 from gpumagic.record.trace import SourceFile
@@ -64,6 +66,11 @@ def import_from(files: Mapping[str, Sequence[str]]) -> None:
         return rewriting.compile_code(source, loader.path)
 
     replace(SourceFileLoader, get_code=get_code)
+
+
+def _call_without_drawing(_writer: Any, model: Any, input_to_model: Any = None, *_: Any, **__: Any) -> None:
+    """Tracing would leave weak references on the weights, and those could then not be moved."""
+    model(*input_to_model) if isinstance(input_to_model, tuple | list) else model(input_to_model)
 
 
 def install(setting: Setting) -> SimulatedMeter:
@@ -101,6 +108,8 @@ def install(setting: Setting) -> SimulatedMeter:
     texts = [*(cell.python for cell in setting.cells), *("\n".join(each.lines) for each in setting.sources.values())]
     web.program_text += [setting.variables, *(text.encode(errors="replace") for text in texts)]
     replace(torch, compile=ignore_compile)
+    replace(torch.jit, trace=functools.partial(torch.jit.trace, check_trace=False))  # The check compares values.
+    wrap_on_import("torch.utils.tensorboard.writer", "SummaryWriter.add_graph", lambda _: _call_without_drawing)
     torch.distributions.Distribution.set_default_validate_args(False)
     mode.__enter__()
     return meter

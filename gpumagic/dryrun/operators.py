@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from gpumagic.dryrun import backward_formulas, guesses, kernel_table, kernel_temporaries
+from gpumagic.dryrun import backward_formulas, guesses, kernel_table, kernel_temporaries, refusals
 from gpumagic.dryrun.tensor import (
     CPU,
     META,
@@ -18,13 +18,12 @@ from gpumagic.dryrun.tensor import (
     memory_of,
     meta_like,
     native_device,
-    shown_device,
     simulated,
     tensors_in,
     value_of,
 )
 from gpumagic.dryrun.world import HOST, world
-from gpumagic.internals import dispatch
+from gpumagic.internals import autograd, dispatch
 from gpumagic.internals.tensors import SIMULATED
 from gpumagic.record.units import KiB, MiB
 
@@ -34,15 +33,6 @@ overrides: dict[Any, Callable[..., Any]] = {}
 python_kernels: dict[str, Callable[..., Any]] = {}
 """By name: a library's own kernels for a GPU, which make their tensors in Python."""
 
-_MIXES_DEVICES = {
-    aten.copy_,
-    aten._to_copy,
-    aten.index,
-    aten.index_put_,
-    aten.index_put,
-    aten._index_put_impl_,
-    aten._foreach_copy_,
-}
 _ALIASES = {aten._unsafe_view, aten.set_, aten.unsafe_split, aten.lift_fresh}
 _NO_OVERFLOW = {aten._amp_foreach_non_finite_check_and_unscale_, aten._amp_update_scale_}
 _WELL_BEHAVED = {aten.isnan: False, aten.isinf: False}
@@ -85,7 +75,8 @@ class Mode(dispatch.Mode):  # type: ignore[misc]
             return META if world.in_kernel else native_device(memory_of(args[0]).card)
         if operator.namespace == "profiler":
             return operator(*args, **(kwargs or {}))
-        if not types and (traits := _traits(operator)) and (traits.is_view or traits.writes) and not kwargs:
+        traits = _traits(operator)
+        if not types and (traits.is_view or traits.writes) and not kwargs and not traits.is_composite:
             return operator(*args)  # Real tensors, as when a batch is put together.
         call = _Call(operator, args, dict(kwargs or {}))
         if (
@@ -95,9 +86,10 @@ class Mode(dispatch.Mode):  # type: ignore[misc]
         ):
             with self:
                 return kernel(*args, **call.kwargs)
-        if call.traits.is_composite and call.simulated:  # Under inference_mode these arrive whole.
+        if traits.is_composite:  # Under inference_mode these arrive whole.
             with self:
-                return overrides.get(operator, functools.partial(dispatch.decompose, operator))(*args, **call.kwargs)
+                own = overrides.get(operator) if call.simulated else None
+                return own(*args, **call.kwargs) if own else dispatch.decompose(operator, *args, **call.kwargs)
         tracer = sys.gettrace()
         sys.settrace(None)  # No line of the user's runs in here, and tracing would double the time.
         try:
@@ -128,6 +120,8 @@ class _Call:
         stays_real = card is None or (card == HOST and (traits.is_view or traits.writes or traits.depends_on_values))
         if stays_real and not self.simulated:
             return self.operator(*self.args, **self.kwargs)
+        if card is not None and card != HOST and not autograd.is_in_backward():
+            refusals.check_dtypes(self.packet, self.args)
         reused = backward_formulas.result_in_place(self.packet, self.args)
         world.in_kernel = True
         try:
@@ -145,11 +139,8 @@ class _Call:
     def _card(self) -> int | None:
         placed = (each for each in self.inputs if each.dim() or each.is_cuda)
         cards = {memory_of(each).card if isinstance(each, Simulated) else HOST for each in placed if not each.is_meta}
-        if len(cards) > 1 and self.packet not in _MIXES_DEVICES and "foreach" not in self.packet.__name__:
-            found = " and ".join(str(shown_device(card)) for card in sorted(cards))
-            raise RuntimeError(
-                f"Expected all tensors to be on the same device, but found {found} ({self.packet.__name__})"
-            )
+        if len(cards) > 1 or self.packet is aten.stack:
+            refusals.check_devices(self.packet, self.inputs)
         if self.kwargs.get("device") is not None:
             return world.index_of(self.kwargs["device"])
         return None if any(each.is_meta for each in self.inputs) else max(cards, default=HOST)
@@ -197,6 +188,13 @@ class _Call:
             return self.operator(
                 _as_meta(self.args[0]), each_tensor(_as_meta, [part for parts in spread for part in parts])
             )
+        if self.packet is aten.masked_select and (mask := value_of(self.args[1])) is not None:
+            count = int(mask.sum()) * torch.broadcast_shapes(mask.shape, self.args[0].shape).numel() // mask.numel()
+            return torch.empty(count, dtype=self.args[0].dtype, device=META)
+        if (
+            self.packet is aten.bincount and (indices := value_of(self.args[0])) is not None
+        ):  # Only the weights are not.
+            return meta_like(self.operator(indices, None, *self.args[2:])).to(self.args[1].dtype)
         return guesses.guess(self.operator, each_tensor(_as_meta, self.args))
 
     def _shapes(self) -> Any:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from gpumagic.dryrun import refusals
 from gpumagic.dryrun.kernels import cast
 from gpumagic.dryrun.tensor import Simulated, for_real, readable
 from gpumagic.dryrun.world import world
@@ -67,6 +68,8 @@ def _sequence(plain: Callable[..., Any], gates: int, *args: Any) -> Any:
             [cast(each, torch.half) for each in states],
             [cast(each, torch.half) for each in weights],
         )
+    refusals.require_one_device("rnn", [x, *states, *weights])
+    refusals.require_one_dtype("rnn", [x, *states, *weights])
     is_transposed = not is_packed and args[-1]
     world.note("Estimated cuDNN's reserve space for an RNN")
     width = states[0].size(-1) * (2 if is_bidirectional else 1)

@@ -3,6 +3,7 @@
 import ast
 import builtins
 import functools
+import itertools
 import linecache
 import marshal
 import re
@@ -33,7 +34,9 @@ finally:
 def install() -> None:
     """Rewritten code finds what it calls among the built-in names."""
     watchers = {name: getattr(expressions, name) for name in ("operand", "result", "compared", "growing")}
-    helpers = SimpleNamespace(Loop=loops.Loop, Repeated=loops.Repeated, pinned=_pinned, **watchers)
+    helpers = SimpleNamespace(
+        Loop=loops.Loop, Repeated=loops.Repeated, pinned=_pinned, endless=itertools.count, **watchers
+    )
     replace(builtins, **{HELPERS: helpers})
 
 
@@ -92,12 +95,33 @@ class _Rewriter(Watcher):
         self._pinned, self._with_loops = pinned, with_loops
 
     def visit_For(self, node: ast.For) -> ast.AST:
-        if not self._with_loops or any(
-            isinstance(each, ast.Yield | ast.YieldFrom | ast.Await) for each in ast.walk(node)
-        ):
-            return self.generic_visit(node)  # It makes the items for another loop.
+        if not self._can_skip_in(node):
+            return self.generic_visit(node)
         body = Body(node)
         self.generic_visit(node)
+        return self._in_rounds(node, body)
+
+    def visit_While(self, node: ast.If | ast.While) -> ast.AST:
+        if not isinstance(node, ast.While) or node.orelse or not self._can_skip_in(node):
+            return super().visit_While(node)
+        body = Body(node)
+        super().visit_While(node)
+        endless: Any = ast.parse(f"for __round__ in {HELPERS}.endless():\n if not TEST: break").body[0]
+        for each in ast.walk(endless):
+            ast.copy_location(each, node.test)
+        (check,), endless.body = endless.body, node.body
+        check.test.operand = node.test
+        whole: Any = self._in_rounds(ast.copy_location(endless, node), body)
+        whole.body[0].body.insert(0, check)
+        return whole  # type: ignore[no-any-return]
+
+    def _can_skip_in(self, loop: ast.AST) -> bool:
+        """One that yields makes the items for another loop."""
+        return self._with_loops and not any(
+            isinstance(each, ast.Yield | ast.YieldFrom | ast.Await) for each in ast.walk(loop)
+        )
+
+    def _in_rounds(self, node: ast.For, body: Body) -> ast.AST:
         loops.sites.append(loops.Site(body))
         name = f"__loop{len(loops.sites)}__"
         whole: Any = ast.parse(_ROUND.format(loop=name, helpers=HELPERS, site=len(loops.sites) - 1)).body[0]

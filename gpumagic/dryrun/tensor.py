@@ -91,6 +91,8 @@ class Simulated(torch.Tensor):
     def numpy(self, *, force: bool = False) -> Any:
         if self.is_cuda and not force:
             raise TypeError(f"can't convert {self.device} device type tensor to numpy. Use Tensor.cpu() first.")
+        if self.requires_grad and torch.is_grad_enabled() and not force:
+            raise RuntimeError("Can't call numpy() on Tensor that requires grad. Use tensor.detach().numpy() instead.")
         return readable(self).numpy()
 
     def new_tensor(self, data: Any, dtype: Any = None, device: Any = None, **rest: Any) -> Any:  # type: ignore[override]

@@ -3,6 +3,7 @@
 import ast
 import asyncio
 import dataclasses
+import functools
 import inspect
 import linecache
 import math
@@ -152,6 +153,7 @@ def _set_the_scene(setting: Setting, trial: Trial) -> dict[str, Any]:
     for name in list(blocks):
         _stand_in(namespace, name, blocks.pop(name))
     layout.adopt_workspaces()
+    vars(sys.modules["__main__"])["__getattr__"] = functools.partial(_variable, namespace)  # Pickle looks there.
     namespace |= world.pinned
     if any("get_ipython()" in cell.python for cell in setting.cells):
         shell.start(namespace)
@@ -163,6 +165,12 @@ def _set_the_scene(setting: Setting, trial: Trial) -> dict[str, Any]:
     if None in trial.values.values() and _assigned_in(setting.cells[-1]) & trial.values.keys():
         world.pinned.clear()  # The cell's own value comes before an earlier cell's.
     return namespace
+
+
+def _variable(namespace: dict[str, Any], name: str) -> Any:
+    if name not in namespace:
+        raise AttributeError(name)
+    return namespace[name]
 
 
 def _stand_in(namespace: dict[str, Any], name: str, memory: list[torch.Tensor]) -> None:

@@ -47,9 +47,9 @@ class Watcher(ast.NodeTransformer):
 
     def visit_If(self, node: ast.If | ast.While) -> ast.AST:
         does_more = [each for each in (*node.body, *node.orelse) if not _only_speaks(each)]
-        if does_more:
+        if (is_loop := isinstance(node, ast.While)) or does_more:
             only_leaves = all(isinstance(each, ast.Break) for each in does_more)
-            node.test = self._watched_test(node.test, isinstance(node, ast.While), not only_leaves)
+            node.test = self._watched_test(node.test, is_loop, not (only_leaves or is_loop))
         node.body, node.orelse = self._block(node.body), self._block(node.orelse)
         return node
 

@@ -131,6 +131,17 @@ def treat_as_plain(kind: type) -> None:
     _device._device_constructors()  # Cached now, so that it lists the factories before they are wrapped.
 
 
+def load_without_workers() -> None:
+    """At the iterator's class, which fastai uses without a `DataLoader`."""
+    module: Any = sys.modules["torch.utils.data.dataloader"]
+
+    def in_this_process(_: type, loader: Any) -> Any:
+        vars(loader).update(num_workers=0, timeout=0)
+        return module._SingleProcessDataLoaderIter(loader)
+
+    module._MultiProcessingDataLoaderIter.__new__ = staticmethod(in_this_process)
+
+
 def wrap_fetching(batches: Any, wrap: Callable[[Any], Any]) -> None:
     """Wrap the function that turns indices into a batch, in the iterator of a loader without workers."""
     fetcher = batches._dataset_fetcher

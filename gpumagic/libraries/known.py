@@ -30,6 +30,15 @@ from gpumagic.libraries import (
 from gpumagic.libraries.running import Running, is_a
 from gpumagic.record.trace import Settings
 
+_LOOK_FOR_A_GPU = (
+    "TrainingArguments",
+    "Trainer",
+    "Accelerator",
+    "Fabric",
+    "SentenceTransformer",
+    "Pipeline",
+    "DataLoaders",
+)
 _READERS: tuple[tuple[tuple[str, ...], Callable[[Running], Sequence[Setup]]], ...] = (
     (("transformers",), generate.read),
     (("transformers",), trainer.read),
@@ -98,6 +107,4 @@ def is_made_again(value: object) -> bool:
 
 def chooses_device(value: object) -> bool:
     """Whether it looked for a GPU when it was made."""
-    return is_a(
-        value, "", "TrainingArguments", "Trainer", "Accelerator", "Fabric", "SentenceTransformer", "Pipeline"
-    ) and not is_a(value, "sklearn", "Pipeline")
+    return is_a(value, "", *_LOOK_FOR_A_GPU) and not is_a(value, "sklearn", "Pipeline")

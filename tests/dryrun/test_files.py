@@ -1,20 +1,22 @@
 """A simulation changes nothing on disk, and code that writes still runs."""
 
-import errno
 import functools
 import http.server
 import importlib.util
 import os
 import sqlite3
 import sys
+import tempfile
 import threading
 from pathlib import Path
 
 import numpy
 import pytest
 
-from gpumagic.dryrun.files import confinement
+from gpumagic.dryrun import arrays
+from gpumagic.dryrun.outside import confinement
 from gpumagic.dryrun.transfer import Parcel, unpack
+from tests import warm_child
 from tests.notebook import MiB
 
 slow = pytest.mark.slow
@@ -25,15 +27,6 @@ def on_disk(folder):
     return {
         path: (path.is_file() and path.read_bytes(), path.stat().st_mode, path.stat().st_mtime_ns) for path in paths
     }
-
-
-@pytest.fixture(params=["confined", "unconfined"])
-def is_confined(request):
-    if sys.platform != "linux" and request.param == "confined":
-        pytest.skip("only Linux can confine a simulation")
-    if sys.platform == "linux" and request.param == "unconfined":
-        confinement.answer_with(errno.ENOSYS, [confinement.CREATE_RULESET])  # As an older kernel does.
-    return request.param == "confined"
 
 
 @slow
@@ -58,7 +51,7 @@ def test_real_files_are_safe_and_guesses_are_listed(nb, tmp_path):
     )
     assert all(
         words in notices
-        for words in ("`torch.save` to `a`: line 4", "Guessed a number: line 5", "`unlink` of `c`", "shell command")
+        for words in ("writing `a`: line 4", "Guessed a number: line 5", "`unlink` of `c`", "shell command")
     )
 
 
@@ -145,7 +138,7 @@ def test_other_programs_change_nothing(nb, tmp_path, is_confined):
     report = nb.measure(
         "import os\nos.popen('chmod 0 kept; touch kept; rm kept').read()", "--on T4", gaps=not is_confined
     )
-    assert f"{'Blocked every write of the program' if is_confined else 'Refused to start'} `chmod 0" in " ".join(
+    assert f"{'connection of the program' if is_confined else 'Refused to start'} `chmod`" in " ".join(
         report["notices"]
     )
     assert "Skipped a shell command" in " ".join(nb.measure("%%bash\nrm kept", "--on T4")["notices"])
@@ -216,14 +209,33 @@ def test_a_download_from_the_hub_is_whole_in_the_cache(nb, tmp_path, monkeypatch
 
 
 @pytest.mark.parametrize("mode", ["r", "r+"])
-def test_mapped_and_large_arrays_are_not_copied(tmp_path, mode):
+def test_mapped_and_large_arrays_keep_their_values_without_a_copy_in_memory(tmp_path, monkeypatch, mode):
     numpy.arange(2**20, dtype="int32").tofile(tmp_path / "tokens")
     mapped = numpy.memmap(tmp_path / "tokens", "int32", mode, offset=8)
     values = {"mapped": mapped, "view": numpy.asarray(mapped)[100:3:-2], "large": numpy.ones((2**14, 2**10))}
-    data = Parcel(values, values, {}, lambda value: None).data
-    sent = unpack(data)
-    assert len(data) < 4096 and sent["large"].shape == values["large"].shape
+    parcel = Parcel(values, values, {}, lambda value: None)
+    arrays.store(parcel.arrays, str(tmp_path))
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    sent = unpack(parcel.data)
+    assert len(parcel.data) < 4096 and (sent["large"] == 1).all() and isinstance(sent["large"].base, numpy.memmap)
     assert (sent["mapped"] == mapped).all() and (sent["view"] == values["view"]).all()
     if mode == "r+":
         sent["mapped"][0] = 0
     assert mapped[0] == 2
+
+
+@slow
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux can confine a simulation")
+def test_files_move_between_folders_under_the_first_landlock(nb, monkeypatch, tmp_path):
+    monkeypatch.setattr(confinement, "landlock_version", lambda: 1)
+    warm_child.install(monkeypatch)
+    code = """
+    import os, tempfile
+    folder = tempfile.mkdtemp()
+    for name in ("a", "b"): open(f"{folder}/{name}", "w").write(name)
+    os.makedirs("runs/best"); os.replace(f"{folder}/a", "runs/a"); os.replace("runs/a", "runs/best/a")
+    os.rename(f"{folder}/b", other := tempfile.mkdtemp() + "/b")
+    assert open("runs/best/a").read() + open(other).read() == "ab" and os.listdir(folder) == []
+    """
+    assert "cannot confine" not in " ".join(nb.measure(code, "--on T4")["notices"])
+    assert not (tmp_path / "runs").exists()

@@ -98,6 +98,7 @@ inferring(lambda: torch.as_tensor(on(N, N), dtype=torch.half))
 inferring(lambda: nn.Linear(N, N).cuda().half()(half(N, N)))
 inferring(lambda: torch.from_numpy(host(N, N).numpy()).to(0))
 inferring(lambda: torch.zeros_like(host(2, 2), device="cuda"))
+inferring(lambda: on(2) if (host(3) == 0).any() else on(3))
 """
 KNOWN = """
 def ids(): return torch.tensor([3, 1, 1, 0, 3, 3], device=DEVICE)
@@ -141,22 +142,23 @@ def differences(nb, lines, expected):
     """What a simulation finds comes back as its assumptions."""
     nb.ns.update(lines=lines, expected=expected)
     code = """
+    mentioned = on, half, long, host, inferring, N, F, nn, ids, wide, DEVICE
     found = {line: outcome(line) for line in lines}
     import sys
     for line in lines:
         if found[line] != expected[line]:
             sys.modules["gpumagic.dryrun.world"].world.assume(f"{line}: {found[line]} for {expected[line]}")
     """
-    return nb.measure(code, "--on 11GiB")["assumptions"]
+    return "\n".join(nb.measure(code, "--on 11GiB")["assumptions"])
 
 
 @pytest.mark.cards("11GiB")
 def test_dtypes_and_devices_mix_only_where_they_do_on_a_gpu(nb):
-    nb.run(TENSORS)
+    nb.run(TENSORS + KNOWN)
     lines = MIXTURES.strip().split("\n")
     expected = {line: nb.ns["outcome"](line) for line in lines}
     assert 30 < list(expected.values()).count("error") < len(lines) - 20
-    assert differences(nb, lines, expected) == []
+    assert not (found := differences(nb, lines, expected)), found
 
 
 @pytest.mark.parametrize("mode", ["torch.enable_grad", "torch.inference_mode"])
@@ -166,4 +168,5 @@ def test_sizes_that_follow_from_known_values_are_those_of_the_cpu(nb, mode):
     expected = {line: nb.ns["outcome"](line) for line in lines}
     assert "error" not in expected.values()
     nb.ns["DEVICE"] = "cuda"
-    assert differences(nb, lines, json.loads(json.dumps(expected).replace('"cpu"]', '"cuda"]'))) == []
+    expected = json.loads(json.dumps(expected).replace('"cpu"]', '"cuda"]'))
+    assert not (found := differences(nb, lines, expected)), found

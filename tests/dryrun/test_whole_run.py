@@ -70,7 +70,7 @@ def test_a_variable_that_does_not_limit_the_cell(nb, cell, words):
 @pytest.mark.parametrize(
     ("loop", "step"),
     [
-        ("for n in range(50_000):\n    step(padded([8]))\n    if n == 40_000:\n        step(padded([2**22]))", 40_002),
+        ("for n in range(50_000):\n    step(padded([8]))\n    if n == 4_000:\n        step(padded([2**22]))", 4_002),
         (
             "c = 0\nfor x in [padded([8])] * 900:\n    step(x)\n    c += 1\n    if c % 700 == 0: step(padded([2**22]))",
             701,
@@ -92,7 +92,7 @@ def test_what_happens_late_in_a_loop_is_reached(notebook, loop, step):
 
 def test_code_that_counts_on_every_round_gets_them_all(notebook):
     report = notebook.measure(
-        "seen = []\nfor n in range(80): step(padded([8])), seen.append(n)\nassert len(seen) == 80", f"--on T4 {LONG}"
+        "seen = set()\nfor n in range(80): step(padded([8])), seen.add(n)\nassert len(seen) == 80", f"--on T4 {LONG}"
     )
     assert notebook.ns["measured"].fits and "Skipped" not in " ".join(report["notices"])
 
@@ -122,8 +122,8 @@ def test_an_interrupted_search_prints_one_line(nb, capsys):
 
 def test_an_unchecked_operator_is_named_only_where_it_could_change_the_verdict(nb):
     cell = "torch.linalg.inv(torch.eye(64, device='cuda'))\ntorch.fft.rfft(torch.empty(2**26, device='cuda'))"
-    notices = " ".join(nb.measure(cell, "--on 1GiB --context 0")["notices"])
-    assert "`_fft_r2c` has not been checked" in notices and "inv" not in notices
+    (assumption,) = nb.measure(cell, "--on 1GiB --context 0")["assumptions"]
+    assert "`_fft_r2c` on line 3, which has not been checked" in assumption and nb.ns["measured"].fits is None
 
 
 @pytest.mark.cards("16GiB")

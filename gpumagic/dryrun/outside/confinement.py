@@ -129,13 +129,13 @@ def _rules(numbers: _Calls, version: int) -> list[Instruction]:
     """A local stream is the only socket allowed, and such a socket can send nothing until it is connected."""
     ignored = [*numbers.attribute_changes, *([numbers.truncate] if version < 3 else [])]
     refused = [*numbers.other_ways_out, *([numbers.tgkill] if version < _SCOPES_SINCE else [])]
-    rules = answering(ignored, 0) + answering(refused, errno.EPERM)
+    rules = _answering(ignored, 0) + _answering(refused, errno.EPERM)
     for call in (numbers.socket, numbers.socketpair):
         rules += _refusing_unless(call, 0, socket.AF_UNIX) + _refusing_unless(call, 1, socket.SOCK_STREAM, _STREAM_MASK)
     return rules + _refusing_unless(numbers.connect, 3, _CHECKED) + _refusing_unless(numbers.kill, 3, _CHECKED)
 
 
-def answering(numbers: Iterable[int], error_number: int) -> list[Instruction]:
+def _answering(numbers: Iterable[int], error_number: int) -> list[Instruction]:
     """These system calls do nothing. With an error number of 0 they seem to succeed."""
     rules = [(_LOAD, 0, 0, 0)]
     for number in numbers:
