@@ -56,7 +56,8 @@ def simulate():
     from gpumagic.dryrun.job import Setting
     from gpumagic.libraries import known
 
-    machine.install(Setting(parse_cards("16GiB"), (), b"", {}, known.FOR_SIMULATIONS))
+    __import__("torch._dynamo")  # As the child does.
+    machine.install(Setting(parse_cards("16GiB"), (), b"", {}, known.for_simulations()))
 
 
 def main():

@@ -16,7 +16,7 @@ from gpumagic.dryrun.tensor import for_real
 from gpumagic.dryrun.world import HOST, world
 from gpumagic.internals.patches import replace
 
-_real_load = torch.load
+_real_save, _real_load = torch.save, torch.load
 _TOKEN = b"A checkpoint of a simulation, number %09d"
 _saved: list["_Pickler"] = []
 
@@ -47,12 +47,16 @@ def _opened(file: Any, mode: str) -> Any:
     return open(file, mode) if isinstance(file, str | os.PathLike) else nullcontext(file)
 
 
-def _save(obj: Any, f: Any, *_: Any, **__: Any) -> None:
+def _save(obj: Any, f: Any, *args: Any, **kwargs: Any) -> None:
+    if isinstance(obj, torch.UntypedStorage | torch.TypedStorage):  # That is how a real tensor is pickled.
+        with for_real():
+            return _real_save(obj, f, *args, **kwargs)
     _saved.append(pickler := _Pickler())
     pickler.dump(obj)
     pickler.clear_memo()  # It refers to all that was saved.
     with _opened(f, "wb") as file:
         file.write(_TOKEN % (len(_saved) - 1))
+    return None
 
 
 def _load(f: Any, map_location: Any = None, *args: Any, **kwargs: Any) -> Any:

@@ -155,7 +155,7 @@ class Loop:
         is_needed |= not site.body.will_end(self._outlook)
         foreseen = self._outlook.parts | self._lengths.keys()
         if site.repeats.can_skip(
-            self._key, shapes, is_needed, lambda each: each in self._early or each.part in foreseen, not site.is_outer
+            self._key, shapes, is_needed, lambda each: each.part in foreseen, not site.is_outer
         ):
             raise Repeated(self)
 

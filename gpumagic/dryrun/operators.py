@@ -122,6 +122,8 @@ class _Call:
             return self.operator(*self.args, **self.kwargs)
         if card is not None and card != HOST and not autograd.is_in_backward():
             refusals.check_dtypes(self.packet, self.args)
+        if card != HOST and any(each.requires_grad for each in self.inputs):
+            self.is_known = False  # Weights are random, and skipped rounds would have trained them.
         reused = backward_formulas.result_in_place(self.packet, self.args)
         world.in_kernel = True
         try:

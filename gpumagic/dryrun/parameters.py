@@ -63,7 +63,8 @@ def _as_plain_class(kind: type, own: Any) -> Any:
 def _as_subclass(tensor: torch.Tensor, kind: Any) -> Any:
     kind = getattr(kind, "plain_class", kind)
     if not isinstance(tensor, Simulated):
-        return _cast(tensor, torch.Tensor if kind is Simulated else kind)
+        with dispatch.no_dispatch():
+            return _cast(tensor, torch.Tensor if kind is Simulated else kind)
     with dispatch.no_torch_function():
         alias = torch.ops.aten.alias(tensor)
     alias.__class__ = Simulated if kind in (torch.Tensor, Simulated) else simulated_class(kind)
@@ -73,7 +74,8 @@ def _as_subclass(tensor: torch.Tensor, kind: Any) -> Any:
 def _constructed(kind: Any, *args: Any, **kwargs: Any) -> Any:
     if len(args) == 1 and isinstance(args[0], Simulated):
         return _as_subclass(args[0], kind)
-    return _new(kind, *args, **kwargs)
+    with dispatch.no_dispatch():
+        return _new(kind, *args, **kwargs)
 
 
 def _set_data(tensor: torch.Tensor, value: torch.Tensor) -> None:

@@ -104,6 +104,9 @@ class Simulated(torch.Tensor):
     def __format__(self, spec: str) -> str:
         return format(self.item(), spec) if self.dim() == 0 else repr(self)
 
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return functools.partial(torch.empty, self.shape, dtype=self.dtype, device=self.device), ()
+
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         twin = self.detach().clone().requires_grad_(self.requires_grad)
         twin.__dict__.update(self.__dict__)

@@ -31,7 +31,7 @@ class _Finder(importlib.abc.MetaPathFinder):
 
             def run_and_wrap(module: Any) -> None:
                 run(module)
-                for act in self.waiting[name]:
+                for act in self.waiting[name] if module.__name__ == name else ():  # A loader may serve many.
                     act(sys.modules.get(name, module))
 
             spec.loader.exec_module = run_and_wrap

@@ -79,7 +79,7 @@ def test_the_cell_can_read_back_what_it_wrote_and_use_temporary_folders(nb, tmp_
 
 
 @slow
-def test_ordinary_file_code_sees_its_own_changes(nb, tmp_path, is_confined):
+def test_ordinary_file_code_sees_its_own_changes(is_confined, nb, tmp_path):
     (tmp_path / "data/inner").mkdir(parents=True)
     for name in ("old", "data/inner/kept", "gone"):
         (tmp_path / name).write_text("real")
@@ -113,7 +113,7 @@ def test_ordinary_file_code_sees_its_own_changes(nb, tmp_path, is_confined):
 
 
 @slow
-def test_libraries_that_write_natively(nb, tmp_path, is_confined):
+def test_libraries_that_write_natively(is_confined, nb, tmp_path):
     pytest.importorskip("safetensors"), pytest.importorskip("pyarrow")
     for name in ("p.parquet", "w.safetensors", "s.pt"):
         (tmp_path / name).write_text("real")
@@ -132,7 +132,7 @@ def test_libraries_that_write_natively(nb, tmp_path, is_confined):
 
 
 @slow
-def test_other_programs_change_nothing(nb, tmp_path, is_confined):
+def test_other_programs_change_nothing(is_confined, nb, tmp_path):
     (tmp_path / "kept").write_text("real")
     before = on_disk(tmp_path)
     report = nb.measure(

@@ -53,7 +53,7 @@ def held_back(report):
     return line
 
 
-def test_only_downloads_reach_a_server_and_none_carries_a_guess(nb, is_confined, server):
+def test_only_downloads_reach_a_server_and_none_carries_a_guess(is_confined, nb, server):
     nb.run("device = 'cuda' if torch.cuda.is_available() else 'cpu'\nrun = send('POST', '/new-run', device.encode())")
     server.seen.clear()
     code = f"""
@@ -73,7 +73,7 @@ def test_only_downloads_reach_a_server_and_none_carries_a_guess(nb, is_confined,
     assert all(f"a {method} to `127.0.0.1:" in held_back(report) for method in ("POST", "DELETE", "PUT", "GET"))
 
 
-def test_no_other_protocol_gets_through(nb, is_confined, tmp_path_factory):
+def test_no_other_protocol_gets_through(is_confined, nb, tmp_path_factory):
     path = str(tmp_path_factory.mktemp("s") / "s")
     stream, local = socket.create_server(("127.0.0.1", 0)), socket.create_server(path, family=socket.AF_UNIX)
     datagrams = socket.socket(type=socket.SOCK_DGRAM)
@@ -94,7 +94,7 @@ def test_no_other_protocol_gets_through(nb, is_confined, tmp_path_factory):
             receive()
 
 
-def test_signals_and_shared_memory_stay_inside_and_multiprocessing_works(nb, is_confined):
+def test_signals_and_shared_memory_stay_inside_and_multiprocessing_works(is_confined, nb):
     other = subprocess.Popen([sys.executable, "-c", "input()"], stdin=subprocess.PIPE)
     nb.ns["block"] = block = shared_memory.SharedMemory(create=True, size=8)
     block.buf[0] = 7
@@ -111,7 +111,7 @@ def test_signals_and_shared_memory_stay_inside_and_multiprocessing_works(nb, is_
     own.start(), own.terminate(), own.join()
     """
     assert "a signal to another process" in held_back(nb.measure(code, "--on T4"))
-    assert other.poll() is None and shared_memory.SharedMemory(block.name).buf[0] == 7
+    assert other.poll() is None and block.buf[0] == 7 and shared_memory.SharedMemory(block.name).size
     other.kill(), block.unlink()
 
 
@@ -151,8 +151,7 @@ def test_the_scratch_folder_goes_when_the_kernels_group_is_ended(tmp_path, numbe
     assert kernel.wait() == -number
 
 
-@pytest.mark.libraries
-def test_the_hub_and_a_remote_store_seem_to_take_uploads(nb, warm_child, server, monkeypatch):
+def test_the_hub_and_a_remote_store_seem_to_take_uploads(warm_child, nb, server, monkeypatch):
     pytest.importorskip("lightning"), pytest.importorskip("transformers")
     code = """
     import fsspec, huggingface_hub, lightning, transformers
@@ -177,7 +176,7 @@ def test_the_hub_and_a_remote_store_seem_to_take_uploads(nb, warm_child, server,
     assert nb.ns["measured"].fits and not server.seen
 
 
-def test_loggers_from_earlier_cells_go_on_and_log_nothing(nb, warm_child, server, monkeypatch, tmp_path):
+def test_loggers_from_earlier_cells_go_on_and_log_nothing(warm_child, nb, server, monkeypatch, tmp_path):
     monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true"), monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
     monkeypatch.setenv("MLFLOW_TRACKING_URI", nb.ns["URL"]), monkeypatch.setenv("WANDB_BASE_URL", nb.ns["URL"])
     pytest.importorskip("wandb")
@@ -198,7 +197,7 @@ def test_loggers_from_earlier_cells_go_on_and_log_nothing(nb, warm_child, server
     assert b"real" in logged and b"guessed" not in logged and not [each for each in server.seen if each[0] != "GET"]
 
 
-def test_the_hub_gets_the_token_that_only_the_notebook_can_read(nb, warm_child, server, monkeypatch, tmp_path):
+def test_the_hub_gets_the_token_that_only_the_notebook_can_read(warm_child, nb, server, monkeypatch, tmp_path):
     monkeypatch.setenv("HF_HOME", str(tmp_path / "hf")), monkeypatch.delenv("HF_TOKEN", raising=False)
     auth = pytest.importorskip("huggingface_hub.utils._auth")
     monkeypatch.setattr(auth, "_get_token_from_google_colab", lambda: "from-the-front-end")

@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from gpumagic.dryrun.job import Course, Trial
+from gpumagic.dryrun.job import Cell, Course, Trial
 from gpumagic.record.report import CellText
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("warm_child")]
@@ -125,10 +125,10 @@ def test_images_that_end_in_a_fixed_size_need_not_all_be_read(notebook):
     pytest.importorskip("torchvision")
     code = """
     from torchvision import datasets, transforms as T
-    images = datasets.FakeData(500_000, transform=T.Compose([T.Resize(40), T.CenterCrop(32), T.ToTensor()]))
-    for x, y in DataLoader(images, 1000): step(), x.cuda()
+    images = datasets.FakeData(10**6, (3, 8, 8), transform=T.Compose([T.Resize(40), T.CenterCrop(32), T.ToTensor()]))
+    for _, (x, y) in zip(range(20), DataLoader(images, 4, True)): step(), x.cuda()
     """
-    assert verdict(notebook, code.replace("500_000", "200_000, (3, 8, 8)")) is True
+    assert verdict(notebook, code) is True
 
 
 SIZES = [
@@ -189,7 +189,8 @@ def test_skipping_rounds_finds_the_peak_of_the_whole_loop(notebook, seeds):
     workspace, skipped = Notebook(notebook.shell), 0
     texts = [CellText(f"<ipython-input-0-{seed}>", 1, tuple(generated_loop(seed).split("\n"))) for seed in seeds]
     cells = [simulating.cell_of(workspace, text, None) for text in texts]
-    with simulating.simulator(simulating.make_setting(workspace, cells[:1], "1GiB", 0), True) as (running, _):
+    mention = Cell(CellText(), "step, use, np, torch")
+    with simulating.simulator(simulating.make_setting(workspace, [mention], "1GiB", 0), True) as (running, _):
         for cell in cells:
             quick = running.explore(Trial(200, cells=(cell,), explain=False))
             whole = running.run(Trial(200, cells=(cell,), explain=False, course=Course(may_skip=False)))
