@@ -7,13 +7,12 @@ from typing import NamedTuple
 from gpumagic.api.simulating import cell_of, record_of
 from gpumagic.api.workspace import Workspace
 from gpumagic.diagnose.evidence import Evidence
-from gpumagic.diagnose.module_loads import loads, repeated_blocks
+from gpumagic.diagnose.module_loads import loads, patterns, repeated_blocks
 from gpumagic.diagnose.shares import lineage
 from gpumagic.display.batch_table import Option
 from gpumagic.dryrun.job import Remedy, Result, Setting, Trial
 from gpumagic.fixes import patching, wording
 from gpumagic.fixes.advice import Advice
-from gpumagic.fixes.rules.submodules import patterns
 from gpumagic.fixes.setup import Setup
 from gpumagic.fixes.strain import Strain, strain_of
 from gpumagic.record.report import CellText

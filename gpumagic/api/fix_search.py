@@ -1,127 +1,189 @@
-"""Apply the cheapest change, simulate the result, and go on until the cell fits."""
+"""Apply the cheapest change that is proved to keep the results, simulate that, and go on until the cell fits."""
 
 import dataclasses
 import itertools
-from collections.abc import Collection, Iterable, Sequence
+import re
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
 
+from gpumagic.api.fix_proof import Prover, Verdict
 from gpumagic.api.fix_trials import Outcome, Trials
 from gpumagic.display.fixed_cell import Step
 from gpumagic.fixes import patching
-from gpumagic.record.changes import Change
+from gpumagic.fixes.patching import Patched
+from gpumagic.fixes.wording import line_and_place
+from gpumagic.record.changes import SAME_RESULTS, Change
 from gpumagic.record.report import Finding
+from gpumagic.record.units import size
 
 _MOST_CHANGES, _MOST_TRIALS = 6, 30
 _LEAST_GAIN, _TIGHTER = 0.02, 0.95
 
 
+class _Taken(NamedTuple):
+    change: Change
+    lines: tuple[str, ...]
+    before: Outcome
+    after: Outcome
+    verdict: Verdict
+    is_confirmed: bool = False
+
+
 class Search:
     def __init__(self, trials: Trials, start: Outcome, defined: Collection[str]) -> None:
-        self._trials, self._defined, self.first = trials, defined, start
-        self.best = start
-        self.steps: list[Step] = []
-        self.unused: list[tuple[Change, int]] = []
-        """What would have made it fit, but loses a variable. With the peak."""
+        self._trials, self._defined, self._prover = trials, defined, Prover(trials, defined)
+        self.first = self.best = start
+        self.unused: dict[str, str] = {}
+        """By a change's family: why it was not used."""
         self.fits_in_pieces = False
-        self._tried: dict[tuple[str, ...], Outcome] = {}
-        self._before: list[Outcome] = []
+        self._taken: list[_Taken] = []
+        self._tried: dict[str, Outcome] = {}
+        self._refused: set[str] = set()
 
-    def run(self) -> None:
-        while len(self.steps) < _MOST_CHANGES and self._trials.count < _MOST_TRIALS:
-            if self._mend() or (self.best.excess > 0 and self._shrink()):
+    @property
+    def steps(self) -> tuple[Step, ...]:
+        steps = []
+        for taken in self._taken:
+            saves = max(0, taken.before.peak - taken.after.peak) if taken.before.peak else taken.change.saves
+            steps.append(Step(dataclasses.replace(taken.verdict.applied_to(taken.change), saves=saves), taken.lines))
+        return tuple(steps)
+
+    def take_from_report(self, change: Change, version: Patched, lines: tuple[str, ...], may_differ: bool) -> bool:
+        """For a fault that only the real run showed. With `may_differ`, other results are the point of the change."""
+        after = self._trials.run(version, f"trying {change.kind}", self.best, in_step=not may_differ)
+        verdict = self._prover.at_a_glance(self.best, after)
+        if not (verdict.is_same or (may_differ and after.result.trace and not verdict.loses_work)):
+            self._leave_out(change, verdict)
+            return False
+        self._keep(_Taken(change, lines, self.best, after, verdict))
+        return True
+
+    def run(self, may_add: bool = True) -> None:
+        while True:
+            can_add = may_add and len(self._taken) < _MOST_CHANGES and len(self._tried) < _MOST_TRIALS
+            if can_add and (self._mend() or (self.best.excess > 0 and self._shrink())):
                 continue
-            if self.best.excess > 0:
-                return
-            if not self.best.result.is_complete and not self._trials.are_long:
+            if self.best.excess <= 0 and not self.best.is_explored:
                 self._look_further()
-                continue
-            self.fits_in_pieces = self._trials.fits_in_pieces(self.best)
-            if self.fits_in_pieces:
+            elif not self._confirm() and (self.best.excess > 0 or self._check_pieces() or not can_add):
                 return
-            self._trials.tighten(self.best.peak * _TIGHTER)
-            if self.steps and self.steps[-1].change.cost != "none":  # Choose a stronger one in its place.
-                self.best, _ = self._before.pop(), self.steps.pop()
-            self.best = self._trials.judged(self.best)
-        self.fits_in_pieces = self.best.excess <= 0 and self._trials.fits_in_pieces(self.best)
 
     def _look_further(self) -> None:
-        self._trials.are_long = True
-        self._tried.clear()
-        if (longer := self._trials.run(self.best.version, "the whole run")).result.trace:
-            self.best, self.first = longer, self.first if self.steps else longer
+        longer = self._trials.explore(self.best)
+        self.best = longer if longer.result.trace else dataclasses.replace(self.best, is_explored=True)
+        self.first = self.first if self._taken else self.best
+
+    def _confirm(self) -> bool:
+        """Compare each step on all courses. True if one of them, and with it all later ones, had to be taken back."""
+        courses = self.best.result.courses or (self.best.result.course,)
+        for at, taken in enumerate(self._taken):
+            if taken.is_confirmed or not taken.verdict.is_same:
+                continue
+            verdict = self._prover.in_full(taken.before, taken.after, courses)
+            if not verdict.is_same:
+                self._leave_out(taken.change, verdict)
+                self.best, self._taken[at:] = self._trials.judged(taken.before), []
+                return True
+            self._taken[at] = taken._replace(is_confirmed=True)
+        return False
+
+    def _check_pieces(self) -> bool:
+        """If the allocator finds no room for some block, aim lower."""
+        self.fits_in_pieces = self._trials.fits_in_pieces(self.best)
+        if not self.fits_in_pieces:
+            self._trials.tighten(self.best.peak * _TIGHTER)
+            if self._taken and self._taken[-1].change.cost != "none":  # Choose a stronger one in its place.
+                self.best = self._taken.pop().before
+            self.best = self._trials.judged(self.best)
+        return self.fits_in_pieces
 
     def _mend(self) -> bool:
         """End one leak. That counts even where the part of the run that was simulated is too short to show much."""
         for finding in (each for each in self.best.findings if each.is_fault and each.bytes is not None):
-            for change in (each for each in finding.changes if each.cost in ("none", "slower")):
-                after = self._try(change)
-                if after and not any(_is_the_same(each, finding) for each in after.findings):
-                    self._take(change, after)
+            for change in (each for each in finding.changes if each.cost in SAME_RESULTS):
+                taken = self._try(change)
+                if taken and not any(is_the_same(each, finding) for each in taken.after.findings):
+                    self._keep(taken)
                     return True
         return False
 
     def _shrink(self) -> bool:
         """Among the changes of one cost, take one that is enough, or else the one that gains most."""
-        for cost, changes in itertools.groupby(self.best.remedies, lambda each: each.cost):
-            by_kind: dict[str, list[Change]] = {}
+        for _, changes in itertools.groupby(self.best.remedies, lambda each: each.cost):
+            families: dict[str, list[Change]] = {}
             for change in changes:
-                by_kind.setdefault(change.kind, []).append(change)
-            gains: list[tuple[Change, Outcome]] = []
-            for forms in by_kind.values():
+                families.setdefault(_family(change), []).append(change)
+            gains: list[_Taken] = []
+            for forms in families.values():
                 gains += filter(None, [self._weakest_that_fits(forms)])
-                if gains and gains[-1][1].excess <= 0:
+                if gains and gains[-1].after.excess <= 0:
                     break
             least = min(_LEAST_GAIN * self.best.peak, self.best.excess)
-            gains = [pair for pair in gains if self.best.excess - pair[1].excess >= least]
-            if cost == "variables":
-                self.unused += [(change, after.peak) for change, after in gains]
-            elif gains:
-                self._take(*min(gains, key=lambda pair: pair[1].excess))
+            if gains := [each for each in gains if self.best.excess - each.after.excess >= least]:
+                self._keep(min(gains, key=lambda each: each.after.excess))
                 return True
         return False
 
-    def _weakest_that_fits(self, forms: Sequence[Change]) -> tuple[Change, Outcome] | None:
+    def _weakest_that_fits(self, forms: Sequence[Change]) -> _Taken | None:
         """Or else the strongest. Where the first try is far off, the forms in between are not worth a try."""
         found, pending = None, list(forms)
-        while pending and self._trials.count < _MOST_TRIALS:
-            change = pending.pop(0)
-            if (after := self._try(change)) is None:
+        while pending and len(self._tried) < _MOST_TRIALS:
+            if (taken := self._try(pending.pop(0))) is None:
                 break
-            if found and after.excess >= found[1].excess:
+            if found and taken.after.excess >= found.after.excess:
                 return found
-            found = change, after
-            gain = self.best.excess - after.excess
-            if after.excess <= 0 or (gain <= 0 and len(pending) < len(forms) - 1):
+            found, gain = taken, self.best.excess - taken.after.excess
+            if taken.after.excess <= 0 or (gain <= 0 and len(pending) < len(forms) - 1):
                 break
-            pending = pending[-1:] if after.excess > gain else pending
+            pending = pending[-1:] if taken.after.excess > gain else pending
         return found
 
-    def _try(self, change: Change) -> Outcome | None:
-        """None if it breaks the cell, or changes how many steps it takes."""
-        before = self.best
-        version = patching.patched(before.text, change.edits, self._trials.read, self._defined, before.version.files)
-        if version is None or version == before.version:
+    def _try(self, change: Change) -> _Taken | None:
+        """None if it breaks the cell, costs the user's work, or has other results than it was meant to."""
+        before, is_meant_to_differ = self.best, change.cost == "numbers"
+        edits = patching.with_warning(change) if is_meant_to_differ else change.edits
+        version = patching.patched(before.text, edits, self._trials.read, self._defined, before.version.files)
+        if version is None or version == before.version or _identity(change) in self._refused:
             return None
-        if (key := (*version.lines, *map(str, version.files.values()))) not in self._tried:
-            self._tried[key] = self._trials.run(version, f"trying {change.kind}")
+        if (key := repr((version, before.text.file))) not in self._tried:
+            self._tried[key] = self._trials.run(version, f"trying {change.kind}", before, not is_meant_to_differ)
         after = self._trials.judged(self._tried[key])
-        same_steps = None in (after.steps, self.first.steps) or after.steps == self.first.steps
-        is_idle = _codes(after.findings) - _codes(before.findings) >= {"nothing-trained"}
-        return after if after.result.trace and same_steps and not is_idle else None
+        if after.result.trace is None:
+            return None
+        verdict = self._prover.at_a_glance(before, after)
+        is_idle = "nothing-trained" in {each.code for each in after.findings} - {each.code for each in before.findings}
+        is_allowed = verdict.is_same or (is_meant_to_differ and not (verdict.loses_work or verdict.freezes or is_idle))
+        if not is_allowed or change.cost == "variables":
+            gain = f" The peak would be {size(after.peak)}." if after.peak < (1 - _LEAST_GAIN) * before.peak else ""
+            self._leave_out(change, verdict, gain)
+            return None
+        lines = [line for edit in edits for line in patching.difference(self._lines_of(edit.file), edit)]
+        return _Taken(change, tuple(lines), before, after, verdict)
 
-    def _take(self, change: Change, after: Outcome) -> None:
-        lines = [line for edit in change.edits for line in patching.difference(self._lines_of(edit.file), edit)]
-        self.steps.append(Step(dataclasses.replace(change, saves=max(0, self.best.peak - after.peak)), tuple(lines)))
-        self._before.append(self.best)
-        self.best = after
+    def _leave_out(self, change: Change, verdict: Verdict, gain: str = "") -> None:
+        self._refused.add(_identity(change))
+        why = f"It {verdict.words or 'loses a variable'}" if verdict.proof else f"Not checked: {verdict.words}"
+        code, place = line_and_place(change)
+        self.unused[_family(change)] = f"Not used: `{code.splitlines()[-1] if code else 'pass'}` {place}. {why}.{gain}"
+
+    def _keep(self, taken: _Taken) -> None:
+        self._taken.append(taken)
+        self.best = taken.after
 
     def _lines_of(self, file: str) -> Sequence[str]:
         return self.best.version.files.get(file) or self._trials.read(file).lines
 
 
-def _is_the_same(one: Finding, other: Finding) -> bool:
+def _identity(change: Change) -> str:
+    """It stays the same when the lines around it move."""
+    return repr((change.kind, [edit.code for edit in change.edits], change.reason))
+
+
+def _family(change: Change) -> str:
+    """Ever stronger forms of one remedy differ only in a number."""
+    return re.sub(r"\d+$", "", change.edits[0].code) if change.kind == "rows" else change.kind
+
+
+def is_the_same(one: Finding, other: Finding) -> bool:
     is_as_large = 2 * (one.bytes or 0) > (other.bytes or 0)
     return (one.code, one.holder, one.device) == (other.code, other.holder, other.device) and is_as_large
-
-
-def _codes(findings: Iterable[Finding]) -> set[str]:
-    return {each.code for each in findings}

@@ -9,7 +9,7 @@ from gpumagic.api.simulating import cell_of
 from gpumagic.api.workspace import Workspace
 from gpumagic.diagnose.assemble import diagnose
 from gpumagic.dryrun.client import Simulator
-from gpumagic.dryrun.job import SPARE, Result, Setting, Trial
+from gpumagic.dryrun.job import SPARE, Cell, Course, Result, Setting, Trial
 from gpumagic.fixes.advise import advise, remedies
 from gpumagic.fixes.patching import RELEASES, Patched
 from gpumagic.record.changes import COSTS, Change
@@ -33,10 +33,8 @@ class Outcome:
     findings: tuple[Finding, ...] = ()
     remedies: tuple[Change, ...] = ()
     goal: dict[str, int] | None = None
-
-    @property
-    def steps(self) -> int | None:
-        return self.result.trace.optimizer_steps if self.result.trace and self.result.is_complete else None
+    is_explored: bool = False
+    """Whether it is the whole run, on the course that needs most."""
 
 
 def _apart_from_releases(text: CellText) -> list[CellText]:
@@ -55,10 +53,11 @@ class Trials:
             f"cuda:{index}": card.room - int(card.capacity * SPARE) for index, card in enumerate(setting.cards)
         }
         self._whole = {f"cuda:{index}": card.room for index, card in enumerate(setting.cards)}
-        self.goal, self.count = dict(self._rooms), 0
+        self.goal = dict(self._rooms)
         self.are_long = False
         """Whether loops run to their ends. At first they do not, since most failures come early."""
         self._texts: dict[str, CellText] = {}
+        self._compared: dict[str, Result] = {}
 
     def read(self, file: str) -> SourceFile:
         return SourceFile(0, self._texts[file].lines) if file in self._texts else self._workspace.read(file)
@@ -66,9 +65,31 @@ class Trials:
     def tighten(self, limit: float) -> None:
         self.goal = {name: min(room, int(limit)) for name, room in self.goal.items()}
 
-    def run(self, version: Patched, doing: str) -> Outcome:
-        text, result = self._simulate(version, doing, True)
-        return self.judged(Outcome(version, text, result))
+    def run(self, version: Patched, doing: str, like: Outcome | None = None, in_step: bool = True) -> Outcome:
+        """On the course of `like`. `in_step`, it also skips the same rounds, so that the two can be compared."""
+        text, trial = self._trial(version, doing)
+        if like:
+            trial = dataclasses.replace(
+                trial, course=like.result.course, script=like.result.script if in_step else None
+            )
+        return self.judged(Outcome(version, text, self._running.run(trial)))
+
+    def explore(self, outcome: Outcome) -> Outcome:
+        self.are_long = True
+        text, trial = self._trial(outcome.version, "the whole run")
+        is_usual = outcome.result.is_complete and outcome.result.course == Course()
+        trial = dataclasses.replace(trial, cells=self._cells(outcome.text if is_usual else text))
+        result = self._running.explore(trial, outcome.result if is_usual else None)
+        return self.judged(Outcome(outcome.version, outcome.text if is_usual else text, result, is_explored=True))
+
+    def compare(self, version: Patched, course: Course, like: Result | None) -> Result:
+        """Only for its results. It follows every loop to its end, unless `like` did not."""
+        script = like.script if like else None
+        if (key := repr((version, course, script))) not in self._compared:
+            trial = self._trial(version, "comparing the results")[1]
+            changes = {"explain": False, "most_operators": math.inf, "ignores_growth": True}
+            self._compared[key] = self._running.run(dataclasses.replace(trial, course=course, script=script, **changes))  # type: ignore[arg-type]
+        return self._compared[key]
 
     def judged(self, outcome: Outcome) -> Outcome:
         """Against the present goal."""
@@ -97,21 +118,26 @@ class Trials:
         devices = outcome.result.trace.devices if outcome.result.trace else {}
         if all((each.reserved_peak or 0) <= self._rooms[name] for name, each in devices.items()):
             return True
-        trace = self._simulate(outcome.version, "checking the result", False)[1].trace
-        return trace is not None and trace.shortage is None
+        trial = self._trial(outcome.version, "checking the result")[1]
+        limited = dataclasses.replace(
+            trial, explain=False, is_unlimited=False, is_numbered=False, course=outcome.result.course
+        )
+        result = self._running.run(limited)
+        return result.trace is not None and not result.has_run_out
 
-    def _simulate(self, version: Patched, doing: str, is_unlimited: bool) -> tuple[CellText, Result]:
-        self.count += 1
+    def _trial(self, version: Patched, doing: str) -> tuple[CellText, Trial]:
         self._tell(doing)
-        text = CellText(f"<ipython-input-0-fix{self.count}>", 1, version.lines)
+        text = CellText(f"<ipython-input-0-fix{len(self._texts)}>", 1, version.lines)
         self._texts[text.file] = text
-        trial = Trial(
+        return text, Trial(
             self._seconds,
             most_operators=math.inf if self.are_long else _OPERATORS_AT_FIRST,
             spare=SPARE,
-            explain=is_unlimited,
-            cells=tuple(cell_of(self._workspace, each, None) for each in _apart_from_releases(text)),
+            cells=self._cells(text),
             files=version.files,
-            is_unlimited=is_unlimited,
+            is_unlimited=True,
+            is_numbered=True,
         )
-        return text, self._running.run(trial)
+
+    def _cells(self, text: CellText) -> tuple[Cell, ...]:
+        return tuple(cell_of(self._workspace, each, None) for each in _apart_from_releases(text))

@@ -1,27 +1,30 @@
 """Correct a cell, and check the correction in a simulation."""
 
+import dataclasses
 import shlex
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from gpumagic.api import replay, simulating
 from gpumagic.api.failures import keeps_nothing_on_failure
 from gpumagic.api.fix_search import Search
-from gpumagic.api.fix_trials import Outcome, Trials
+from gpumagic.api.fix_trials import Trials
 from gpumagic.api.measuring import release_earlier_failure
 from gpumagic.api.report import Report
 from gpumagic.api.workspace import Workspace
 from gpumagic.display.fixed_cell import Fix, Step
 from gpumagic.dryrun.gpu_models import parse_size
+from gpumagic.dryrun.job import Setting
 from gpumagic.fixes import patching
 from gpumagic.fixes.diffs import unified
 from gpumagic.fixes.patching import Patched
 from gpumagic.internals import cuda
-from gpumagic.record.changes import Change
+from gpumagic.record.changes import Change, Edit
 from gpumagic.record.report import HOST, CellText, Finding
-from gpumagic.record.units import size
 
 _ANY_GPU = "1TiB"
 """For a cell that ran on the CPU, where the simulation only shows whether it still runs."""
+Take = Callable[[Change, Patched, tuple[str, ...], bool], bool]
+"""Gets a change, the cell with it, its lines, and whether it is meant to alter the numbers. False refuses it."""
 _NO_CELL = "There is no cell to fix yet. Measure one with `%%gpumem`, or pass a report."
 
 
@@ -59,65 +62,81 @@ def fix_in(
     used_gpu = record is None or record.simulated or any(name != HOST for name in record.devices)
     if on is None and not used_gpu and limit is not None:
         raise ValueError("`--within` is for a GPU, and this cell used none. Name one with `--on`, as in `--on T4`.")
-    findings, on_host = (
-        [each for each in record.findings if each.is_fault] if record else [],
-        on is None and not used_gpu,
-    )
+    findings, on_host = record.findings if record else (), on is None and not used_gpu
     # The simulation sees neither the host's memory nor values, so these come from the report.
-    seen = [each for each in findings if each.device in (HOST, None) or each.code == "unused-gradients"]
-    defined = set(workspace.namespace)
-    version, steps = _with_changes(workspace, text, seen, defined)
-    left = [each for each in seen if not each.changes or each.changes[0] not in [step.change for step in steps]]
-    if on_host and not steps:
-        failed = [each for each in record.findings if each.code == "out-of-memory"] if record else []
-        return Fix(version.source, None, None, advice=tuple(failed + left))
+    seen = [
+        each for each in findings if each.is_fault and (each.device in (HOST, None) or each.code == "unused-gradients")
+    ]
+    original = patching.patched(text, [], workspace.read) or Patched(text.lines)
+    if on_host and not any(each.changes for each in seen):
+        return Fix(original.source, None, None, advice=_reported(findings))
     notes = release_earlier_failure(workspace)
     earlier = subject._cells[:-1] if isinstance(subject, Report) else ()
-    cells = [*earlier, simulating.cell_of(workspace, CellText("<cell>", 1, version.lines), None)]
+    cell = simulating.cell_of(workspace, CellText("<cell>", 1, original.lines), None)
+    cell = dataclasses.replace(cell, python=f"{cell.python}\n# {_mentioned(workspace, text, seen)}")
     try:
-        setting = simulating.make_setting(workspace, cells, _ANY_GPU if on_host else on, context)
+        setting = simulating.make_setting(workspace, [*earlier, cell], _ANY_GPU if on_host else on, context)
     except simulating.UnsendableError as error:
-        return _unchecked(workspace, text, record.findings if record else (), defined, [*notes, f"{error}"])
+        return _unchecked(workspace, text, findings, notes, f"{error}")
     with simulating.simulator(setting, quiet) as (running, tell):
         trials = Trials(workspace, setting, running, simulating.checked_seconds(seconds), tell)
         if limit:
             trials.tighten(limit)
-        start = trials.run(version, "the cell as it is")
+        start = trials.run(original, "the cell as it is")
+        start = start if start.result.trace else trials.explore(start)  # The other side of a guess may run.
         if start.result.trace is None:
-            return _unchecked(
-                workspace, text, record.findings if record else (), defined, [*notes, f"{start.result.obstacle}."]
-            )
-        if on_host:
-            return _checked_on_host(workspace, start, steps, seen, left)
-        search = Search(trials, start, defined)
-        search.run()
-        best = search.best
-    has_fitted = search.fits_in_pieces and best.excess <= 0
-    fits = (True if best.result.is_complete else None) if has_fitted else False
-    uses_gpu = bool(best.result.trace and best.result.trace.devices)
-    notes += [
-        *replay.in_words([each.text for each in setting.cells]),
-        *best.result.notices,
-        *([] if uses_gpu else [simulating.NO_CARD_USED]),
-    ]
-    notes += [
-        f"Not used, because it loses a variable: {change.reason} The peak would be {size(peak)}."
-        for change, peak in search.unused
-    ]
+            return _unchecked(workspace, text, findings, notes, f"{start.result.obstacle}.")
+        search = Search(trials, start, {root.path for root in workspace.variables()})
+        _take_changes(workspace, text, seen, search.take_from_report)
+        search.run(may_add=not on_host)
+    kinds = {step.change.kind for step in search.steps}
+    left = [each for each in seen if not each.changes or each.changes[0].kind not in kinds]
+    if on_host:
+        return _checked_on_host(workspace, search, seen, left)
+    fixed = _checked_on_gpus(workspace, setting, search, limit, notes)
+    advice = (*left, *fixed.advice) or (() if fixed.steps else _reported(findings, with_failure=not fixed.fits))
+    first_line = _simulating_line(on, context) if on and not earlier and not cuda.has_driver() else ""
+    return dataclasses.replace(fixed, advice=advice, first_line=first_line)
+
+
+def _mentioned(workspace: Workspace, text: CellText, findings: Sequence[Finding]) -> str:
+    """What a change may name must travel too: the variables in the report's changes, and the user's classes."""
+    changes = (change for each in findings for change in each.changes[:1])
+    versions = filter(None, (patching.patched(text, each.edits, workspace.read) for each in changes))
+    classes = (root for root in workspace.variables() if issubclass(type(root.value), type))
+    own = [root.path for root in classes if root.value.__module__ == "__main__"]
+    return " ".join([*own, *(word for each in versions for word in each.source.split())])
+
+
+def _checked_on_gpus(
+    workspace: Workspace, setting: Setting, search: Search, limit: int | None, notes: list[str]
+) -> Fix:
+    best, result = search.best, search.best.result
+    has_fitted, uses_gpu = search.fits_in_pieces and best.excess <= 0, bool(result.trace and result.trace.devices)
+    assumptions = simulating.assumptions_of(result) if has_fitted and result.is_complete else ()
+    fits = (True if result.is_complete and not assumptions else None) if has_fitted else False
+    notes += [*replay.in_words([each.text for each in setting.cells]), *result.notices, *search.unused.values()]
     advice = [each for each in best.findings if each.device != HOST and (each.severity == "problem" or not has_fitted)]
+    has_run_out = search.first.excess > 0
+    leaks = [each for each in best.findings if each.is_fault and each.bytes and each.severity == "problem"]
     return Fix(
         best.version.source,
         fits if uses_gpu else None,
         best.peak if uses_gpu else None,
-        (*steps, *search.steps),
+        search.steps,
         gpus=simulating.cards_in_words(setting),
         room=limit or min(card.room for card in setting.cards),
         peak_before=search.first.peak,
         diffs=_diffs(workspace, best.version),
-        advice=(*left, *advice),
-        notes=tuple(notes),
-        first_line=_simulating_line(on, context) if on and not earlier and not cuda.has_driver() else "",
+        advice=tuple(advice),
+        notes=(*notes, *([] if uses_gpu else [simulating.NO_CARD_USED])),
+        assumptions=assumptions,
+        is_proved=has_fitted and (result.is_complete if has_run_out else not leaks),
     )
+
+
+def _reported(findings: Sequence[Finding], with_failure: bool = True) -> tuple[Finding, ...]:
+    return tuple(each for each in findings if each.is_fault or (with_failure and each.code == "out-of-memory"))
 
 
 def _simulating_line(on: str, context: int | str | None) -> str:
@@ -143,66 +162,66 @@ def _limit(within: int | str | None) -> int | None:
     return limit
 
 
-def _with_changes(
-    workspace: Workspace, text: CellText, findings: Sequence[Finding], defined: set[str]
-) -> tuple[Patched, list[Step]]:
-    """With each finding's first change, unless it loses a variable or meets another's lines."""
-    taken: list[Change] = []
-    version = patching.patched(text, [], workspace.read) or Patched(text.lines)
-    for change in (each.changes[0] for each in findings if each.changes and each.changes[0].cost != "variables"):
-        edits = [edit for each in taken for edit in each.edits]
-        is_free = change not in taken and not any(patching.overlap(a, b) for a in change.edits for b in edits)
-        if is_free and (found := patching.patched(text, [*edits, *change.edits], workspace.read, defined)):
-            version = found
-            taken.append(change)
-
-    def lines(change: Change) -> tuple[str, ...]:
-        sources = (
-            (text.lines, each, text.first) if each.file == text.file else (workspace.read(each.file).lines, each, 1)
-            for each in change.edits
-        )
-        return tuple(line for source in sources for line in patching.difference(*source))
-
-    return version, [Step(change, lines(change)) for change in taken]
+def _take_changes(workspace: Workspace, text: CellText, findings: Sequence[Finding], take: Take) -> None:
+    """Offer each finding's first change, unless it loses a variable or meets another's lines."""
+    edits: list[Edit] = []
+    for finding in (each for each in findings if each.changes):
+        change = finding.changes[0]
+        is_about_training = finding.bytes is None or change.kind == "add-to-optimizer"
+        if change.cost == "variables" or (change.cost == "numbers" and not is_about_training):
+            continue
+        own = patching.with_warning(change) if change.cost == "numbers" else change.edits
+        if all(each in edits for each in own) or any(patching.overlap(one, other) for one in own for other in edits):
+            continue
+        version = patching.patched(text, [*edits, *own], workspace.read, set(workspace.namespace))
+        if version and take(change, version, _lines(workspace, text, own), change.cost == "numbers"):
+            edits += own
 
 
-def _unchecked(
-    workspace: Workspace, text: CellText, findings: Sequence[Finding], defined: set[str], notes: list[str]
-) -> Fix:
-    wanted = [each for each in findings if each.is_fault or each.code == "out-of-memory"]
-    version, steps = _with_changes(workspace, text, wanted, defined)
-    hint = [] if findings else ["Add `%%gpumem` to the cell and run it, to see the cause."]
-    advice = tuple(each for each in wanted if not each.changes)
+def _lines(workspace: Workspace, text: CellText, edits: Sequence[Edit]) -> tuple[str, ...]:
+    lines = []
+    for edit in edits:
+        source, first = (text.lines, text.first) if edit.file == text.file else (workspace.read(edit.file).lines, 1)
+        lines += patching.difference(source, edit, first)
+    return tuple(lines)
+
+
+def _unchecked(workspace: Workspace, text: CellText, findings: Sequence[Finding], notes: list[str], why: str) -> Fix:
+    """Unknown is not "the same results", so each change counts as one that alters the numbers."""
+    versions, steps = [patching.patched(text, [], workspace.read) or Patched(text.lines)], list[Step]()
+
+    def take(change: Change, version: Patched, lines: tuple[str, ...], _: bool) -> bool:
+        versions.append(version)
+        steps.append(Step(dataclasses.replace(change, cost="numbers"), lines))
+        return True
+
+    _take_changes(workspace, text, _reported(findings), take)
+    kinds = {step.change.kind for step in steps}
+    advice = tuple(each for each in _reported(findings) if not each.changes or each.changes[0].kind not in kinds)
+    notes += [] if findings else ["Add `%%gpumem` to the cell and run it, to see the cause."]
+    diffs = _diffs(workspace, versions[-1])
     return Fix(
-        version.source,
-        None,
-        None,
-        tuple(steps),
-        diffs=_diffs(workspace, version),
-        advice=advice,
-        notes=(*notes[:-1], *hint),
-        obstacle=notes[-1],
+        versions[-1].source, None, None, tuple(steps), diffs=diffs, advice=advice, notes=tuple(notes), obstacle=why
     )
 
 
-def _checked_on_host(
-    workspace: Workspace, outcome: Outcome, steps: list[Step], seen: list[Finding], left: list[Finding]
-) -> Fix:
+def _checked_on_host(workspace: Workspace, search: Search, seen: list[Finding], left: list[Finding]) -> Fix:
+    best = search.best
     graphs = {each.holder for each in seen if each.code == "graph-retained" and each not in left}
-    remaining = [each for each in outcome.findings if each.code == "graph-retained" and each.holder in graphs]
-    checked = "In a simulation the fixed cell runs" + (
-        " to its end" if outcome.result.is_complete else ", as far as it was followed"
-    )
+    remaining = [each for each in best.findings if each.code == "graph-retained" and each.holder in graphs]
+    checked = "In a simulation the fixed cell runs"
+    checked += " to its end" if best.result.is_complete else ", as far as it was followed"
     checked += ", and keeps none of those graphs." if graphs and not remaining else "."
-    notes = (checked, "The CPU's memory is not simulated. Run it under `%%gpumem --vs` to see what it saves.")
+    notes = [checked, "The CPU's memory is not simulated. Run it under `%%gpumem --vs` to see what it saves."]
     return Fix(
-        outcome.version.source,
+        best.version.source,
         None,
         None,
-        tuple(steps),
-        diffs=_diffs(workspace, outcome.version),
+        search.steps,
+        diffs=_diffs(workspace, best.version),
         advice=(*left, *remaining),
-        notes=notes,
+        notes=(*(notes if search.steps else ()), *search.unused.values()),
+        is_proved=not remaining,
     )
 
 

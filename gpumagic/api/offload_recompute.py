@@ -25,9 +25,12 @@ def offload(
 
 
 @keeps_nothing_on_failure
-def recompute(*parts: Part, undo: bool = False) -> Change:
-    """Keep only each module's inputs, and run it again during backward."""
-    return warned(recompute_in(surroundings_of(Workspace.of_caller()), parts, undo))
+def recompute(*parts: Part, rows: int | None = None, undo: bool = False) -> Change:
+    """Keep only each module's inputs, and run it again during backward.
+
+    With `rows`, it takes so many rows of its batch at a time, in training and in inference.
+    """
+    return warned(recompute_in(surroundings_of(Workspace.of_caller()), parts, rows, undo))
 
 
 def offload_in(
@@ -46,10 +49,12 @@ def offload_in(
     return as_change(commands.offload(targets, to, keep_output, wrappers))
 
 
-def recompute_in(around: Surroundings, parts: Sequence[Part], undo: bool) -> Change:
+def recompute_in(around: Surroundings, parts: Sequence[Part], rows: int | None, undo: bool) -> Change:
+    if rows is not None and not parts:
+        raise ControlError("Name the module that should take its rows in pieces, as in `model.encoder`.")
     if undo or not parts:
         return _undo_or_list(around, parts, "recompute", undo)
-    return as_change(commands.recompute(_targets(around, parts)))
+    return as_change(commands.recompute(_targets(around, parts), rows))
 
 
 def _targets(around: Surroundings, parts: Sequence[Part]) -> list[Target]:

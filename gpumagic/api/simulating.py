@@ -168,20 +168,8 @@ def _packed(
     cells = [*(cell_of(workspace, text, number) for number, text in again.items()), *cells]
     # Names inside magics' lines count too, and those are strings by now.
     words = dict.fromkeys(word for cell in cells for word in re.findall(r"[^\W\d]\w*", cell.python))
-    # A fix may use these, and may repeat the statements that made the cell's variables.
-    words |= dict.fromkeys([*IMPORTED, *_ingredients(workspace, words, variables)])
+    words |= dict.fromkeys(IMPORTED)  # A fix may use these.
     return cells, Parcel(variables, words, workspace.namespace, known.reduce)
-
-
-def _ingredients(workspace: Workspace, names: Collection[str], variables: Mapping[str, Any]) -> set[str]:
-    """What earlier cells made the trainers and loaders among these variables from, and their arguments."""
-    if not any(known.is_made_again(variables.get(name)) for name in names):
-        return set()
-    needed = earlier_cells.needed_by(earlier_cells.statements_of(workspace.earlier_cells()), names)
-    again = earlier_cells.following_from(
-        needed, lambda each: any(known.is_made_again(variables.get(name)) for name in earlier_cells.binds(each.node))
-    )
-    return {name for each in again for name in earlier_cells.reads(each.node)}
 
 
 def _context(given: int | str) -> int:

@@ -48,7 +48,7 @@ class CallLog:
         if (index, training) not in self._mixes_rows:
             self._mixes_rows[index, training] = _mixes_rows(module)
         with tensors.undisturbed():
-            inputs, around = shapes.of_arguments(variables["args"], variables["kwargs"]), shapes.of_variables(named)
+            inputs = shapes.of_arguments(variables["args"], variables["kwargs"])
         settings = self._settings_of(frame, (index, stack, training, with_grad), inputs[:1])
         weight, start, first_node = self._models.weight(module, index), clock.now(), autograd.next_node_number()
 
@@ -70,7 +70,6 @@ class CallLog:
                 form,
                 stack,
                 names,
-                around,
                 mixes,
                 *settings,
             )
@@ -97,15 +96,13 @@ class CallLog:
         variables = call_stack.read_locals(frame)
         arguments = variables.get("args", ())
         keeps_graph = len(arguments) > 1 and not tensors.is_tensor(arguments[1]) and bool(arguments[1])
-        graph = self._mark_used(variables.get("t_outputs", ()), stack)
-        with tensors.undisturbed():
-            around = shapes.of_variables(self._callers_variables(frame, stack))
-        start, reduction = clock.now(), graph.reduction if graph else None
+        self._mark_used(variables.get("t_outputs", ()), stack)
+        start = clock.now()
         return lambda time: self.backwards.append(
-            Backward(start, time, keeps_graph, autograd.next_node_number(), stack, reduction, around)
+            Backward(start, time, keeps_graph, autograd.next_node_number(), stack)
         )
 
-    def _mark_used(self, losses: Sequence[Any], stack: tuple[Line, ...]) -> LossGraph | None:
+    def _mark_used(self, losses: Sequence[Any], stack: tuple[Line, ...]) -> None:
         """A loop does the same at every step, so the graph is read again only when something differs."""
         key = (stack, *((call.module, call.stack, call.inputs) for call in self._waiting[:64]))
         graph = self._proven.get(key)
@@ -118,7 +115,6 @@ class CallLog:
                 self._proven[key] = graph._replace(nodes=(), saved=frozenset())
         self.used.update(call.start for call in waiting)
         self._waiting = [call for call in self._waiting if call.start not in self.used]
-        return graph
 
     def _callers_variables(self, frame: FrameType, key: tuple[Any, ...]) -> dict[str, Any]:
         looks = self._looks[key] = self._looks.get(key, 0) + 1
@@ -136,8 +132,5 @@ def _has_any(numbers: Sequence[int], wanted: range) -> bool:
 
 
 def _mixes_rows(model: nn.Module) -> bool:
-    states = ((each, modules.state(each)) for _, _, each in modules.tree(model))
-    return any(
-        state.get("batch_first") is False or (isinstance(each, nn.modules.batchnorm._BatchNorm) and state["training"])
-        for each, state in states
-    )
+    parts = (each for _, _, each in modules.tree(model))
+    return any(isinstance(each, nn.modules.batchnorm._BatchNorm) and modules.state(each)["training"] for each in parts)

@@ -4,8 +4,8 @@ from collections.abc import Iterator, Mapping
 from types import FrameType
 from typing import Any
 
-from gpumagic.internals import call_stack, modules, tensors
-from gpumagic.record.report import MAPPING, Shaped
+from gpumagic.internals import call_stack, tensors
+from gpumagic.record.report import Shaped
 
 _MOST_ENTRIES = 16
 
@@ -39,16 +39,3 @@ def variables_of(frame: FrameType) -> dict[str, Any]:
     code, own = frame.f_code, call_stack.read_locals(frame)
     names = (*code.co_varnames, *code.co_cellvars, *code.co_freevars, *code.co_names)
     return {name: own.get(name, frame.f_globals.get(name)) for name in names}
-
-
-def of_variables(variables: dict[str, Any]) -> tuple[Shaped, ...]:
-    """A mapping of tensors that all have the same length counts as one, with the dtype `MAPPING`."""
-    found = []
-    for name, value in variables.items():
-        if tensors.is_tensor(value):
-            found += [] if tensors.is_parameter(value) else [tensors.shaped(value, name)]
-        elif not modules.is_module(value) and (table := _table(value)) is not None and len(table) <= _MOST_ENTRIES:
-            inside = [tensors.shaped(each) if tensors.is_tensor(each) else None for each in list(dict.values(table))]
-            if len(lengths := {each.shape[:1] if each else () for each in inside}) == 1 and () not in lengths:
-                found.append(Shaped(name, lengths.pop(), MAPPING, sum(each.bytes for each in inside if each)))
-    return tuple(filter(None, found))

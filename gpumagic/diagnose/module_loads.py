@@ -99,6 +99,23 @@ def repeated_blocks(names: Sequence[ModuleName], load: dict[int, Load], within: 
     return []
 
 
+def patterns(names: Sequence[ModuleName], blocks: list[int]) -> list[str]:
+    """The shortest paths that name the blocks."""
+    by_parent: defaultdict[int, list[str]] = defaultdict(list)
+    for block in blocks:
+        by_parent[names[block].parent].append(names[block].path)
+    found = []
+    for parent, paths in by_parent.items():
+        if parent == NO_MODULE or len(paths) == 1:
+            found += paths
+        elif len(paths) == sum(each.parent == parent for each in names):
+            found.append(f"{names[parent].path}.*")
+        else:
+            is_start = paths == [f"{names[parent].path}[{index}]" for index in range(len(paths))]
+            found += [f"{names[parent].path}[:{len(paths)}]"] if is_start else paths
+    return found
+
+
 def activations_by_module(trace: Trace) -> dict[str, int]:
     """By path, each module's own, when the most were alive. They are those on the GPUs, or else those on the CPU."""
     categories = Categories(trace.activity, trace.shortage.time if trace.shortage else None)

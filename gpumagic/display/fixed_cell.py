@@ -7,9 +7,14 @@ from gpumagic.display import html, text
 from gpumagic.display.shown import Shown
 from gpumagic.record.changes import Change
 from gpumagic.record.report import Finding
-from gpumagic.record.units import size, sizes_apart
+from gpumagic.record.units import assuming, size, sizes_apart
 
-_COSTS = {"none": "same results", "slower": "same results, slower", "numbers": "changes the numbers"}
+_PROOFS = {
+    "same": "same results",
+    "rounding": "same results, apart from rounding and dropout's masks",
+    "differs": "changes the numbers",
+    None: "not checked",
+}
 
 
 class Step(NamedTuple):
@@ -20,7 +25,9 @@ class Step(NamedTuple):
     @property
     def effect(self) -> str:
         saves = f"saves {size(self.change.saves)}" if self.change.saves else ""
-        return " · ".join(filter(None, [saves, _COSTS[self.change.cost]]))
+        return " · ".join(
+            filter(None, [saves, _PROOFS[self.change.proof], "slower" if self.change.cost == "slower" else ""])
+        )
 
 
 @dataclass(frozen=True, repr=False)
@@ -40,7 +47,11 @@ class Fix(Shown):
     """What is left for the user to do."""
     notes: tuple[str, ...] = ()
     obstacle: str = ""
-    is_inserted: bool = False
+    assumptions: tuple[str, ...] = ()
+    is_proved: bool = False
+    """Whether a simulation showed that it fits, or that it ends the fault. Only then is it inserted."""
+    where: str = ""
+    """Where the notebook has the cell, if it does."""
     first_line: str = ""
     """What the inserted cell needs on a machine without a GPU, where it can only be simulated."""
 
@@ -54,7 +65,9 @@ class Fix(Shown):
 
     @property
     def verdict(self) -> str:
-        opening = "The fixed cell is inserted below." if self.is_inserted else "The fixed cell is in `.cell`."
+        opening = f"The fixed cell is {self.where or 'in `.cell`'}."
+        if not self.is_proved:
+            opening = "No cell was inserted, because these changes were not shown to be enough."
         if not self.steps:
             is_fine = not self.advice and not self.obstacle and self.fits is not False
             opening = "There is nothing to fix." if is_fine else "gpumagic has no edit for this cell."
@@ -63,6 +76,9 @@ class Fix(Shown):
         peak, room = sizes_apart(self.peak, self.room) if self.room else (size(self.peak), size(self.room))
         figures = f"a peak of {peak}, where there is room for {room}"
         figures += f" (it needed {size(self.peak_before)})" if self.steps else ""
+        if self.assumptions:
+            why = assuming(self.assumptions)
+            return f"{opening} Simulated on {self.gpus}: unknown whether it fits, with {figures}. {why}."
         outcomes = {
             True: f"it fits, with {figures}",
             False: f"it does not fit, with {figures}",

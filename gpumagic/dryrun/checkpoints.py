@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 from gpumagic.control.offload_recompute.containers import map_tensors
+from gpumagic.dryrun import numbering
 from gpumagic.dryrun.tensor import for_real
 from gpumagic.dryrun.world import HOST, world
 from gpumagic.internals.patches import replace
@@ -33,6 +34,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if not isinstance(value, torch.Tensor):
             return None
         if id(value) not in self.tensors:
+            if world.is_numbered:
+                numbering.note_read(numbering.number_of(value), "a tensor that is saved")
             facts = (str(value.device), isinstance(value, nn.Parameter), value.requires_grad)
             self.tensors[id(value)] = (value.detach().to("cpu", copy=True), *facts)
         return id(value)

@@ -32,12 +32,12 @@ class _Search:
         pending: list[Course] = []
         result = first
         while True:
-            if result.trace and result.is_complete and not result.has_run_out:
+            if result.trace and not result.is_timed_out and not result.has_run_out:
                 self._try_other_guesses(result)
                 result = self._patiently(result)
             pending += self._departures(result)
             self._results.append(result)
-            if not pending or result.has_run_out or not first.is_complete:
+            if not pending or result.has_run_out or first.is_timed_out:
                 return
             if len(self._results) >= _MOST_COURSES:
                 self._doubts[f"no other mix of {listing(list(self._guessed.values()))} needs more"] = None
@@ -66,7 +66,9 @@ class _Search:
         self._sizes |= result.sizes
         outcomes = {name: bytes(each.outcomes) for name, each in result.conditions.items()}
         courses = (replace(result.course, guess=guess, outcomes=outcomes) for guess in _OTHER_GUESSES)
-        others = (self._run(replace(self._trial, course=course, explain=False)) for course in courses)
+        others = (
+            self._run(replace(self._trial, course=course, explain=False, is_numbered=False)) for course in courses
+        )
         other = next((each for each in others if each.trace), None)
         if other is None or other.has_run_out or other.sizes != result.sizes or other.peak > 1.01 * result.peak:
             self._doubts[f"the values that were guessed on {listing(list(result.guesses))} set no size"] = None
@@ -103,5 +105,5 @@ class _Search:
             taken = [f"{self._guessed[name]} {str(side).lower()}" for name, side in worst.course.sides.items()]
             which = f" The figures are with {listing(taken)}." if taken else ""
             notices += (f"Simulated both sides of {listing(list(self._guessed.values()))}.{which}",)
-        courses = tuple(each.course for each in finished)
+        courses = tuple(each.course for each in self._results)
         return replace(worst, notices=notices, assumptions=tuple(dict.fromkeys(doubts)), courses=courses)

@@ -20,7 +20,6 @@ from gpumagic.dryrun.world import world
 @dataclass(eq=False)
 class Expression:
     name: str
-    """Its text and that of its function. It is the same in every trial, also after other lines were edited."""
     code: str
     file: str
     line: int

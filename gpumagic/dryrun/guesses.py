@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from gpumagic.dryrun import conditions
+from gpumagic.dryrun import conditions, numbering
 from gpumagic.dryrun.tensor import META
 from gpumagic.dryrun.world import world
 from gpumagic.internals import call_stack, user_code
@@ -17,7 +17,8 @@ aten: Any = torch.ops.aten
 # Assertions hold, and LBFGS's curvature is positive, so that its history fills as it would.
 _EXPECTS_TRUE = re.compile(r"\s*(assert (?!not )|if ys > )")
 NMS = "torchvision::nms"
-_readings = itertools.count(1)
+_readings: dict[int, int] = {}
+"""The order in which floats were first read, by their numbers."""
 _askers: dict[tuple[str, str], dict[int, int]] = {}
 """By function and line: a number for each place in it that asks."""
 
@@ -26,9 +27,9 @@ def guess(operator: Any, args: Any) -> Any:
     """`args` are meta tensors."""
     packet, first = operator.overloadpacket, args[0]
     if packet is aten._local_scalar_dense:
-        return _scalar(first.dtype)
+        return _scalar(first.dtype, args[:1])
     if packet in (aten.equal, aten.allclose):
-        return _scalar(torch.bool)
+        return _scalar(torch.bool, args[:2])
     if packet is aten._ctc_loss:
         longest = args[1].size(-1) if isinstance(args[3], torch.Tensor) else max(args[3])
         alphas = _empty(first.size(1), first.size(0), 2 * longest + 1, dtype=first.dtype)
@@ -52,14 +53,18 @@ def is_mask(index: Any) -> bool:
     return index is not None and index.dtype == torch.bool
 
 
-def _scalar(dtype: torch.dtype) -> bool | float:
+def _scalar(dtype: torch.dtype, sources: Any) -> bool | float:
+    number = hash(tuple(map(numbering.number_of, sources))) if world.is_numbered else len(_readings)
+    numbering.note_read(number, "a value that is read")
     if dtype == torch.bool:
         return _condition()
     world.note("Guessed a number")
     world.guess_number(dtype.is_floating_point)
     other = world.course.guess
     if dtype.is_floating_point:  # A loss that never changed would look converged.
-        return (1 + 1 / next(_readings)) * (1 if other is None else 3.7 if other else 0.37)
+        return (1 + 1 / _readings.setdefault(number, len(_readings) + 1)) * (
+            1 if other is None else 3.7 if other else 0.37
+        )
     return 1 if other is None else other
 
 
@@ -74,7 +79,7 @@ def _condition() -> bool:
         world.note(f"Guessed {answer} for a condition")
         return answer
     on_line = _askers.setdefault((code.co_name, line), {})
-    name = f"{code.co_name}: {line} #{on_line.setdefault(asker.f_lasti, len(on_line))}"
+    name = f"{line} #{on_line.setdefault(asker.f_lasti, len(on_line))}"
     words = f"the condition on {world.name_place(code.co_filename, asker.f_lineno)}"
     return conditions.decide(name, words, False, line.startswith("while"))
 

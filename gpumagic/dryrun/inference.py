@@ -1,16 +1,29 @@
 """The Transformer's fast path for inference. It is one operator, which would hide its intermediates."""
 
+import functools
 from typing import Any
 
 import torch
 import torch.nn.functional as F
+from torch import nn
 
+from gpumagic.dryrun.numbering import as_one_operator
 from gpumagic.internals.patches import replace
 
 
 def install() -> None:
     replace(torch, _transformer_encoder_layer_fwd=_layer, _native_multi_head_attention=_attention)
     replace(torch, _nested_tensor_from_mask_left_aligned=lambda *_: False)  # Padding is kept, as if there were none.
+    for kind in (nn.MultiheadAttention, nn.TransformerEncoderLayer):
+        replace(kind, forward=_numbered_alike_on_both_paths(kind.forward))
+
+
+def _numbered_alike_on_both_paths(forward: Any) -> Any:
+    """In eval mode, `no_grad` alone decides which is taken."""
+    whole = as_one_operator(forward)
+    return functools.wraps(forward)(
+        lambda self, *args, **kwargs: (forward if self.training else whole)(self, *args, **kwargs)
+    )
 
 
 def _attention(

@@ -112,6 +112,35 @@ class Trial:
     """The text to import some of the user's modules from."""
     is_unlimited: bool = False
     course: Course = field(default_factory=Course)
+    is_numbered: bool = False
+    """Whether to collect `Results`."""
+    script: dict[str, bytes] | None = None
+    """Another run's decisions on which rounds to skip."""
+    ignores_growth: bool = False
+    """Skip the rounds of a loop that leaks too. The figures are then too low."""
+
+
+ValueKind = Literal["weight", "tensor", "flag", "setting", "plain", "read"]
+
+
+class Value(NamedTuple):
+    """Two with the same form and number are equal. A flag is a `requires_grad`, and a setting steers later work."""
+
+    kind: ValueKind
+    form: str
+    """Its type or shape. For a read, what it is in words."""
+    number: int
+    text: str = ""
+
+
+@dataclass(frozen=True)
+class Results:
+    values: dict[str, Value]
+    """By path."""
+    kept: frozenset[str]
+    """The models, optimizers, trainers and data sets that are still the objects they were before the cell."""
+    freed: frozenset[str]
+    with_graphs: frozenset[str]
 
 
 @dataclass(frozen=True)
@@ -141,7 +170,10 @@ class Result:
     was_raised: bool = False
     """Whether the obstacle is an error that the user's code raised on purpose."""
     courses: tuple[Course, ...] = ()
-    """After they were explored: all that reached the cell's end."""
+    """After they were explored: all that were tried."""
+    is_timed_out: bool = False
+    results: Results | None = None
+    script: dict[str, bytes] = field(default_factory=dict)
 
     @property
     def has_run_out(self) -> bool:

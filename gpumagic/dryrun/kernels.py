@@ -9,9 +9,10 @@ import torch
 import torch.nn.functional as F
 
 from gpumagic.dryrun import operators, refusals
-from gpumagic.dryrun.tensor import each_tensor, tensors_in
+from gpumagic.dryrun.numbering import as_one_operator
 from gpumagic.dryrun.world import world
 from gpumagic.internals import dispatch
+from gpumagic.internals.dispatch import map_tensors, tensors_in
 from gpumagic.internals.patches import surround
 
 aten: Any = torch.ops.aten
@@ -74,12 +75,14 @@ class _FusedRmsNorm(torch.autograd.Function):
     """Its operator is decomposed wherever there is no CUDA kernel."""
 
     @staticmethod
+    @as_one_operator
     def forward(context: Any, x: Any, weight: Any, dimensions: int) -> Any:
         output = torch.empty_like(x.contiguous())
         context.save_for_backward(x, weight, x.new_empty(x.shape[:-dimensions], dtype=torch.float))
         return output
 
     @staticmethod
+    @as_one_operator
     def backward(context: Any, gradient: Any) -> Any:
         x, weight, _ = context.saved_tensors
         copies = x.contiguous(), gradient.contiguous()
@@ -236,6 +239,6 @@ def _autocasting(operator: Any, policy: str) -> Callable[..., Any]:
             )
             dtype = torch.float if is_wide else torch.get_autocast_dtype("cuda")
             # The C++ casts its arguments from right to left, and the order decides which blocks they get.
-            return operator(*each_tensor(lambda each: cast(each, dtype), args[::-1])[::-1], **kwargs)
+            return operator(*map_tensors(lambda each: cast(each, dtype), args[::-1])[::-1], **kwargs)
 
     return kernel

@@ -19,9 +19,9 @@ from torch.utils.data import (
 
 from gpumagic.dryrun import expressions
 from gpumagic.dryrun.repeats import Shapes, shapes_of
-from gpumagic.dryrun.tensor import tensors_in
 from gpumagic.dryrun.world import world
 from gpumagic.internals import dispatch
+from gpumagic.internals.dispatch import tensors_in
 from gpumagic.internals.patches import replace
 
 _FEWEST_BATCHES = 4

@@ -48,7 +48,7 @@ class Site:
     """One `for` or `while` statement."""
 
     body: Body
-    repeats: Repeats = field(default_factory=lambda: Repeats("rounds of a loop"))
+    repeats: Repeats
     calls_a_model: bool = False
     is_outer: bool = False
     """Whether another loop calls the model for it."""
@@ -84,13 +84,18 @@ class Loop:
     def __next__(self) -> Any:
         world.check_time()
         item = next(self._items)
-        if world.is_enough() and self._rounds >= _FEWEST_ROUNDS and self._is_at_work():
+        if self._should_end():
             world.is_complete = False
             raise StopIteration
         self._rounds, self._left = self._rounds + 1, self._left - 1
         self._is_number = type(item) is int
         self._item = Shapes((), ()) if self._is_number or self._is_ignored() else shapes_of(item)
         return item
+
+    def _should_end(self) -> bool:
+        if world.depth or self._rounds < _FEWEST_ROUNDS:
+            return False
+        return world.decide(f"end {self._site.repeats.name}", world.is_enough() and self._is_at_work())
 
     def _is_ignored(self) -> bool:
         """A loop over a model's layers, or one that does not touch a GPU."""
@@ -154,9 +159,7 @@ class Loop:
         is_needed = is_unlike or self._left == 0 or not (site.calls_a_model or self._is_at_work())
         is_needed |= not site.body.will_end(self._outlook)
         foreseen = self._outlook.parts | self._lengths.keys()
-        if site.repeats.can_skip(
-            self._key, shapes, is_needed, lambda each: each.part in foreseen, not site.is_outer
-        ):
+        if site.repeats.can_skip(self._key, shapes, is_needed, lambda each: each.part in foreseen, not site.is_outer):
             raise Repeated(self)
 
     def _stop_listening(self) -> None:

@@ -8,22 +8,21 @@ from typing import Any, NamedTuple
 
 import torch
 
-from gpumagic.dryrun import backward_formulas, guesses, kernel_table, kernel_temporaries, refusals
+from gpumagic.dryrun import backward_formulas, guesses, kernel_table, kernel_temporaries, numbering, refusals
 from gpumagic.dryrun.tensor import (
     CPU,
     META,
     Memory,
     Simulated,
-    each_tensor,
     memory_of,
     meta_like,
     native_device,
     simulated,
-    tensors_in,
     value_of,
 )
 from gpumagic.dryrun.world import HOST, world
 from gpumagic.internals import autograd, dispatch
+from gpumagic.internals.dispatch import map_tensors, tensors_in
 from gpumagic.internals.tensors import SIMULATED
 from gpumagic.record.units import KiB, MiB
 
@@ -34,6 +33,7 @@ python_kernels: dict[str, Callable[..., Any]] = {}
 """By name: a library's own kernels for a GPU, which make their tensors in Python."""
 
 _ALIASES = {aten._unsafe_view, aten.set_, aten.unsafe_split, aten.lift_fresh}
+_UNWRITTEN = {aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty, aten.new_empty_strided}
 _NO_OVERFLOW = {aten._amp_foreach_non_finite_check_and_unscale_, aten._amp_update_scale_}
 _WELL_BEHAVED = {aten.isnan: False, aten.isinf: False}
 _ABSORBING = {aten.bitwise_or: True, aten.bitwise_and: False}
@@ -85,7 +85,7 @@ class Mode(dispatch.Mode):  # type: ignore[misc]
             and any(each.is_cuda for each in call.simulated)
         ):
             with self:
-                return kernel(*args, **call.kwargs)
+                return numbering.as_one_operator(kernel)(*args, **call.kwargs)
         if traits.is_composite:  # Under inference_mode these arrive whole.
             with self:
                 own = overrides.get(operator) if call.simulated else None
@@ -94,6 +94,8 @@ class Mode(dispatch.Mode):  # type: ignore[misc]
         sys.settrace(None)  # No line of the user's runs in here, and tracing would double the time.
         try:
             with dispatch.no_torch_function():
+                if world.is_numbered and not traits.is_view:
+                    return numbering.numbered(operator, args, call.kwargs, call.written(), call.run)
                 return call.run()
         finally:
             sys.settrace(tracer)
@@ -149,16 +151,17 @@ class _Call:
 
     def _on(self, device: torch.device, convert: Callable[[Any], Any]) -> Any:
         kwargs = {**self.kwargs, "device": device} if "device" in self.kwargs else self.kwargs
-        return self.operator(*each_tensor(convert, self.args), **each_tensor(convert, kwargs))
+        return self.operator(*map_tensors(convert, self.args), **map_tensors(convert, kwargs))
 
     def _compute(self) -> Any:
-        return self._on(CPU, value_of)
+        results = self._on(CPU, value_of)
+        return results.zero_() if self.packet in _UNWRITTEN else results  # Each run must find the same there.
 
     def _simulate(self, card: int | None) -> Any:
         values = None
         if self.traits.depends_on_values and (self.packet is not aten.index or any(map(guesses.is_mask, self.args[1]))):
             values = self._compute() if self.is_known else None
-            results = self._unknown_shapes() if values is None else each_tensor(meta_like, values)
+            results = self._unknown_shapes() if values is None else map_tensors(meta_like, values)
         else:
             results = self._on(META, _as_meta) if self.traits.is_view else self._shapes()
         if card is None:
@@ -175,7 +178,7 @@ class _Call:
             values = self._small_values(card, results)
         if values is not None and card == HOST:
             return values
-        results = each_tensor(
+        results = map_tensors(
             lambda each: each if isinstance(each, Simulated) else simulated(each, card),
             kernel_temporaries.with_spare_room(self.packet, self.args, results) if card != HOST else results,
         )
@@ -188,7 +191,7 @@ class _Call:
         if self.packet is aten.index and all(each is None or value_of(each) is not None for each in self.args[1]):
             spread = (value_of(each).nonzero().unbind(1) if guesses.is_mask(each) else [each] for each in self.args[1])
             return self.operator(
-                _as_meta(self.args[0]), each_tensor(_as_meta, [part for parts in spread for part in parts])
+                _as_meta(self.args[0]), map_tensors(_as_meta, [part for parts in spread for part in parts])
             )
         if self.packet is aten.masked_select and (mask := value_of(self.args[1])) is not None:
             count = int(mask.sum()) * torch.broadcast_shapes(mask.shape, self.args[0].shape).numel() // mask.numel()
@@ -197,7 +200,7 @@ class _Call:
             self.packet is aten.bincount and (indices := value_of(self.args[0])) is not None
         ):  # Only the weights are not.
             return meta_like(self.operator(indices, None, *self.args[2:])).to(self.args[1].dtype)
-        return guesses.guess(self.operator, each_tensor(_as_meta, self.args))
+        return guesses.guess(self.operator, map_tensors(_as_meta, self.args))
 
     def _shapes(self) -> Any:
         """Many meta kernels are slow Python, and a training loop asks the same questions at every step."""
@@ -205,7 +208,7 @@ class _Call:
         key = (self.operator, _describe(self.args), _describe(list(self.kwargs.items())), torch.get_default_dtype())
         if key in _shapes:
             return (
-                each_tensor(meta_like, _shapes[key])
+                map_tensors(meta_like, _shapes[key])
                 if not writes
                 else self.args[0]
                 if dispatch.has_results(self.operator)
@@ -230,15 +233,16 @@ class _Call:
             return results
         results = kernel_temporaries.as_on_a_gpu(self.packet, self.args, results)
         if self.inputs:
-            _shapes[key] = each_tensor(meta_like, results)
-        return each_tensor(meta_like, results)  # A fresh storage of just the right size.
+            _shapes[key] = map_tensors(meta_like, results)
+        return map_tensors(meta_like, results)  # A fresh storage of just the right size.
+
+    def written(self) -> list[Any]:
+        places = self.traits.writes
+        return tensors_in([self.args[at] if at < len(self.args) else self.kwargs.get(name) for at, name in places])
 
     def _write(self) -> Any:
         """The one tensor that was written, if there is just one."""
-        given = (
-            self.args[index] if index < len(self.args) else self.kwargs.get(name) for index, name in self.traits.writes
-        )
-        written = tensors_in(list(given))
+        written = self.written()
         pretend = [each for each in written if isinstance(each, Simulated)]
         for tensor in pretend:
             if (storage := tensor.untyped_storage()).nbytes() > memory_of(tensor).size:

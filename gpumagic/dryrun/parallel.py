@@ -8,6 +8,7 @@ import torch
 from torch.nn.parallel import comm
 
 from gpumagic.dryrun.cuda_api import OnDevice
+from gpumagic.dryrun.numbering import as_one_operator
 from gpumagic.dryrun.tensor import shown_device
 from gpumagic.dryrun.world import HOST, world
 from gpumagic.internals import dispatch
@@ -24,6 +25,7 @@ def _scatter(tensor: Any, devices: Sequence[Any], chunk_sizes: Any = None, dim: 
     return tuple(chunk.to(device) for chunk, device in zip(chunks, devices, strict=False))
 
 
+@as_one_operator
 def _gather(tensors: Sequence[Any], dim: int = 0, destination: Any = None) -> Any:
     shape = list(tensors[0].shape)
     shape[dim] = sum(each.size(dim) for each in tensors)
@@ -61,6 +63,7 @@ def _buckets(tensors: Sequence[Any], limit: int) -> list[list[Any]]:
     return full + [bucket for bucket, _ in filling.values()]
 
 
+@as_one_operator
 def _reduce(inputs: Sequence[Any], destination: Any = None) -> Any:
     return (
         inputs[0] if len(inputs) == 1 else torch.empty_like(inputs[0], device=shown_device(world.card_of(destination)))

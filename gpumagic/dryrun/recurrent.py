@@ -9,6 +9,7 @@ from torch import nn
 
 from gpumagic.dryrun import refusals
 from gpumagic.dryrun.kernels import cast
+from gpumagic.dryrun.numbering import as_one_operator
 from gpumagic.dryrun.tensor import Simulated, for_real, readable
 from gpumagic.dryrun.world import world
 from gpumagic.internals import dispatch
@@ -39,11 +40,13 @@ def _pack(plain: Callable[..., Any], x: Any, lengths: torch.Tensor, batch_first:
 
 class _Packed(torch.autograd.Function):
     @staticmethod
+    @as_one_operator
     def forward(ctx: Any, x: Any, rows: int) -> Any:
         ctx.shape = x.shape
         return x.new_empty(rows, *x.shape[2:])
 
     @staticmethod
+    @as_one_operator
     def backward(ctx: Any, gradient: Any) -> Any:
         return gradient.new_zeros(ctx.shape), None
 
@@ -80,6 +83,7 @@ def _sequence(plain: Callable[..., Any], gates: int, *args: Any) -> Any:
 
 class _Sequence(torch.autograd.Function):
     @staticmethod
+    @as_one_operator
     def forward(ctx: Any, x: Any, is_transposed: bool, width: int, reserve: int, states: int, *rest: Any) -> Any:
         steps = (x.transpose(0, 1) if is_transposed else x).contiguous()
         output = steps.new_empty(*steps.shape[:-1], width)
@@ -90,6 +94,7 @@ class _Sequence(torch.autograd.Function):
         return output, *last
 
     @staticmethod
+    @as_one_operator
     def backward(ctx: Any, gradient: Any, *_: Any) -> Any:
         x, output, _reserve, *rest = ctx.saved_tensors
         steps, *compact = (

@@ -71,7 +71,8 @@ class Repeats:
     A finished round has what it added to each count, apart from `level`, which is what it began with.
     """
 
-    def __init__(self, what: str) -> None:
+    def __init__(self, what: str, name: str = "") -> None:
+        self.name = name or what
         self._what, self._place, self.has_skipped = what, "", False
         self._kinds: defaultdict[Hashable, list[_Round]] = defaultdict(list)
         """The rounds that took the same path through the code."""
@@ -99,7 +100,8 @@ class Repeats:
         """Unless a round `is_whole`, a loop inside it may skip some of its work."""
         rounds, unforeseen = self._kinds[key], self._unforeseen()
         is_waiting = bool(unforeseen) and world.course.is_patient and world.operators < _PATIENCE
-        if world.may_skip and not (is_needed or is_waiting) and self._is_covered(rounds, shapes):
+        is_covered = world.may_skip and not (is_needed or is_waiting) and self._is_covered(rounds, shapes)
+        if world.decide(f"skip {self.name}", is_covered) and rounds:
             self._place, self.has_skipped = self._place or world.place(), True
             world.skip(self._what, 1, rounds[-1].steps, self._place)
             world.growth_left_out += _growth(rounds)
@@ -157,6 +159,8 @@ class Repeats:
         """A list of losses grows too, but never by enough to matter."""
         if self._rounds < _FEWEST_ROUNDS or self._operators < _FEWEST_OPERATORS or len(rounds) < _FEWEST_OF_A_KIND:
             return False
+        if world.ignores_growth:
+            return any(each.shapes.covers(shapes) for each in reversed(rounds))
         if self._is_erratic or world.growth_left_out + _growth(rounds) > _GROWTH_SHARE * world.models[0].capacity:
             return False
         least = world.level() * (1 - _LEVEL_SHARE) - MiB

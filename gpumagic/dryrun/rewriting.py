@@ -13,6 +13,7 @@ from typing import Any
 
 from gpumagic.dryrun import expressions, loops
 from gpumagic.dryrun.branches import Body
+from gpumagic.dryrun.repeats import Repeats
 from gpumagic.dryrun.watched_code import HELPERS, MODULE, Watcher
 from gpumagic.dryrun.world import world
 from gpumagic.internals.patches import replace
@@ -97,21 +98,21 @@ class _Rewriter(Watcher):
     def visit_For(self, node: ast.For) -> ast.AST:
         if not self._can_skip_in(node):
             return self.generic_visit(node)
-        body = Body(node)
+        body, name = Body(node), self.name_of(f"for {ast.unparse(node.target)} in {ast.unparse(node.iter)}")
         self.generic_visit(node)
-        return self._in_rounds(node, body)
+        return self._in_rounds(node, body, name)
 
     def visit_While(self, node: ast.If | ast.While) -> ast.AST:
         if not isinstance(node, ast.While) or node.orelse or not self._can_skip_in(node):
             return super().visit_While(node)
-        body = Body(node)
+        body, name = Body(node), self.name_of(f"while {ast.unparse(node.test)}")
         super().visit_While(node)
         endless: Any = ast.parse(f"for __round__ in {HELPERS}.endless():\n if not TEST: break").body[0]
         for each in ast.walk(endless):
             ast.copy_location(each, node.test)
         (check,), endless.body = endless.body, node.body
         check.test.operand = node.test
-        whole: Any = self._in_rounds(ast.copy_location(endless, node), body)
+        whole: Any = self._in_rounds(ast.copy_location(endless, node), body, name)
         whole.body[0].body.insert(0, check)
         return whole  # type: ignore[no-any-return]
 
@@ -121,8 +122,8 @@ class _Rewriter(Watcher):
             isinstance(each, ast.Yield | ast.YieldFrom | ast.Await) for each in ast.walk(loop)
         )
 
-    def _in_rounds(self, node: ast.For, body: Body) -> ast.AST:
-        loops.sites.append(loops.Site(body))
+    def _in_rounds(self, node: ast.For, body: Body, known_as: str) -> ast.AST:
+        loops.sites.append(loops.Site(body, Repeats("rounds of a loop", known_as)))
         name = f"__loop{len(loops.sites)}__"
         whole: Any = ast.parse(_ROUND.format(loop=name, helpers=HELPERS, site=len(loops.sites) - 1)).body[0]
         new = whole.body[0]

@@ -16,6 +16,7 @@ def start(namespace: dict[str, Any]) -> None:
     def free(line: str) -> None:
         for name in line.replace(",", " ").split():
             namespace.pop(name, None)
+            world.freed.add(name)
         gc.collect()
         for card in world.cards:
             card.empty_cache()

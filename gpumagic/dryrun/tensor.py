@@ -17,12 +17,14 @@ META, CPU = torch.device("meta"), torch.device("cpu")
 class Memory:
     """Lives on the storage's Python object, so it dies exactly when the storage does."""
 
-    __slots__ = ("card", "place", "size", "values")
+    __slots__ = ("card", "geometry", "number", "numbers", "place", "size", "values")
 
     def __init__(self, card: int, size: int, real_address: int = 0) -> None:
         self.card, self.size = card, size
         self.values: torch.UntypedStorage | None = None
         """The contents, for small tensors that were computed from known ones."""
+        self.number, self.geometry, self.numbers = 0, tuple[int, ...](), dict[tuple[int, ...], int]()
+        """See `numbering`: that of the tensor with this geometry, or those of known values by their geometries."""
         self.place: tuple[str, int, int] | None = None
         if card == HOST:
             world.host_bytes += size
@@ -56,6 +58,7 @@ def shown_device(card: int) -> torch.device:
 class Simulated(torch.Tensor):
     __torch_function__ = dispatch.NO_TORCH_FUNCTION
     run_in_mode: Callable[..., Any]
+    note_read: Callable[..., None] = lambda self: None
 
     @classmethod
     def __torch_dispatch__(cls, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
@@ -99,12 +102,14 @@ class Simulated(torch.Tensor):
         return torch.tensor(data, dtype=dtype or self.dtype, device=self.device if device is None else device, **rest)
 
     def __repr__(self) -> str:  # type: ignore[override]
+        self.note_read()
         return f"tensor(<simulated>, size={tuple(self.shape)}, device='{self.device}')"
 
     def __format__(self, spec: str) -> str:
         return format(self.item(), spec) if self.dim() == 0 else repr(self)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
+        self.note_read()
         return functools.partial(torch.empty, self.shape, dtype=self.dtype, device=self.device), ()
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
@@ -143,29 +148,15 @@ def value_of(tensor: Any) -> Any:
     )
 
 
-def readable(tensor: torch.Tensor) -> Any:
+def readable(tensor: Any) -> Any:
     with for_real():
         if (value := value_of(tensor)) is not None:
             return value
         world.note("Guessed zeros for a tensor's contents")
         world.guess_number(is_float=False)
+        tensor.note_read()
         guess, width = world.course.guess, tensor.shape[-1] if tensor.dim() else 1
         if guess is None:
             return torch.zeros((), dtype=tensor.dtype, device=CPU).expand(tensor.shape)
         row = torch.linspace(0.6, 0.9, width) if tensor.is_floating_point() else torch.full((width,), guess or 1)
         return row.to(CPU, tensor.dtype).view(tensor.shape[-1:]).expand(tensor.shape)
-
-
-def each_tensor(function: Callable[[Any], Any], value: Any) -> Any:
-    """For an operator's arguments and results, which nest only in plain containers."""
-    if isinstance(value, torch.Tensor):
-        return function(value)
-    if isinstance(value, list | tuple) and not isinstance(value, torch.Size):
-        return type(value)([each_tensor(function, item) for item in value])
-    return {key: each_tensor(function, item) for key, item in value.items()} if isinstance(value, dict) else value
-
-
-def tensors_in(value: Any) -> list[Any]:
-    found: list[Any] = []
-    each_tensor(found.append, value)
-    return found

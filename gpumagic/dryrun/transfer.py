@@ -16,7 +16,7 @@ from torch import nn
 from tqdm.std import tqdm
 
 from gpumagic.control.freeze import eval_mode
-from gpumagic.dryrun import rewriting
+from gpumagic.dryrun import numbering, rewriting
 from gpumagic.dryrun.arrays import reduce_array
 from gpumagic.dryrun.caches import reduce_cache
 from gpumagic.dryrun.tensor import META, Memory, for_real, simulated
@@ -171,6 +171,7 @@ def _rebuild_storage(size: int, card: int, contents: bytearray | None, address: 
         storage = torch.empty(size, dtype=torch.uint8, device=META).untyped_storage()
     memory = Memory(card if card == HOST else world.card_of(card), size, address)
     memory.values = values
+    numbering.number_on_arrival(memory)
     setattr(storage, tensors.SIMULATED, memory)
     return storage
 

@@ -12,6 +12,7 @@ import sys
 import time
 import traceback
 from collections import Counter, defaultdict
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -21,7 +22,7 @@ from gpumagic.capture.budget import Budget
 from gpumagic.capture.main_function import MainFunction
 from gpumagic.capture.measured_code import MeasuredCode, read_file
 from gpumagic.capture.recording import Observers, Recording
-from gpumagic.dryrun import conditions, layout, loaders, machine, rewriting, shell, transfer, trial_remedies
+from gpumagic.dryrun import conditions, layout, loaders, machine, results, rewriting, shell, transfer, trial_remedies
 from gpumagic.dryrun.job import FUNCTION, NO_LIMIT, Cell, Result, Setting, Trial
 from gpumagic.dryrun.simulated_meter import SimulatedMeter, live_blocks
 from gpumagic.dryrun.world import OutOfTime, world
@@ -50,7 +51,7 @@ def run(setting: Setting, trial: Trial, meter: SimulatedMeter) -> Result:
     gaps, cell = meter.gaps, setting.cells[-1]
     _set_limits(setting, trial)
     try:
-        namespace = _set_the_scene(setting, trial)
+        namespace, at_start = _set_the_scene(setting, trial)
     except (Exception, OutOfTime) as error:
         return _obstacle(error, "while bringing in what the cell needs")
     code = MeasuredCode(cell.text, 0, cell.number, lambda file: setting.sources.get(file) or read_file(file))
@@ -84,7 +85,9 @@ def run(setting: Setting, trial: Trial, meter: SimulatedMeter) -> Result:
         )
     if refusal and any(each.startswith("Guessed the largest") for each in world.notes):
         world.notes["Because of those guesses this is an upper bound, and the real run may need less"] = Counter()
+    left = None
     if not stopped or has_exited:
+        left = results.collect(namespace, roots.of_finished([main.frame]), at_start) if trial.is_numbered else None
         _check_what_was_left_out(trial)
     is_complete = world.is_complete and (failed is None or refusal is not None)
     return Result(
@@ -96,6 +99,7 @@ def run(setting: Setting, trial: Trial, meter: SimulatedMeter) -> Result:
         faults=tuple(gaps.faults),
         values=_searched(trial, namespace),
         rows=_rows_in_one_batch(trial),
+        results=left,
         **_course_taken(),
     )
 
@@ -114,6 +118,8 @@ def _check_what_was_left_out(trial: Trial) -> None:
 def _course_taken() -> dict[str, Any]:
     return {
         "course": world.course,
+        "is_timed_out": world.is_timed_out,
+        "script": {question: bytes(answers) for question, answers in world.decisions.items()},
         "conditions": conditions.met,
         "guesses": tuple(place for place, are_floats in world.guesses.items() if world.floats_decide or not are_floats),
         "sizes": frozenset(world.sizes),
@@ -136,7 +142,7 @@ def _set_limits(setting: Setting, trial: Trial) -> None:
     for card, model in zip(world.cards, setting.cards, strict=True):
         card.room = NO_LIMIT if trial.is_unlimited else model.room - int(model.capacity * trial.spare)
     world.notes.clear()
-    world.course = trial.course
+    world.course, world.script, world.ignores_growth = trial.course, trial.script, trial.ignores_growth
     world.deadline = time.monotonic() + trial.seconds
     world.may_skip, world.most_operators = trial.course.may_skip, trial.most_operators
     world.most_bytes = _OVERFLOW * max(each.capacity for each in setting.cards) if trial.is_unlimited else math.inf
@@ -145,7 +151,10 @@ def _set_limits(setting: Setting, trial: Trial) -> None:
         seed(0)  # The same cell gets the same answer.
 
 
-def _set_the_scene(setting: Setting, trial: Trial) -> dict[str, Any]:
+def _set_the_scene(setting: Setting, trial: Trial) -> tuple[dict[str, Any], dict[str, int]]:
+    """The variables, and which objects some of them were before the trial's own cells."""
+    if trial.is_numbered:
+        results.watch()
     layout.copy_segments(setting.segments)
     namespace, blocks = transfer.unpack(setting.variables), defaultdict[str, list[torch.Tensor]](list)
     for name, *block in setting.bystanders:
@@ -159,12 +168,19 @@ def _set_the_scene(setting: Setting, trial: Trial) -> dict[str, Any]:
         shell.start(namespace)
     if trial.remedy:
         trial_remedies.install(trial.remedy)
-    for earlier in setting.cells[:-1]:
-        if error := _execute(earlier, namespace, trial):
-            raise error
+    own = max(1, len(trial.cells))
+    _execute_all(setting.cells[:-own], namespace, trial)
+    at_start = results.identities(namespace) if trial.is_numbered else {}
+    _execute_all(setting.cells[-own:-1], namespace, trial)
     if None in trial.values.values() and _assigned_in(setting.cells[-1]) & trial.values.keys():
         world.pinned.clear()  # The cell's own value comes before an earlier cell's.
-    return namespace
+    return namespace, at_start
+
+
+def _execute_all(cells: Sequence[Cell], namespace: dict[str, Any], trial: Trial) -> None:
+    for cell in cells:
+        if error := _execute(cell, namespace, trial):
+            raise error
 
 
 def _variable(namespace: dict[str, Any], name: str) -> Any:

@@ -22,7 +22,12 @@ class Watcher(ast.NodeTransformer):
         self._part: int | None = None
         self._test: dict[str, bool] = {}
         """What holds for the test that is being visited."""
-        self._seen: Counter[str] = Counter()
+        self._seen: Counter[tuple[str, str]] = Counter()
+
+    def name_of(self, code: str) -> str:
+        """It stays the same when other lines are edited, and when the function is defined again under another name."""
+        self._seen[self.function, code] += 1
+        return f"{code} #{self._seen[self.function, code]}"
 
     def visit_part(self, node: ast.expr) -> Any:
         outer, self._part = self._part, self._part or id(node)
@@ -140,11 +145,9 @@ class Watcher(ast.NodeTransformer):
 
     def _register(self, node: ast.expr, **facts: Any) -> int:
         code = ast.unparse(node)
-        self._seen[text := f"{self.function}: {code}"] += 1
         shown = code.replace("`", "'") if len(code) <= _LONGEST_CODE else f"{code[:_LONGEST_CODE].replace('`', ' ')} …"
         facts = {"part": self._part} | self._test | facts
-        name = f"{text} #{self._seen[text]}"
-        expressions.table.append(expressions.Expression(name, shown, self._file, node.lineno, **facts))
+        expressions.table.append(expressions.Expression(self.name_of(code), shown, self._file, node.lineno, **facts))
         return len(expressions.table) - 1
 
 

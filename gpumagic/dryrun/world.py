@@ -3,7 +3,7 @@
 import math
 import sys
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
@@ -43,6 +43,12 @@ class World:
         """The batch size and the rows of each that was used."""
         self.is_complete = True
         self.course = Course()
+        self.is_numbered = self.is_timed_out = self.ignores_growth = False
+        self.reads: dict[int, str] = {}
+        """By number, in order: what was read, printed or saved."""
+        self.freed: set[str] = set()
+        self.script: dict[str, bytes] | None = None
+        self.decisions: defaultdict[str, bytearray] = defaultdict(bytearray)
         self.has_guessed = self.floats_decide = False
         """Whether any value was guessed, and whether a float has since been compared or rounded."""
         self.guesses: dict[str, bool] = {}
@@ -99,13 +105,20 @@ class World:
                 f"the operator `{name}` on {self.place()}, which has not been checked, needs no more than its result"
             )
 
+    def decide(self, question: str, own_answer: bool) -> bool:
+        """Whether to skip or end a round. Two runs can be compared only if the second answers as the first did."""
+        answers = self.decisions[question]
+        given = self.script.get(question, b"") if self.script else b""
+        answers.append(given[len(answers)] if len(answers) < len(given) else own_answer)
+        return bool(answers[-1])
+
     def is_enough(self) -> bool:
         """Whether a trial that only looks for the first trouble has seen enough."""
         return self.operators > self.most_operators or any(card.allocated > self.most_bytes for card in self.cards)
 
     def check_time(self) -> None:
         if time.monotonic() > self.deadline:
-            self.deadline, self.is_complete = math.inf, False
+            self.deadline, self.is_complete, self.is_timed_out = math.inf, False, True
             self.note("Stopped at the time limit, which `--time-limit` raises")
             raise OutOfTime
 

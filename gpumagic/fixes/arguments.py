@@ -1,4 +1,4 @@
-"""Set arguments of the call that made an object, in this cell or by repeating an earlier cell's statements."""
+"""Set arguments of the call that made an object. One from an earlier cell may hold work, so it is never made again."""
 
 import ast
 import dataclasses
@@ -7,13 +7,14 @@ from dataclasses import dataclass
 
 from gpumagic.diagnose import earlier_cells
 from gpumagic.diagnose.evidence import Evidence
-from gpumagic.diagnose.program import Statement, parse, stored_names
+from gpumagic.diagnose.program import Statement, stored_names
 from gpumagic.fixes.edits import Editor
 from gpumagic.record.changes import Edit
 from gpumagic.record.units import listing
 
-Values = Mapping[str, str | Callable[[str], str]]
-"""Code for each argument, or a function that makes it from the argument's present code."""
+Values = Mapping[str, str]
+"""Code for each argument."""
+_SYNONYMS = {"dtype": "torch_dtype", "torch_dtype": "dtype"}
 
 
 @dataclass(frozen=True)
@@ -36,19 +37,15 @@ class _Found:
     call: ast.Call
     maker: Maker
     values: Values
-    is_earlier: bool
 
 
-def set_arguments(evidence: Evidence, *wanted: tuple[Maker, Values], may_repeat: bool = True) -> list[Edit | None]:
-    """With None for what cannot be written. `may_repeat` allows making objects of earlier cells again."""
-    found = [_find(evidence, maker, values) for maker, values in wanted]
-    known = [each for each in found if each and (may_repeat or not each.is_earlier)]
-    if len(known) < len(found):
+def set_arguments(evidence: Evidence, *wanted: tuple[Maker, Values]) -> list[Edit | None]:
+    """With None for what cannot be written."""
+    found = [each for maker, values in wanted if (each := _find(evidence, maker, values))]
+    if len(found) < len(wanted):
         return [None]
-    here = {id(each.statement): each.statement for each in known if not each.is_earlier}
-    edits = [_in_place(evidence, [each for each in known if each.statement is one]) for one in here.values()]
-    earlier = [each for each in known if each.is_earlier]
-    return [*edits, *([_repeated(evidence, earlier)] if earlier else [])]
+    statements = {id(each.statement): each.statement for each in found}
+    return [_in_place(evidence, [each for each in found if each.statement is one]) for one in statements.values()]
 
 
 def in_words(maker: Maker, values: Mapping[str, object]) -> str:
@@ -66,58 +63,43 @@ def _calls(statements: list[Statement], maker: Maker) -> Iterator[tuple[Statemen
 
 
 def _find(evidence: Evidence, maker: Maker, values: Values) -> _Found | None:
-    ran = list(_calls(evidence.program.simple, maker))
+    if (found := _making_call(evidence, maker)) is None:
+        return None
+    written = {each.arg for each in found[1].keywords}
+    spelt = {_SYNONYMS[name] if _SYNONYMS.get(name, "") in written else name: code for name, code in values.items()}
+    return _Found(*found, maker, spelt)
+
+
+def _making_call(evidence: Evidence, maker: Maker) -> tuple[Statement, ast.Call] | None:
     for name in maker.variables:
         here = [each for each in evidence.program.simple if each.in_cell and name in stored_names(each.node)]
-        earlier = [each for each in evidence.earlier if each.is_simple and name in stored_names(each.node)]
         # `model = model.cuda()` only passes the object on.
-        makers = [
-            each for each in here or earlier if name not in earlier_cells.reads(each.node) or [*_calls([each], maker)]
-        ]
+        makers = [each for each in here if name not in earlier_cells.reads(each.node) or [*_calls([each], maker)]]
         makers = [each for each in makers if getattr(getattr(each.node, "value", None), "value", 0) is not None]
         if len(calls := list(_calls(makers[-1:], maker))) == 1:
-            return _Found(*calls[0], maker, values, not here)
+            return calls[0]
+    ran = list(_calls(evidence.program.simple, maker))
     inside = [pair for pair in ran if pair[0].function and pair[0].function.name == maker.method]
     unnamed = [pair for pair in ran if pair[0].function or getattr(pair[0].node, "value", None) is not pair[1]]
     calls = inside or (unnamed if maker.variables else ran)
-    return _Found(*calls[0], maker, values, False) if len(calls) == 1 else None
+    return calls[0] if len(calls) == 1 else None
 
 
 def _in_place(evidence: Evidence, found: list[_Found]) -> Edit | None:
-    statement = found[0].statement
-    code = _rewritten(statement, found)
-    return _worded(Editor(evidence).replace(statement, code, keeps_lines=True), found, "")
-
-
-def _repeated(evidence: Evidence, found: list[_Found]) -> Edit | None:
-    models = {each.path for each in evidence.census.holdings if each.kind == "model"}
-    needed = earlier_cells.needed_by(evidence.earlier, earlier_cells.reads(parse(evidence.trace.cell.lines)[1]), models)
-    changed = [each.statement for each in found]
-    again = earlier_cells.following_from(needed, lambda statement: statement in changed)
-    codes = [_rewritten(each, [one for one in found if one.statement is each]) for each in again]
-    if None in codes or any(each.statement not in again for each in found):
-        return None
-    names = dict.fromkeys(name for each in again if each.is_simple for name in stored_names(each.node))
-    edit = Editor(evidence).at_top("\n".join(filter(None, codes)))
-    return _worded(edit, found, f", and make {listing([f'`{name}`' for name in names])} again")
-
-
-def _worded(edit: Edit | None, found: list[_Found], then: str) -> Edit | None:
     """One sentence names each call's new arguments, and not the whole statement."""
-    if edit is None:
+    statement = found[0].statement
+    if (edit := Editor(evidence).replace(statement, _rewritten(statement, found), keeps_lines=True)) is None:
         return None
     parts = []
     for each in found:
-        given = [f"{name}={value if isinstance(value, str) else value(name)}" for name, value in each.values.items()]
-        parts.append((given, f"`{each.statement.code(each.call.func)}` on {each.statement.place(each.call.lineno)}"))
+        given = [f"{name}={value}" for name, value in each.values.items()]
+        parts.append((given, f"`{statement.code(each.call.func)}` on {statement.place(each.call.lineno)}"))
     rest = "".join(f", and {listing([f'`{one}`' for one in given])} to {place}" for given, place in parts[1:])
-    return dataclasses.replace(edit, form="pass", code="\n".join(parts[0][0]), place=parts[0][1] + rest + then)
+    return dataclasses.replace(edit, form="pass", code="\n".join(parts[0][0]), place=parts[0][1] + rest)
 
 
 def _rewritten(statement: Statement, found: list[_Found]) -> str | None:
     """The statement with its own line breaks and comments, less its indentation."""
-    if not found:
-        return earlier_cells.code_of(statement)
     lines = [line.encode() for line in statement.text.split("\n")]
     starts = [sum(len(line) + 1 for line in lines[:number]) for number in range(len(lines))]
 
@@ -150,13 +132,9 @@ def _patches(
     given |= {each.arg: each.value for each in call.keywords if each.arg}
     for name, value in found.values.items():
         if name in given:
-            patches.append(
-                (*span(given[name]), value if isinstance(value, str) else value(found.statement.code(given[name])))
-            )
-        elif isinstance(value, str):
-            new.append(f"{name}={value}")
+            patches.append((*span(given[name]), value))
         else:
-            return None
+            new.append(f"{name}={value}")
     spread = [each.value for each in call.keywords if each.arg is None]
     written: list[ast.expr | ast.keyword] = [*call.args, *call.keywords]
     last = max(written, key=span, default=None)

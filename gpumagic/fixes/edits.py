@@ -30,17 +30,9 @@ class Editor:
         if "\n" in code and not keeps_lines and (before.strip() or _has_code(after)):
             return None
         text = before + textwrap.indent(code, indent).lstrip() + after
-        return self._edit(statement, statement.node.lineno, statement.last_line, text, "replace", code)
-
-    def replace_all(self, statements: list[Statement], code: str) -> Edit | None:
-        """Statements that follow one another."""
-        first, last = statements[0], statements[-1]
-        before, indent, _ = self._around(first)
-        if before.strip() or _has_code(self._around(last)[2]):
-            return None
-        place = first.place(first.node.lineno, last.last_line)
-        text = textwrap.indent(code, indent)
-        return Edit(first.source.file, first.node.lineno, last.last_line, text, "replace", code, place)
+        # Its sentence names the whole line, so it must give all that the line does.
+        shown = text.strip() if before.strip() or _has_code(after) else code
+        return self._edit(statement, statement.node.lineno, statement.last_line, text, "replace", shown)
 
     def insert(self, statement: Statement, code: str, side: Form = "after") -> Edit | None:
         before, indent, after = self._around(statement)
@@ -72,6 +64,8 @@ class Editor:
             lines = self._lines(statement)[first : statement.last_line]
             text = textwrap.indent(textwrap.dedent("\n".join(lines)), indent)
             return Edit(statement.source.file, first, statement.last_line, text, "remove", "", statement.place(first))
+        if before.strip() or _has_code(after):
+            return self.replace(statement, "pass")
         return self._edit(statement, first, statement.last_line, f"{before}pass{after}", "remove", "")
 
     def at_top(self, code: str) -> Edit:
@@ -87,7 +81,7 @@ class Editor:
     def free(self, *names: str) -> str:
         return " ".join(["%gpufree -q", *names]) if self.has_magics else f"gpumagic.free({', '.join(map(repr, names))})"
 
-    def written(self, magic: str, *paths: str, **options: str | bool) -> str:
+    def written(self, magic: str, *paths: str, **options: str | int) -> str:
         """A command for a sentence: the magic in a notebook, and the function in a script."""
         return f"`{(_as_magic if self.has_magics else _as_call)(magic, paths, options)}`"
 
@@ -106,7 +100,7 @@ class Editor:
         own = [each for each in builders if each.in_cell and not each.function]
         return self._last_before_the_call(own or ([] if roots <= globals_ else builders)), own
 
-    def command(self, magic: str, paths: list[str], **options: str | bool) -> Edit | None:
+    def command(self, magic: str, paths: list[str], **options: str | int) -> Edit | None:
         """Placed as by `before_use`."""
         roots = set(map(root_of, paths))
         if not roots or not all(map(str.isidentifier, roots)):
@@ -154,12 +148,12 @@ class Editor:
         return Edit(statement.source.file, first, last, text, form, code, statement.place())
 
 
-def _as_magic(magic: str, paths: Sequence[str], options: dict[str, str | bool]) -> str:
+def _as_magic(magic: str, paths: Sequence[str], options: dict[str, str | int]) -> str:
     flags = (f"--{name.replace('_', '-')}" + ("" if value is True else f" {value}") for name, value in options.items())
     return " ".join([magic, *paths, *flags])
 
 
-def _as_call(magic: str, paths: Sequence[str], options: dict[str, str | bool]) -> str:
+def _as_call(magic: str, paths: Sequence[str], options: dict[str, str | int]) -> str:
     settings = (f"{name}={value if name == 'optimizer' else repr(value)}" for name, value in options.items())
     return f"gpumagic.{magic.removeprefix('%').removeprefix('gpu')}({', '.join([*map(repr, paths), *settings])})"
 

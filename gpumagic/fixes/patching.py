@@ -1,6 +1,7 @@
 """Carry changes out, on a copy of the cell. An edit to an earlier cell's function becomes a new definition of it."""
 
 import ast
+import dataclasses
 import difflib
 import re
 import textwrap
@@ -8,7 +9,7 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 
 from gpumagic.diagnose.program import parse
-from gpumagic.record.changes import Edit
+from gpumagic.record.changes import Change, Edit
 from gpumagic.record.report import CellText
 from gpumagic.record.trace import SourceFile
 
@@ -55,6 +56,15 @@ def patched(
     imports = [each for each in imports if each not in lines[magics : magics + len(IMPORTED)]]
     first = next((at for at, line in enumerate(lines) if at >= magics and not RELEASES.fullmatch(line)), len(lines))
     return Patched((*lines[:magics], *imports, *lines[magics:first], *definitions, *lines[first:]), files)
+
+
+def with_warning(change: Change) -> tuple[Edit, ...]:
+    """Its edits, with a comment above the first, so that the cell itself says that the numbers have changed."""
+    first, *rest = change.edits
+    indent = first.text[: len(first.text) - len(first.text.lstrip(" \t"))]
+    words = " ".join(f"Changes the numbers. {change.reason}".replace("`", "").split())
+    comment = textwrap.fill(words, 110, initial_indent=f"{indent}# ", subsequent_indent=f"{indent}# ")
+    return dataclasses.replace(first, text=f"{comment}\n{first.text}"), *rest
 
 
 def _with_imports(lines: list[str], edits: Sequence[Edit]) -> tuple[str, ...]:

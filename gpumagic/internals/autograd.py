@@ -50,11 +50,6 @@ def leaf_of(node: Any) -> Any:
     return node.variable if type(node).__name__ == "AccumulateGrad" else None
 
 
-def reduction_of(node: Any) -> int | None:
-    """For a loss function's node: 0 for none, 1 for the mean, and 2 for the sum."""
-    return None if is_custom(node) else getattr(node, "_saved_reduction", None)
-
-
 def is_custom(node: Any) -> bool:
     """A node of the user's or a library's `autograd.Function`: it is the `ctx`, and may have attributes."""
     return issubclass(type(node), torch.autograd.function.BackwardCFunction)

@@ -1,4 +1,4 @@
-"""The dispatcher, for a tensor subclass that pretends to be on a GPU. Only simulations use this."""
+"""The dispatcher, for watching operators, and for a tensor subclass that pretends to be on a GPU."""
 
 import functools
 import re
@@ -80,6 +80,28 @@ def written_arguments(operator: Any) -> list[tuple[int, str]]:
 
 def argument_names(operator: Any) -> list[str]:
     return [each.name for each in operator._schema.arguments]
+
+
+@functools.cache
+def value_arguments(operator: Any) -> list[str]:
+    """Those that may be numbers to compute with, as opposed to sizes and dimensions."""
+    kinds = ("number", "float", "Tensor")
+    return [each.name for each in operator._schema.arguments if any(kind in str(each.type) for kind in kinds)]
+
+
+def map_tensors(function: Callable[[Any], Any], value: Any) -> Any:
+    """For an operator's arguments and results, which nest only in plain containers."""
+    if isinstance(value, torch.Tensor):
+        return function(value)
+    if isinstance(value, list | tuple) and not isinstance(value, torch.Size):
+        return type(value)([map_tensors(function, item) for item in value])
+    return {key: map_tensors(function, item) for key, item in value.items()} if isinstance(value, dict) else value
+
+
+def tensors_in(value: Any) -> list[Any]:
+    found: list[Any] = []
+    map_tensors(found.append, value)
+    return found
 
 
 def has_results(operator: Any) -> bool:

@@ -3,23 +3,26 @@
 from collections.abc import Callable, Sequence
 
 from gpumagic.fixes.advice import Advice, change
-from gpumagic.fixes.arguments import Maker, in_words, set_arguments
-from gpumagic.fixes.rules.batches import MIXED
+from gpumagic.fixes.rules.batches import within_a_batch
 from gpumagic.fixes.strain import Strain
+from gpumagic.record.changes import Edit
+from gpumagic.record.units import plural
 
-Wanted = Callable[[int], Sequence[tuple[Maker, dict[str, str]]]]
-"""From a batch size, the arguments that set it."""
+Setting = Callable[[int], tuple[list[Edit | None], str]]
+"""From a batch size, the edits that set it, and the same in words."""
 
 
-def accumulated(strain: Strain, batch: int, effective: int, sizes: Sequence[int], wanted: Wanted) -> Advice:
-    """Only divisors of the batch keep the effective batch."""
+def accumulated(
+    strain: Strain, batch: int, effective: int, sizes: Sequence[int], setting: Setting, also: str = ""
+) -> Advice:
+    """Only divisors of the batch keep the effective batch. `also` is what else the library knows to change."""
     most = max(1, sizes[0] * batch // (strain.batch or batch))
-    divisors = [each for each in range(min(most, batch - 1), 0, -1) if batch % each == 0]
-    mixes, changes = bool(strain.call and strain.call.mixes_rows), []
-    caveat = f"The effective batch stays {effective:,}." + f" {MIXED}" * mixes
-    for rows in divisors:
+    changes, words = [], ""
+    for rows in (each for each in range(min(most, batch - 1), 0, -1) if batch % each == 0):
+        effect = within_a_batch(strain, rows, batch) or f"The loss then sees {plural(rows, 'row')} at a time."
+        caveat = f"The effective batch stays {effective:,}. {effect} {also}".strip()
         reason = f"The activations of {batch:,} rows were alive at once. Now a step takes them {rows:,} at a time."
-        edits = set_arguments(strain.evidence, *wanted(rows))
-        changes += change("accumulate", "numbers" if mixes else "slower", reason, *edits, caveat=caveat)
-    words = [*(in_words(*each) for each in wanted(divisors[0])), caveat] if divisors and not changes else []
-    return Advice(changes, " ".join(words))
+        edits, said = setting(rows)
+        changes += change("accumulate", "numbers", reason, *edits, caveat=caveat)
+        words = words or f"{said} {caveat}"
+    return Advice(changes, "" if changes else words)

@@ -1,10 +1,12 @@
 """The pipelines, autoencoders and denoisers of diffusers."""
 
 import ast
+import sys
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
+from torch.torch_version import TorchVersion
 
 from gpumagic.diagnose.program import calls_in, receiver_of, stored_names
 from gpumagic.fixes.advice import Advice, change
@@ -12,7 +14,7 @@ from gpumagic.fixes.arguments import Maker, set_arguments
 from gpumagic.fixes.setup import Setup
 from gpumagic.fixes.strain import Strain
 from gpumagic.internals import modules
-from gpumagic.libraries.running import Running
+from gpumagic.libraries.running import Running, half_precision
 from gpumagic.record.changes import Change, Edit
 from gpumagic.record.units import size
 
@@ -48,7 +50,7 @@ class Model(Setup):
             return Advice() if self.is_checkpointed else None
         reason = "Every block kept its activations for backward. They are now recomputed."
         edit = self._call(strain, "enable_gradient_checkpointing")
-        return Advice(change("recompute", "slower", reason, edit), "The results are the same.")
+        return Advice(change("recompute", "slower", reason, edit), "It then keeps fewer activations.")
 
     def _call(self, strain: Strain, method: str) -> Edit | None:
         return strain.editor.before_use(self.name, f"{self.name}.{method}()")
@@ -66,7 +68,7 @@ class Twin(NamedTuple):
 
     def sharing(self, *arguments: str) -> str:
         # Without the type, it converts the shared weights to float32.
-        return f"{self.maker}.from_pipe({', '.join([self.name, *arguments, f'torch_dtype={self.name}.dtype'])})"
+        return f"{self.maker}.from_pipe({', '.join([self.name, *arguments, f'{_dtype_argument()}={self.name}.dtype'])})"
 
 
 @dataclass(frozen=True)
@@ -78,6 +80,7 @@ class Pipeline(Setup):
     is_offloaded: bool
     is_offloaded_by_layer: bool
     twin: Twin | None
+    half: str
     places_the_model = True
 
     def first(self, strain: Strain) -> Advice | None:
@@ -165,10 +168,10 @@ class Pipeline(Setup):
     def half_weights(self, strain: Strain) -> Advice:
         if 2 * self.float32_bytes < sum(self.parts):
             return Advice()
-        values = {"torch_dtype": "torch.float16"}
-        facts = f"The weights take {size(self.float32_bytes)} in float32, and half of that in float16."
-        edits = set_arguments(strain.evidence, (self.loader, values))
-        changes = change("half-weights", "numbers", facts, *edits, caveat="That changes the numbers.")
+        facts = f"The weights take {size(self.float32_bytes)} in float32, and half of that in {self.half}."
+        edits = set_arguments(strain.evidence, (self.loader, {_dtype_argument(): f"torch.{self.half}"}))
+        caveat = "That changes the numbers." + " Some pipelines then give black images." * (self.half == "float16")
+        changes = change("half-weights", "numbers", facts, *edits, caveat=caveat)
         return Advice(changes, facts) if changes else Advice()  # Offloading needs no new pipeline.
 
 
@@ -202,6 +205,7 @@ def _pipeline(running: Running, pipeline: Any) -> Pipeline:
         bool(hooks),
         any(type(each).__name__ != "CpuOffload" for each in hooks),
         _twin(running, pipeline),
+        half_precision(torch.nn.ModuleList(models)),
     )
 
 
@@ -215,6 +219,10 @@ def _twin(running: Running, pipeline: Any) -> Twin | None:
             names = [*running.names_of(kind), *[f"type({name})"] * (kind is type(other))]
             return Twin(name, names[0] if names else kind.__name__, bool(names), tuple(pipeline.config))
     return None
+
+
+def _dtype_argument() -> str:
+    return "dtype" if TorchVersion(sys.modules["diffusers"].__version__) >= "0.43.0.dev0" else "torch_dtype"
 
 
 def _models_of(pipeline: Any) -> dict[str, Any]:

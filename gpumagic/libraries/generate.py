@@ -134,7 +134,7 @@ class Generation(Setup):
             else:
                 break
             caveat = "Sampling then draws other random numbers." * self.is_sampled
-            changes += change("in-pieces", "slower", reason, *edits, caveat=caveat)
+            changes += change("in-pieces", "slower" if len(edits) > 1 else "numbers", reason, *edits, caveat=caveat)
         return Advice(changes, f"Generate for {counts[0]:,} prompts at a time." if counts and not changes else "")
 
     def _offloaded(self, strain: Strain) -> list[Change]:

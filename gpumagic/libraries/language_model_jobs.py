@@ -74,6 +74,10 @@ def _loaded(name: str, bits: int) -> Any:
     )
     if loader is None:
         raise ValueError(f"a {config.model_type} is not a language model. Use `%%gpufit` on a cell that runs it")
+    if getattr(config, "quantization_config", None):
+        raise ValueError(
+            "its checkpoint is quantised already. Name the original, or use `%%gpufit` on a cell that loads it"
+        )
     half = torch.bfloat16 if world.models[0].capability >= (8, 0) else torch.float16
     options: dict[str, Any] = {"dtype" if hasattr(config, "dtype") else "torch_dtype": half, "device_map": {"": 0}}
     if bits < 16:

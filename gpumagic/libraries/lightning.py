@@ -17,7 +17,7 @@ from gpumagic.fixes.setup import Setup
 from gpumagic.fixes.strain import Strain
 from gpumagic.libraries.batch_sizes import accumulated
 from gpumagic.libraries.running import Running, half_precision
-from gpumagic.record.changes import Change
+from gpumagic.record.changes import Change, Edit
 from gpumagic.record.report import Stage
 
 PACKAGES = ("lightning", "pytorch_lightning")
@@ -43,6 +43,7 @@ class Trainer(Setup):
     half: str
     module: str
     """The user's name for the `LightningModule`."""
+    has_schedule: bool
     places_the_model = True
 
     def accumulate(self, strain: Strain, sizes: Sequence[int]) -> Advice | None:
@@ -50,11 +51,14 @@ class Trainer(Setup):
         if loader is None or steps is None:
             return None
 
-        def wanted(rows: int) -> list[tuple[Maker, dict[str, str]]]:
+        def setting(rows: int) -> tuple[list[Edit | None], str]:
             total = str(steps * self.batch // rows)
-            return [(loader, {"batch_size": str(rows)}), (self.maker, {"accumulate_grad_batches": total})]
+            wanted = [(loader, {"batch_size": str(rows)}), (self.maker, {"accumulate_grad_batches": total})]
+            edits: list[Edit | None] = [None] if self.has_schedule else set_arguments(strain.evidence, *wanted)
+            return edits, " ".join(in_words(*each) for each in wanted)
 
-        return accumulated(strain, self.batch, self.batch * steps, sizes, wanted)
+        also = "A schedule that counts batches must count optimizer steps instead." * self.has_schedule
+        return accumulated(strain, self.batch, self.batch * steps, sizes, setting, also)
 
     def fewer_rows(self, strain: Strain, sizes: Sequence[int]) -> Advice | None:
         if self.stage == "training" or self.loader is None:
@@ -64,7 +68,7 @@ class Trainer(Setup):
         for rows in counts:
             reason = f"The {self.stage} took {self.batch:,} rows at once. Now it takes {rows:,}."
             edits = set_arguments(strain.evidence, (self.loader, {"batch_size": str(rows)}))
-            changes += change("in-pieces", "slower", reason, *edits)
+            changes += change("in-pieces", "numbers", reason, *edits)
         return Advice(changes, in_words(self.loader, {"batch_size": counts[0]}) if counts and not changes else "")
 
     def mixed_precision(self, strain: Strain) -> Advice:
@@ -136,4 +140,5 @@ def _read(running: Running, trainer: Any) -> Trainer:
         str(trainer.precision),
         half_precision(trainer.lightning_module),
         running.name_of(trainer.lightning_module),
+        bool(trainer.lr_scheduler_configs),
     )

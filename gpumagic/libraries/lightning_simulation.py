@@ -34,7 +34,7 @@ def _without_repeats(run: Callable[..., Any]) -> Callable[..., Any]:
             return last["output"]
         last["output"] = run(loop, optimizer, index, given)
         repeats.finish()
-        if world.is_enough():
+        if world.decide("end the training", world.is_enough()):
             world.is_complete, trainer.should_stop = False, True
         return last["output"]
 

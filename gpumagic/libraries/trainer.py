@@ -2,6 +2,7 @@
 
 import dataclasses
 import importlib.util
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -36,7 +37,10 @@ _READ: tuple[str, ...] = (
 )
 _READ += ("gradient_accumulation_steps", "eval_accumulation_steps", "optim", "use_liger_kernel", "loss_type", "n_gpu")
 _OUTPUTS = {"output_hidden_states": "hidden states", "output_attentions": "attention weights"}
-_ARGMAX = "lambda logits, labels: (logits[0] if isinstance(logits, tuple) else logits).argmax(-1)"
+_BATCH = "per_device_train_batch_size"
+_READ_ONCE = ("fp16", "bf16", "optim", "loss_type")
+"""Changing these on a trainer that exists has no effect."""
+NOT_REENTRANT = '{"use_reentrant": False}'
 
 
 @dataclass(frozen=True)
@@ -58,23 +62,40 @@ class Trainer(Setup):
     """The switches in the model's config that make it return more than its logits."""
     reduces_logits: bool
     host_room: int
+    adds_losses_up: bool
+    """It leaves the division by the accumulation steps to the model, and only the loss for next tokens does that."""
+    is_reentrant: bool
     places_the_model = True
 
     def setting(
         self, strain: Strain, kind: str, cost: Cost, reason: str, values: dict[str, str], caveat: str = ""
     ) -> Advice:
-        edits = set_arguments(strain.evidence, (self.arguments, values))
-        changes = change(kind, cost, reason, *edits, caveat=caveat)
+        changes = change(kind, cost, reason, *self._set(strain.evidence, values), caveat=caveat)
         return Advice(changes, "" if changes else f"{in_words(self.arguments, values)} {caveat}".strip())
 
+    def _set(self, evidence: Evidence, values: dict[str, str]) -> list[Edit | None]:
+        """A trainer from an earlier cell may have trained already, so it is changed, and not made again."""
+        edits = set_arguments(evidence, (self.arguments, values))
+        if all(edits) or not values.keys().isdisjoint(_READ_ONCE):
+            return edits
+        lines = [f"{self.name}.args.{name} = {value}" for name, value in values.items()]
+        lines += [f"{self.name}._train_batch_size = {self.name}.args.train_batch_size"] * (_BATCH in values)
+        return [Editor(evidence).before_use(self.name, "\n".join(lines))]
+
     def accumulate(self, strain: Strain, sizes: Sequence[int]) -> Advice:
-        batch, steps = self.values["per_device_train_batch_size"], self.values["gradient_accumulation_steps"]
+        batch, steps = self.values[_BATCH], self.values["gradient_accumulation_steps"]
+        divide = f"{self.name or 'trainer'}.model_accepts_loss_kwargs = False"
 
-        def wanted(rows: int) -> list[tuple[Maker, dict[str, str]]]:
-            values = {"per_device_train_batch_size": rows, "gradient_accumulation_steps": steps * batch // rows}
-            return [(self.arguments, {name: str(value) for name, value in values.items()})]
+        def setting(rows: int) -> tuple[list[Edit | None], str]:
+            values = {_BATCH: str(rows), "gradient_accumulation_steps": str(steps * batch // rows)}
+            edits, words = self._set(strain.evidence, values), in_words(self.arguments, values)
+            if not self.adds_losses_up:
+                return edits, words
+            return [*edits, strain.editor.before_use(self.name, divide)], f"{words} Then set `{divide}`."
 
-        return accumulated(strain, batch, batch * steps * max(1, self.values["n_gpu"]), sizes, wanted)
+        also = "KTO estimates its KL term from those rows alone." * (self.maker.callees[0] == "KTOTrainer")
+        also += "Without the last line, it would add this model's losses up, not average them." * self.adds_losses_up
+        return accumulated(strain, batch, batch * steps * max(1, self.values["n_gpu"]), sizes, setting, also)
 
     def fewer_rows(self, strain: Strain, sizes: Sequence[int]) -> Advice | None:
         if self.stage == "training":  # Such as the pass of a reference model.
@@ -86,7 +107,7 @@ class Trainer(Setup):
         counts = [rows for each in sizes if (rows := max(1, each * batch // (strain.batch or batch))) < batch]
         for rows in dict.fromkeys(counts):
             reason = f"The {self.stage} took {batch:,} rows at once. Now it takes {rows:,}."
-            changes += change("in-pieces", "slower", reason, *self._set_now(strain.evidence, name, rows))
+            changes += change("in-pieces", "numbers", reason, *self._set(strain.evidence, {name: str(rows)}))
         return Advice(changes, in_words(self.arguments, {name: counts[0]}) if counts and not changes else "")
 
     def recompute(self, strain: Strain) -> Advice | None:
@@ -97,9 +118,10 @@ class Trainer(Setup):
         if self.values[name] or any(getattr(each, "is_checkpointing", False) for each in models):
             return Advice()
         reason = "Every layer kept its activations for backward. They are now recomputed."
-        changes, words = self.setting(strain, "recompute", "slower", reason, {name: "True"})
+        values = {name: "True"} | ({f"{name}_kwargs": NOT_REENTRANT} if self.is_reentrant else {})
+        changes, words = self.setting(strain, "recompute", "slower", reason, values)
         older = f" Older versions call it `{_CHECKPOINTING[1]}`." * (name != _CHECKPOINTING[1])
-        return Advice(changes, f"{words} The results are the same.{older}".strip())
+        return Advice(changes, f"{words} It then keeps fewer activations.{older}".strip())
 
     def mixed_precision(self, strain: Strain) -> Advice:
         if self.values["fp16"] or self.values["bf16"]:
@@ -112,7 +134,7 @@ class Trainer(Setup):
         # Accelerate sets the precision when it prepares a model, and never prepares one twice.
         code = f"{self.model}._is_accelerate_prepared = False"
         if not advice.changes:
-            return Advice(words=f"{advice.words} Load the model again first, or run `{code}`.")
+            return Advice(words=f"{advice.words} Run `{code}` before you make the trainer again.")
         edit = strain.editor.at_top(code)
         return Advice([dataclasses.replace(each, edits=(*each.edits, edit)) for each in advice.changes])
 
@@ -145,8 +167,7 @@ class Trainer(Setup):
             return None
         if (self.values[name] or length + 1) <= length:
             return Advice()
-        reason, caveat = f"Rows are now cut at {length:,} tokens.", "Longer rows then lose their ends."
-        return self.setting(strain, "max-length", "numbers", reason, {name: str(length)}, caveat)
+        return Advice(words=f"{in_words(self.arguments, {name: length})} Longer rows then lose their ends.")
 
     def _gathers_too_much(self, evidence: Evidence) -> bool:
         capacity = evidence.capacity(evidence.short_device) if evidence.short_device else None
@@ -179,37 +200,27 @@ class Trainer(Setup):
         if cause.facts.get("setup") is not self:
             return None
         total, device = self.logit_bytes or 0, cause.finding.device or HOST
-        if self.further_outputs and self.name:
-            code = "\n".join(f"{self.name}.model.config.{each} = False" for each in self.further_outputs)
+        less = []
+        if self.further_outputs:
+            switches = listing([f"`{self.model or 'model'}.config.{each} = False`" for each in self.further_outputs])
             unwanted = listing([_OUTPUTS[each] for each in self.further_outputs])
-            edit, caveat = Editor(evidence).before_use(self.name, code), f"Do that if you do not need the {unwanted}."
-            if changes := change("fewer-outputs", "variables", f"The {unwanted} were kept too.", edit, caveat=caveat):
-                return Advice(
-                    changes, "If you do, `eval_accumulation_steps` gathers them on the CPU." * (device != HOST)
-                )
-        moved, reduced = list[Change](), list[Change]()
-        if device != HOST and self.values["eval_accumulation_steps"] is None:
-            # Each move joins all that is on the CPU again, so few moves are faster.
-            steps = max(1, (evidence.capacity(device) or total) // 6 * self.values["batches"] // total)
-            reason = "The logits of all batches were gathered on the GPU. Now they are gathered on the CPU."
-            edits = self._set_now(evidence, "eval_accumulation_steps", steps)
-            moved = change("keep-on-cpu", "slower", reason, *edits, caveat=f"The CPU then needs {size(2 * total)}.")
-        name, reason = "preprocess_logits_for_metrics", "Only the most likely class of each position is kept now."
+            less.append(f"If you do not need the {unwanted}, set {switches}.")
         if not self.reduces_logits:
-            caveat = "The predictions are then class numbers, so drop any `argmax` that follows."
-            edits = set_arguments(evidence, (self.maker, {name: _ARGMAX}), may_repeat=False)
-            edits = edits if all(edits) else [Editor(evidence).before_use(self.name, f"{self.name}.{name} = {_ARGMAX}")]
-            reduced = change("reduce-logits", "numbers", reason, *edits, caveat=caveat)
-        less = f"`{name}` can reduce each batch's logits before they are kept, for example with `argmax(-1)`."
-        if moved and 2 * total < self.host_room:
-            return Advice([*moved, *reduced], less * (not self.reduces_logits))
-        crowded = " They would not fit in the host's memory either, so `eval_accumulation_steps` is not enough."
-        return Advice(reduced, (less * (not reduced) + crowded * bool(moved)).strip())
-
-    def _set_now(self, evidence: Evidence, name: str, value: int) -> list[Edit | None]:
-        """A trainer from an earlier cell may have trained already, so it is changed, and not made again."""
-        edits = set_arguments(evidence, (self.arguments, {name: str(value)}), may_repeat=False)
-        return edits if all(edits) else [Editor(evidence).before_use(self.name, f"{self.name}.args.{name} = {value}")]
+            less.append(
+                "`preprocess_logits_for_metrics` can reduce each batch's logits before they are kept, for example "
+                "with `argmax(-1)`."
+            )
+        if device == HOST or self.values["eval_accumulation_steps"] is not None:
+            return Advice(words=" ".join(less))
+        if 2 * total >= self.host_room:
+            crowded = "They would not fit in the host's memory either, so `eval_accumulation_steps` is not enough."
+            return Advice(words=" ".join([*less, crowded]))
+        # Each move joins all that is on the CPU again, so few moves are faster.
+        steps = max(1, (evidence.capacity(device) or total) // 6 * self.values["batches"] // total)
+        reason = "The logits of all batches were gathered on the GPU. Now they are gathered on the CPU."
+        edits = self._set(evidence, {"eval_accumulation_steps": str(steps)})
+        moved = change("keep-on-cpu", "slower", reason, *edits, caveat=f"The CPU then needs {size(2 * total)}.")
+        return Advice(moved, " ".join(less))
 
 
 def read(running: Running) -> list[Trainer]:
@@ -242,7 +253,23 @@ def _read(running: Running, trainer: Any) -> Trainer:
         tuple(each for each in _OUTPUTS if getattr(getattr(trainer.model, "config", None), each, False)),
         vars(trainer).get("preprocess_logits_for_metrics") is not None,
         psutil.virtual_memory().available,
+        _adds_losses_up(trainer),
+        checkpoints_reentrantly(),
     )
+
+
+def checkpoints_reentrantly() -> bool:
+    """That is the default before version 5. An adapter then gets no gradients."""
+    return int(sys.modules["transformers"].__version__.partition(".")[0]) < 5
+
+
+def _adds_losses_up(trainer: Any) -> bool:
+    model = getattr(trainer.model, "get_base_model", lambda: trainer.model)()
+    is_for_next_tokens = getattr(model, "loss_type", None) == "ForCausalLM" or type(model).__name__.endswith(
+        "LMHeadModel"
+    )
+    has_own_loss = vars(trainer).get("compute_loss_func") is not None
+    return bool(vars(trainer).get("model_accepts_loss_kwargs")) and not is_for_next_tokens and not has_own_loss
 
 
 def _gathered(loop: dict[str, Any]) -> tuple[int, int | None]:

@@ -56,7 +56,7 @@ def _without_repeats(get_batches: Callable[..., Any]) -> Callable[..., Any]:
                 run.batches, batches = (batches, [batches[0], largest]) if is_shortened else ([], batches)
                 break
             state.global_step += 1
-        if batches and world.is_enough():
+        if batches and world.decide("end the training", world.is_enough()):
             world.is_complete, trainer.control.should_training_stop = False, True
         return get_batches(trainer, iter(batches), count, *args, **kwargs)
 

@@ -1,7 +1,6 @@
 """The models of transformers, under a trainer or in a loop of the user's own."""
 
 import dataclasses
-import importlib.util
 import re
 from dataclasses import dataclass
 from typing import Any
@@ -12,18 +11,17 @@ from gpumagic.diagnose import thresholds
 from gpumagic.diagnose.cause import Cause
 from gpumagic.diagnose.evidence import Evidence
 from gpumagic.fixes.advice import Advice, change
-from gpumagic.fixes.arguments import Maker, Values, in_words, set_arguments
+from gpumagic.fixes.arguments import Maker, in_words, set_arguments
 from gpumagic.fixes.setup import Setup
 from gpumagic.fixes.strain import Strain, strain_of
 from gpumagic.internals import modules
 from gpumagic.libraries.language_model_jobs import RANK
 from gpumagic.libraries.running import Running, half_precision, is_a, parameters_of
-from gpumagic.libraries.trainer import Trainer
-from gpumagic.record.changes import Change
+from gpumagic.libraries.trainer import NOT_REENTRANT, Trainer, checkpoints_reentrantly
 from gpumagic.record.units import amount, size
 
 _LOSS = '''\
-def loss_in_pieces(logits, labels, num_items_in_batch=None, ignore_index=-100, shift_labels=None, **_):
+def loss_in_pieces(logits, labels, vocab_size=None, num_items_in_batch=None, ignore_index=-100, shift_labels=None, **_):
     """The usual loss, with only 256 tokens in float32 at a time."""
     def piece(scores, targets):
         return torch.nn.functional.cross_entropy(scores.float(), targets, ignore_index=ignore_index, reduction="sum")
@@ -34,6 +32,9 @@ def loss_in_pieces(logits, labels, num_items_in_batch=None, ignore_index=-100, s
     total = sum(torch.utils.checkpoint.checkpoint(piece, *pair, use_reentrant=False) for pair in pairs)
     return total / ((targets != ignore_index).sum() if num_items_in_batch is None else num_items_in_batch)
 '''
+_ENABLE = ("activation_checkpointing_enable", "gradient_checkpointing_enable")
+_NEED_SCORES = ("output_attentions", "attn_logit_softcapping")
+"""`sdpa` may silently leave these out."""
 _BYTES_IN_4_BITS = 0.53
 _CACHE_ENTRY = re.compile(r"\.layers\[\d+\]\.(keys|values)$|\.(key|value)_cache\[\d+\]$")
 
@@ -71,8 +72,6 @@ class Model(Setup):
     can_switch_attention: bool
     vocabulary: int | None
     """Only where it has the library's own loss for next tokens."""
-    task: str | None
-    """As PEFT calls it."""
     has_adapter: bool
     has_adam: bool
     can_skip_logits: bool
@@ -84,7 +83,7 @@ class Model(Setup):
             return Advice() if self.is_checkpointing else None
         call = strain.call
         needs_mode = call is not None and not call.training
-        code = f"{self.name}.{self.enable_checkpointing}()" + f"\n{self.name}.train()" * needs_mode
+        code = f"{self.name}.{self.enable_checkpointing}" + f"\n{self.name}.train()" * needs_mode
         reason = "Every layer kept its activations for backward. They are now recomputed."
         caveat = "That is gradient checkpointing, which only works in training mode."
         if needs_mode and self.has_dropout:  # `%recompute` works in either mode.
@@ -115,9 +114,11 @@ class Model(Setup):
         return Advice(changes, "" if changes else f"Call `{code}` before the training.")
 
     def fused_attention(self, strain: Strain) -> Advice | None:
-        if not self.can_use_sdpa:
+        if not self.can_use_sdpa or any(
+            "output_attentions" in each.source.text for each in strain.evidence.program.simple
+        ):
             return None
-        edits = set_arguments(strain.evidence, (self.loader, {"attn_implementation": '"sdpa"'}), may_repeat=False)
+        edits = set_arguments(strain.evidence, (self.loader, {"attn_implementation": '"sdpa"'}))
         if not all(edits) and self.can_switch_attention:
             edits = [strain.editor.before_use(self.name, f'{self.name}.set_attn_implementation("sdpa")')]
         reason = "Eager attention built a score for every pair of positions. `sdpa` does not."
@@ -140,12 +141,12 @@ class Model(Setup):
         if 2 * wide < sizes.bytes or (strain.is_training and 10 * sizes.trained > sizes.count):
             return Advice()
         values = {self.dtype_argument: f"torch.{self.half}"}
-        edits = set_arguments(strain.evidence, (self.loader, values), may_repeat=False)
-        if not all(edits) and not strain.is_training:
-            edits = [strain.editor.before_use(self.name, f"{self.name}.to(torch.{self.half})")]
+        edits = set_arguments(strain.evidence, (self.loader, values))
         facts = f"The weights take {size(wide)} in float32, and half of that in {self.half}."
         changes = change("half-weights", "numbers", facts, *edits, saves=wide // 2, caveat="That changes the numbers.")
-        return Advice(changes, facts if changes else f"{facts} {in_words(self.loader, values)}")
+        return Advice(
+            changes, facts if changes else f"{facts} {in_words(self.loader, values)} That changes the numbers."
+        )
 
     def first(self, strain: Strain) -> Advice | None:
         return self._last_logits(strain) or self._train_fewer_weights(strain)
@@ -168,24 +169,11 @@ class Model(Setup):
             + f"With LoRA on 16-bit weights it takes about {size(lora)}, and with QLoRA about {size(qlora)}."
         )
         lighter = trainer.lighter_optimizer(strain) if trainer and in_8_bits < 0.8 * room else None
-        adapters = self._lora(strain, trainer, room, lora) if trainer else []
-        return Advice([*(lighter.changes if lighter else ()), *adapters], words)
-
-    def _lora(self, strain: Strain, trainer: Trainer, room: int, in_16_bits: int) -> list[Change]:
-        if not self.task or importlib.util.find_spec("peft") is None:
-            return []
-        config = f'peft.LoraConfig(r={RANK}, target_modules="all-linear", task_type="{self.task}")'
-        adapter: Values = {"model": lambda model: f"peft.get_peft_model({model}, {config})"}
-        wanted = [(trainer.maker, {"peft_config": config} if "peft_config" in trainer.maker.positions else adapter)]
-        kind, loading = "lora", {self.dtype_argument: f"torch.{self.half}"}
-        if in_16_bits > 0.8 * room:
-            options = f'load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=torch.{self.half}'
-            kind, loading = "qlora", loading | {"quantization_config": f"transformers.BitsAndBytesConfig({options})"}
-        if self.sizes.bytes > 0.8 * room or kind == "qlora":
-            wanted.insert(0, (self.loader, loading))
-        reason = "The weights are now frozen, and small adapters are trained beside them."
-        caveat = "That trains adapters in place of the weights. They usually need a learning rate near 2e-4."
-        return change(kind, "numbers", reason, *set_arguments(strain.evidence, *wanted), caveat=caveat)
+        config = f'peft.LoraConfig(r={RANK}, target_modules="all-linear")'
+        return Advice(
+            lighter.changes if lighter else (),
+            f"{words} LoRA trains adapters in place of the weights: `peft.get_peft_model(model, {config})`.",
+        )
 
     def explain(self, evidence: Evidence, causes: list[Cause]) -> list[Cause]:
         causes = [
@@ -241,11 +229,13 @@ def _read(running: Running, model: Any, wrapper: object) -> Model:
     checkpointed = [each for each in parts if vars(each).get("gradient_checkpointing") is True]
     rates = [each.p for each in parts if isinstance(each, nn.Dropout)]
     rates += [value for name, value in vars(model.config).items() if "drop" in name and type(value) is float]
-    kind, loss = type(model).__name__, getattr(model, "loss_function", None) if model.can_generate() else None
-    tasks = {"ForSequenceClassification": "SEQ_CLS", "ForTokenClassification": "TOKEN_CLS"}
-    generating = "SEQ_2_SEQ_LM" if getattr(model.config, "is_encoder_decoder", False) else "CAUSAL_LM"
-    is_own_loss = getattr(loss, "__name__", "") == "ForCausalLMLoss" and generating == "CAUSAL_LM"
-    enable = "activation_checkpointing_enable"
+    loss = getattr(model, "loss_function", None) if model.can_generate() else None
+    is_own_loss = getattr(loss, "__name__", "") == "ForCausalLMLoss" and not getattr(
+        model.config, "is_encoder_decoder", False
+    )
+    enable = next(each for each in _ENABLE if hasattr(model, each))
+    configs = (model.config, model.config.get_text_config())
+    needs_scores = any(getattr(config, name, None) for config in configs for name in _NEED_SCORES)
     return Model(
         running.name_of(model),
         Maker(("from_pretrained", "from_config"), running.names_of(model, wrapper)),
@@ -255,16 +245,12 @@ def _read(running: Running, model: Any, wrapper: object) -> Model:
         bool(model.supports_gradient_checkpointing),
         bool(checkpointed),
         bool(checkpointed) and not any(each.training for each in checkpointed),
-        enable if hasattr(model, enable) else "gradient_checkpointing_enable",
+        f"{enable}({NOT_REENTRANT * checkpoints_reentrantly()})",
         any(rates),
-        bool(model._supports_sdpa) and model.config._attn_implementation == "eager",
+        bool(model._supports_sdpa) and not needs_scores and model.config._attn_implementation == "eager",
         model.config._attn_implementation not in ("eager", None),
         hasattr(model, "set_attn_implementation"),
         getattr(model.config, "vocab_size", None) if is_own_loss else None,
-        next(
-            (task for ending, task in tasks.items() if kind.endswith(ending)),
-            generating if model.can_generate() else None,
-        ),
         any(is_a(each, "peft", "BaseTunerLayer") for each in parts),
         bool(running.variables("torch", "Adam", "AdamW")),
         "logits_to_keep" in parameters_of(type(model).forward),

@@ -3,7 +3,9 @@
 from collections.abc import Callable
 from typing import Any
 
-from gpumagic.dryrun.tensor import Simulated, memory_of
+from gpumagic.dryrun import numbering
+from gpumagic.dryrun.tensor import Simulated
+from gpumagic.dryrun.world import world
 from gpumagic.internals.on_import import wrap_on_import
 
 
@@ -15,9 +17,9 @@ def prepare_simulation() -> None:
 
 def _skipped(_: Callable[..., Any]) -> Callable[..., None]:
     def launch(*args: Any, **kwargs: Any) -> None:
-        for tensor in (each for each in (*args, *kwargs.values()) if isinstance(each, Simulated)):
-            if tensor.is_floating_point():  # It may have been written. Indices and masks seldom are.
-                memory_of(tensor).values = None
+        given = [each for each in (*args, *kwargs.values()) if isinstance(each, Simulated)]
+        written = [each for each in given if each.is_floating_point()]  # Indices and masks seldom are.
+        numbering.overwrite(hash(tuple(map(numbering.number_of, given))) if world.is_numbered else 0, written)
 
     return launch
 

@@ -2,15 +2,13 @@
 
 from dataclasses import dataclass
 
-from gpumagic.fixes.advice import Advice, change
-from gpumagic.fixes.arguments import Maker, in_words, set_arguments
+from gpumagic.fixes.advice import Advice
+from gpumagic.fixes.arguments import Maker, in_words
 from gpumagic.fixes.setup import Setup
 from gpumagic.fixes.strain import Strain
 from gpumagic.internals import modules
 from gpumagic.libraries.running import Running, is_a
 from gpumagic.record.units import size
-
-_VALUES = {"ref_model": "None"}
 
 
 @dataclass(frozen=True)
@@ -23,14 +21,11 @@ class SpareReference(Setup):
     def first(self, strain: Strain) -> Advice | None:
         if not strain.on_gpu or 5 * self.weights < strain.demand:
             return None
-        reason = f"The reference model takes {size(self.weights)}."
-        caveat = (
-            "The trainer then uses the model without its adapter as the reference. That is the same, if the reference "
-            "has the base model's weights."
+        return Advice(
+            words=f"The reference model takes {size(self.weights)}. {in_words(self.maker, {'ref_model': None})} The "
+            "trainer then uses the model as it is at the start as the reference. That is another objective, unless the "
+            "adapter is new and the reference has the base model's weights."
         )
-        edits = set_arguments(strain.evidence, (self.maker, _VALUES), may_repeat=False)
-        changes = change("no-reference", "numbers", reason, *edits, caveat=caveat)
-        return Advice(changes, reason if changes else f"{reason} {in_words(self.maker, _VALUES)} {caveat}")
 
 
 def read(running: Running) -> list[SpareReference]:

@@ -22,6 +22,7 @@ PARSER = Parser(
 PARSER.add_argument("report", metavar="REPORT", nargs="?", help="A stored report, or a saved .json file.")
 PARSER.add_argument("--within", metavar="SIZE", help="The highest peak to allow, where that is less than the GPU has.")
 simulating.add_options(PARSER, with_after=False)
+_inserted: set[str] = set()
 
 
 def gpufix(shell: Any, line: str) -> None:
@@ -35,7 +36,11 @@ def gpufix(shell: Any, line: str) -> None:
         report = stored_report(shell, shell.var_expand(options.report)) if options.report else None
         goal = (options.on, options.within, options.context, options.time_limit or DEFAULT_SECONDS)
         fix = fix_in(Notebook(shell), report, *goal, quiet=options.quiet)
-    if fix.steps and not options.quiet:
-        shell.set_next_input(fix.first_line + fix.cell)
-        fix = dataclasses.replace(fix, is_inserted=True)
+    if fix.steps and fix.is_proved and not options.quiet:
+        source = fix.first_line + fix.cell
+        where = "the same as the one that was inserted before" if source in _inserted else "inserted below"
+        if source not in _inserted:
+            shell.set_next_input(source)
+            _inserted.add(source)
+        fix = dataclasses.replace(fix, where=where)
     deliver(shell, options, fix)

@@ -4,6 +4,7 @@ from typing import Any
 
 from gpumagic.magics.freezing import surroundings
 from gpumagic.magics.options import Parser, as_usage_error, deliver
+from gpumagic.record.option_values import positive
 
 OFFLOAD = Parser(
     "%offload",
@@ -24,6 +25,7 @@ RECOMPUTE = Parser(
     """
 %recompute                                    list what is in force
 %recompute model.blocks.*                     each block
+%recompute model --rows 32                    32 rows at a time; the loss sees the whole batch
 %recompute -q -v change model --undo          put everything back
 """,
     "what changed",
@@ -33,6 +35,9 @@ for _parser in (OFFLOAD, RECOMPUTE):
     _parser.add_argument(
         "--undo", action="store_true", help="Revert at and under these paths, or with none, everywhere."
     )
+RECOMPUTE.add_argument(
+    "--rows", metavar="N", type=positive, help="Take N rows of the batch at a time, and join the results."
+)
 OFFLOAD.add_argument("--to", metavar="DEVICE", default="cpu", help="Where to (default cpu).")
 OFFLOAD.add_argument("--keep-output", action="store_true", help="Leave outputs there, instead of sending them back.")
 OFFLOAD.add_argument("--saved", action="store_true", help="Compute where it is now, and move only saved activations.")
@@ -54,5 +59,5 @@ def recompute(shell: Any, line: str) -> None:
     from gpumagic.api.offload_recompute import recompute_in
 
     with as_usage_error(ValueError):
-        change = recompute_in(surroundings(shell), options.paths, options.undo)
+        change = recompute_in(surroundings(shell), options.paths, options.rows, options.undo)
     deliver(shell, options, change)

@@ -6,6 +6,8 @@ from typing import Literal
 Cost = Literal["none", "slower", "numbers", "variables"]
 COSTS: tuple[Cost, ...] = ("none", "slower", "numbers", "variables")
 """Cheapest first: the same results, the same results more slowly, other results, and a variable that is lost."""
+SAME_RESULTS: tuple[Cost, ...] = ("none", "slower")
+Proof = Literal["same", "rounding", "differs"]
 Form = Literal["replace", "before", "after", "wrap", "remove", "command", "pass"]
 
 
@@ -33,3 +35,5 @@ class Change:
     saves: int | None = None
     """The bytes that it should save. In a checked fix, the bytes by which it lowered the simulated peak."""
     caveat: str = ""
+    proof: Proof | None = None
+    """What comparing two simulations showed. Without one, `cost` is only what the change is expected to cost."""

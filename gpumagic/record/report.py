@@ -12,8 +12,6 @@ from gpumagic.record.units import plural
 FORMAT = 1
 HOST = "cpu"
 _LARGE_RISE, _BYTES_TO_START = 32 << 20, 20 << 20
-MAPPING = "mapping"
-"""In place of a dtype, for a dictionary of tensors that all have the same length."""
 
 Category = Literal["parameters", "gradients", "optimizer", "activations", "temporaries", "other"]
 CATEGORIES: tuple[Category, ...] = ("parameters", "gradients", "optimizer", "activations", "temporaries", "other")

@@ -56,9 +56,6 @@ class Backward(NamedTuple):
     next_node: int
     """Autograd numbers its nodes in order of creation. This is the number that the next one would get."""
     stack: tuple["Line", ...] = ()
-    reduction: Literal["mean", "sum"] | None = None
-    variables: tuple[Shaped, ...] = ()
-    """The tensors that the user's calling code names."""
 
 
 Line = tuple[str, int]
@@ -67,7 +64,6 @@ Line = tuple[str, int]
 
 class LossGraph(NamedTuple):
     nodes: Sequence[int]
-    reduction: Literal["mean", "sum"] | None
     saved: frozenset[Shaped]
 
 
@@ -96,9 +92,8 @@ class Call(NamedTuple):
     """The user's lines that led to it, outermost first."""
     names: tuple[str, ...] = ()
     """What the calling code calls the module."""
-    variables: tuple[Shaped, ...] = ()
     mixes_rows: bool = False
-    """Whether splitting the first dimension of its input changes the result, as it does with BatchNorm."""
+    """Whether it has BatchNorm in training mode."""
     stage: Stage | None = None
     setups: tuple[Any, ...] = ()
 

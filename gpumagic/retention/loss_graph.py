@@ -1,15 +1,12 @@
 """The graph that a backward pass is about to run through."""
 
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Any
 
 from gpumagic.internals import autograd, saved, tensors
 from gpumagic.record.report import Shaped
 from gpumagic.record.trace import LossGraph
 from gpumagic.retention.autograd_graphs import are_short
-
-_LINEAR = ("Add", "Sub", "Rsub", "Mul", "Div", "Neg", "ToCopy", "View", "Squeeze", "Clone", "Alias")
-Reduction = Literal["mean", "sum"] | None
 
 
 def read_loss_graph(losses: Sequence[Any]) -> LossGraph | None:
@@ -20,7 +17,6 @@ def read_loss_graph(losses: Sequence[Any]) -> LossGraph | None:
             return None
         nodes = {id(node): node for node in map(autograd.node_of, losses)}
         pending, forms = list(nodes.values()), set[Shaped]()
-        reductions = {_reduction(node) for node in pending}
         while pending:
             node = pending.pop()
             held = (each for each in saved.values_of(node) if tensors.is_tensor(each) and not tensors.is_weight(each))
@@ -30,18 +26,4 @@ def read_loss_graph(losses: Sequence[Any]) -> LossGraph | None:
                     nodes[id(child)] = child
                     pending.append(child)
         numbers = sorted(map(autograd.node_number, nodes.values()))
-    return LossGraph(numbers, reductions.pop() if len(reductions) == 1 else None, frozenset(forms))
-
-
-def _reduction(node: Any, depth: int = 0) -> Reduction:
-    """Whether the loss is a mean or a sum over the batch. None where it is neither, or that is not certain."""
-    name, children = type(node).__name__.partition("Backward")[0], autograd.next_nodes(node)
-    if name in ("Mean", "Sum") and type(node).__name__.endswith("0"):
-        return "mean" if name == "Mean" else "sum"
-    if (how := autograd.reduction_of(node)) in (1, 2):
-        return "mean" if how == 1 else "sum"
-    if name not in _LINEAR or depth > 12 or (name in ("Mul", "Div") and len(children) > 1):
-        return None
-    found = {_reduction(child, depth + 1) for child in children}
-    result = found.pop() if len(found) == 1 else None
-    return None if result == "sum" and name in ("Mul", "Div") else result  # The factor may be the batch size.
+    return LossGraph(numbers, frozenset(forms))

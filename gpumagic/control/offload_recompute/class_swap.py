@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from gpumagic.control.offload_recompute import offloading, recomputing
+from gpumagic.control.offload_recompute import offloading, recomputing, rows_in_pieces
 from gpumagic.control.offload_recompute.offloading import Offload
 
 _SETTINGS = "_gpumagic_remedies"
@@ -26,6 +26,8 @@ class Remedies:
     recompute: bool = False
     path: str = dataclasses.field(default="", compare=False)
     """What the user called the module, for errors."""
+    rows: int | None = None
+    """How many a recomputed module takes at a time."""
 
 
 def in_force(module: nn.Module) -> Remedies:
@@ -47,7 +49,9 @@ def change(module: nn.Module, **changes: Any) -> bool:
 
 def describe(module: nn.Module) -> list[str]:
     remedies = in_force(module)
-    found = ["recomputed"] if remedies.recompute else []
+    found = (
+        ["recomputed" + (f", {remedies.rows:,} rows at a time" if remedies.rows else "")] if remedies.recompute else []
+    )
     found += [f"activations on {remedies.saved_on}"] if remedies.saved_on else []
     if offload := remedies.offload:
         found.append(f"offloaded to {offload.device}{', output kept there' if offload.keep_output else ''}")
@@ -78,7 +82,9 @@ def _remedied(original: Any) -> type[nn.Module]:
     def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
         remedies, call = in_force(self), functools.partial(original.forward, self)
         name = f"`{remedies.path}` ({original.__name__})" if remedies.path else f"a {original.__name__}"
-        if remedies.recompute:
+        if remedies.rows:
+            call = functools.partial(rows_in_pieces.in_pieces, name, self, remedies.rows, call)
+        elif remedies.recompute:
             call = functools.partial(recomputing.recomputed, name, self, call)
         if remedies.saved_on:
             call = functools.partial(offloading.saving_on, name, remedies.saved_on, call)

@@ -19,17 +19,22 @@ from gpumagic.control.path_names import in_words
 from gpumagic.control.paths import Target
 from gpumagic.control.selection import Selection
 from gpumagic.internals import modules
-from gpumagic.record.units import listing, size
+from gpumagic.record.units import listing, plural, size
 
 _PARALLEL = ("DataParallel", "DistributedDataParallel", "FullyShardedDataParallel", "FSDPModule")
 
 
-def recompute(targets: Sequence[Target]) -> Outcome:
+def recompute(targets: Sequence[Target], rows: int | None = None) -> Outcome:
+    if rows is not None and (type(rows) is not int or rows < 1):
+        raise ControlError(f"The rows should be a whole number of 1 or more, not {rows!r}.")
     chosen = _callable_parts(targets, "recompute")
-    changed = [each for each in chosen if class_swap.change(each.value, recompute=True, path=each.path)]
+    changed = [each for each in chosen if class_swap.change(each.value, recompute=True, rows=rows, path=each.path)]
     flags.notify()
     if not changed:
         return Outcome(f"{_named(chosen)}: already recomputed.")
+    if rows:
+        takes = f"{_named(chosen)} now {'takes' if len(chosen) == 1 else 'take'} {plural(rows, 'row')} at a time."
+        return Outcome(takes, ("The first call raises an error if the rows of a batch affect each other there.",))
     detail = "Each keeps only its inputs, and runs forward again during backward. Backward checks that both runs agree."
     is_alone = len(chosen) == 1 and chosen[0].value is list(paths.through_wrappers(chosen[0].model))[-1].value
     warning = f"Recomputing a whole model at once saves next to nothing. Name its blocks, as in `{chosen[0].path}.*`."
@@ -96,7 +101,7 @@ def undo(targets: Sequence[Target], kind: str) -> Outcome:
         )
     for module in found.values():
         class_swap.change(
-            module, **({"offload": None, "saved_on": None} if kind == "offload" else {"recompute": False})
+            module, **({"offload": None, "saved_on": None} if kind == "offload" else {"recompute": False, "rows": None})
         )
     for module, home in moving:
         _move(module, home, optimizers)

@@ -135,7 +135,8 @@ def _form(tensor: torch.Tensor) -> tuple[object, ...]:
 def _summary(tensor: torch.Tensor) -> torch.Tensor:
     """The sum, and a few elements from all over it. Empty for a tensor whose values cannot be read."""
     is_plain = type(tensor) is torch.Tensor and tensor.layout == torch.strided and not tensor.is_nested
-    if not is_plain or tensor.is_meta or tensor.is_quantized or tensor.is_complex() or not tensor.numel():
+    is_scratch = tensor.dtype == torch.uint8  # An RNN's workspace has bytes that nothing wrote.
+    if not is_plain or tensor.is_meta or tensor.is_quantized or tensor.is_complex() or is_scratch or not tensor.numel():
         return torch.empty(0, device="cpu")
     dense = tensor.permute(sorted(range(tensor.dim()), key=tensor.stride, reverse=True))
     while not dense.is_contiguous():

@@ -39,6 +39,11 @@ class Kept:
         if spare is not None and (self.has_changed or (self._is_state and _may_differ(spare, self.tensor))):
             self.tensor, self._version, self._is_copy = spare, tensors.version(spare), True
 
+    def assume_changed(self) -> None:
+        """Without a first run. Whatever runs next gets copies of the module's own state."""
+        if self._copy is not None and self._is_state:
+            self.tensor, self._version, self._is_copy = self._copy, tensors.version(self._copy), True
+
     def hand_to(self, pack: Callable[[Any], Any], unpack: Callable[[Any], Any]) -> None:
         """Let an enclosing `%offload --saved` or checkpoint look after an input."""
         if not self._is_state and not self._is_copy and not self.has_changed:
@@ -97,6 +102,10 @@ class StartingPoint:
             each.settle()
             if hooks:
                 each.hand_to(*hooks)
+
+    def assume_changed(self) -> None:
+        for each in self.kept.values():
+            each.assume_changed()
 
     @contextmanager
     def again(self) -> Iterator[tuple[tuple[Any, ...], dict[str, Any]]]:

@@ -1,18 +1,20 @@
 """Work on a part of the batch at a time."""
 
 import math
+from collections.abc import Iterator
 
 from gpumagic.diagnose import shapes
+from gpumagic.diagnose.module_loads import blocks_wanted, loads, patterns
 from gpumagic.fixes.advice import Advice, change
 from gpumagic.fixes.rules import library_settings
-from gpumagic.fixes.rules.graphs import call_node
-from gpumagic.fixes.split_step import find_step
 from gpumagic.fixes.strain import Strain
+from gpumagic.record.changes import Change
 from gpumagic.record.trace import NO_MODULE
-from gpumagic.record.units import size
+from gpumagic.record.units import listing, plural, size
 
-MIXED = "That changes the numbers, because rows of a batch affect each other here, as they do with BatchNorm."
-_AVERAGED = "The gradients add up to the same, if each row counts equally in the loss. Dropout draws other masks."
+_DEPTHS = 3
+_LISTS = ("ModuleList", "ModuleDict", "DataParallel", "DistributedDataParallel")
+"""Kinds that only pass the work on to their members."""
 
 
 def unusual_input(strain: Strain) -> Advice:
@@ -74,53 +76,59 @@ def _sizes(strain: Strain, share: float | None) -> list[int]:
     return list(dict.fromkeys(math.ceil(batch / each) for each in (parts, parts + 1, 2 * parts, 4 * parts, batch)))
 
 
-def infer_in_pieces(strain: Strain) -> Advice:
-    call, evidence = strain.call, strain.evidence
-    if strain.is_training is not False or not _scales(strain):
-        return Advice()
-    if own := strain.ask(lambda each: each.fewer_rows(strain, _sizes(strain, None))):
-        return own
-    statement = evidence.program.at(*call.stack[-1]) if call and call.stack else None
-    node = call_node(evidence, statement, call) if statement and call else None
-    words = f"The model got {strain.batch:,} rows at once. Give it fewer at a time, and join the results."
-    has_rows = call and call.output and call.output.shape[:1] == (strain.batch,) and not (call.with_grad and call.nodes)
-    if not (call and statement and node and has_rows and len(node.args) == len(call.inputs) == 1 and not node.keywords):
-        return Advice(words=words)
-    changes = []
-    for rows in _sizes(strain, None):
-        pieces = (
-            f"torch.cat([{statement.code(node.func)}(part) for part in "
-            f"torch.split({statement.code(node.args[0])}, {rows})])"
-        )
-        edit = strain.editor.replace(statement, statement.rewritten({node: pieces}))
-        reason = f"The model got {strain.batch:,} rows at once. Now it gets {rows:,}."
-        changes += change(
-            "in-pieces", "numbers" if call.mixes_rows else "slower", reason, edit, caveat=MIXED * call.mixes_rows
-        )
-    return Advice(changes, "" if changes else words)
-
-
-def accumulate(strain: Strain, share: float | None = None) -> Advice:
+def in_pieces(strain: Strain, share: float | None = None) -> Advice:
     """`share` is the part of the batch that fits, where that is known."""
-    call, activity = strain.call, strain.evidence.trace.activity
-    if not strain.is_training or (strain.batch or 0) < 2 or not (share or _scales(strain)):
+    if strain.is_training is None or (strain.batch or 0) < 2 or not (share or _scales(strain)):
         return Advice()
-    sizes, changes = _sizes(strain, share), []
-    if own := strain.ask(lambda each: each.accumulate(strain, sizes)):
+    sizes, changes = _sizes(strain, share), list[Change]()
+    own = strain.ask(lambda each: (each.accumulate if strain.is_training else each.fewer_rows)(strain, sizes))
+    if own is not None and not any(own) and not strain.is_training:
         return own
-    step = find_step(strain, call) if call else None
-    for rows in sizes if step else ():
-        pairs = (NO_MODULE, (strain.batch, strain.batch))  # A contrastive loss compares every row with every other.
-        mixes = bool(call and call.mixes_rows) or any((module, form.shape) == pairs for module, form in activity.forms)
-        reason = (
-            f"The activations of {strain.batch:,} rows were alive at once. Now a step takes them {rows:,} at a time."
+    for modules in _takers_of_rows(strain):
+        paths = patterns(strain.evidence.trace.activity.modules, modules)
+        for rows in sizes:
+            names = listing([f"`{each}`" for each in paths])
+            reason = f"The whole batch went through {names} at once. Now it goes {plural(rows, 'row')} at a time."
+            changes += change("rows", "slower", reason, strain.editor.command("%recompute", paths, rows=rows))
+    if own and any(own):
+        return Advice(
+            [*own.changes, *changes] if own.changes else changes, own.words if own.changes or not changes else ""
         )
-        edit = strain.editor.replace_all(step.statements, step.in_parts(rows)) if step else None
-        changes += change(
-            "accumulate", "numbers" if mixes else "slower", reason, edit, caveat=MIXED if mixes else _AVERAGED
-        )
-    smaller = (
-        f"Use a smaller batch, such as {sizes[0]:,} instead of {strain.batch:,}, "
-        "and accumulate gradients to make up for it."
-    )
-    return Advice(changes, f"It runs {sizes[0]:,} of the {strain.batch:,} rows at a time." if changes else smaller)
+    if changes:
+        return Advice(changes, "It then takes the batch in pieces, and the code around it still sees all of it.")
+    smaller = f"Use a smaller batch, such as {sizes[0]:,} instead of {strain.batch:,}"
+    then = "accumulate gradients to make up for it" if strain.is_training else "join the results"
+    return Advice(words=f"{smaller}, and {then}. {within_a_batch(strain, sizes[0], strain.batch or 0)}".strip())
+
+
+def within_a_batch(strain: Strain, rows: int, batch: int) -> str:
+    """What a smaller batch changes in this program, where its rows were seen to affect each other."""
+    weights = (each.form for each in strain.evidence.census.storages if each.role == "parameters" and each.form)
+    widths = {*(n for each in weights for n in each.shape), *(n for each in strain.inputs for n in each.shape[1:])}
+    forms, pairs = strain.evidence.trace.activity.forms, (NO_MODULE, (strain.batch, strain.batch))
+    if strain.batch not in widths and any((module, form.shape) == pairs for module, form in forms):
+        return f"Each row is then compared with {rows - 1:,} others, not {batch - 1:,}."
+    if strain.call and strain.call.mixes_rows:
+        return f"BatchNorm then takes its statistics from {plural(rows, 'row')}, not {batch:,}."
+    return ""
+
+
+def _takers_of_rows(strain: Strain) -> Iterator[list[int]]:
+    """The models that hold the memory, and then their parts, since a model that works out its own loss is refused."""
+    call, names = strain.call, strain.evidence.trace.activity.modules
+    if call is None or call.mixes_rows or call.stage == "generation":
+        return
+    load = loads(names, blocks_wanted(strain.evidence, strain.device, strain.instant) if strain.instant else [])
+    parents = {each.parent for each in names}
+
+    def heavy_parts(parent: int) -> list[int]:
+        parts = [at for at, each in enumerate(names) if each.parent == parent and at in parents]
+        found = [at for at in parts if 10 * load[at].work >= strain.per_batch or names[parent].kind in _LISTS]
+        return [one for at in found for one in (heavy_parts(at) if names[at].kind in _LISTS else [at])]
+
+    level = heavy_parts(NO_MODULE) or [call.module]
+    has_loss = any(each.name == "labels" for each in call.inputs) or (call.output and not call.output.shape)
+    for depth in range(_DEPTHS):
+        if level and (depth or not has_loss):
+            yield level
+        level = [part for each in level for part in heavy_parts(each)]

@@ -98,7 +98,7 @@ def unused_gradients(evidence: Evidence, cause: Cause) -> Advice:
         return Advice(changes, "" if changes else f"Once they are unfrozen, run {add}.")
     edit = editor.command("%freeze", paths, live_stats=True)
     changes = change(
-        "freeze", "none", f"No optimizer used the gradients of `{paths[0]}`.", edit, saves=cause.finding.bytes
+        "freeze", "numbers", f"No optimizer used the gradients of `{paths[0]}`.", edit, saves=cause.finding.bytes
     )
     return Advice(
         changes,

@@ -44,7 +44,7 @@ def in_no_optimizer(strain: Strain) -> Advice:
     if not is_left_out or not any(each.trainable for each in own) or 2 * strain.parts.activations < strain.demand:
         return Advice()
     reason = f"`{path}` is in eval mode and in no optimizer, but its weights have `requires_grad`, so it keeps a graph."
-    return Advice(change("freeze", "none", reason, strain.editor.command("%freeze", [path])), reason)
+    return Advice(change("freeze", "numbers", reason, strain.editor.command("%freeze", [path])), reason)
 
 
 def retained(evidence: Evidence, cause: Cause) -> Advice:

@@ -32,7 +32,7 @@ def oversized(evidence: Evidence, cause: Cause) -> Advice:
     if _has_graph(evidence):  # In-place operations can overwrite what autograd has saved.
         if strain.site.phase is None:
             return Advice(words="Do this line on a slice at a time.")
-        smaller = batches.accumulate(strain)
+        smaller = batches.in_pieces(strain)
         return (
             smaller
             if smaller.words or smaller.changes

@@ -1,6 +1,5 @@
 """Let go of what nothing needs any more."""
 
-import ast
 from collections import defaultdict
 
 from gpumagic.diagnose import thresholds
@@ -53,10 +52,11 @@ def leftover(evidence: Evidence, cause: Cause) -> Advice:
         return Advice(
             change(
                 "delete",
-                "none",
+                "variables",
                 f"`{name}` had been loaded into the model.",
                 editor.insert(uses[-1], f"del {name}"),
                 saves=saves,
+                caveat="Do that only if you no longer need it.",
             )
         )
     if uses:
@@ -181,7 +181,7 @@ def carried_over(evidence: Evidence, cause: Cause) -> Advice:
     )
     excess += strain.parts.parameters * (per_batch > excess)  # The gradients of one part stay during the next.
     smaller = (
-        batches.accumulate(strain, thresholds.HEADROOM * (1 - excess / per_batch)) if per_batch > excess else Advice()
+        batches.in_pieces(strain, thresholds.HEADROOM * (1 - excess / per_batch)) if per_batch > excess else Advice()
     )
     return (
         smaller
@@ -197,10 +197,12 @@ def _released(evidence: Evidence, assignments: dict[str, Statement]) -> Edit | N
 
 
 def _cleared(evidence: Evidence) -> Edit | None:
-    """Only where the gradients are cleared in every step anyway."""
-    cleared = {ast.unparse(call.func).removesuffix(".zero_grad") for _, call in evidence.program.calls("zero_grad")}
-    for statement, call in evidence.program.calls("step"):
-        names = [ast.unparse(call.func).removesuffix(".step"), *map(ast.unparse, call.args)]
-        if optimizer := next((name for name in names if name in cleared), None):
-            return Editor(evidence).insert(statement, f"{optimizer}.zero_grad()")
+    """Only where every forward pass is followed by `zero_grad()` before its `backward()`, so nothing adds up."""
+    forward = next((each for each in evidence.trace.activity.calls if each.with_grad and each.stack), None)
+    model = evidence.program.at(*forward.stack[-1]) if forward else None
+    backward = next((statement for statement, _ in evidence.program.calls("backward")), None)
+    for statement, call in evidence.program.calls("zero_grad") if model and backward else ():
+        assert model and backward
+        if statement.parents == backward.parents and model.last_line < call.lineno <= backward.node.lineno:
+            return Editor(evidence).insert(model, statement.code(call), "before")
     return None

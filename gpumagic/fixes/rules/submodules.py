@@ -3,19 +3,17 @@
 import ast
 import math
 import re
-from collections import defaultdict
-from collections.abc import Sequence
 
 from gpumagic.diagnose.cause import Cause
 from gpumagic.diagnose.evidence import Evidence
-from gpumagic.diagnose.module_loads import Load, is_head, loads, owned_weights, repeated_blocks
+from gpumagic.diagnose.module_loads import Load, is_head, loads, owned_weights, patterns, repeated_blocks
 from gpumagic.diagnose.program import as_receiver
 from gpumagic.diagnose.shares import lineage
 from gpumagic.fixes.advice import Advice, change
 from gpumagic.fixes.rules import batches, intermediates, library_settings
 from gpumagic.fixes.strain import Strain, strain_of
 from gpumagic.record.changes import Change, Edit
-from gpumagic.record.trace import NO_MODULE, ModuleName
+from gpumagic.record.trace import NO_MODULE
 from gpumagic.record.units import amount, plural
 
 _PARALLEL = ("DataParallel", "DistributedDataParallel")
@@ -49,21 +47,6 @@ def recompute(strain: Strain, within: int = NO_MODULE) -> Advice:
         edit = strain.editor.command("%recompute", patterns(names, blocks[:count]))
         changes += change("recompute", "slower", reason, edit)
     return Advice(changes, "The results are the same, and it keeps fewer activations." * bool(changes))
-
-
-def patterns(names: Sequence[ModuleName], blocks: list[int]) -> list[str]:
-    """The shortest paths that name the blocks."""
-    by_parent: defaultdict[int, list[str]] = defaultdict(list)
-    for block in blocks:
-        by_parent[names[block].parent].append(names[block].path)
-    found = []
-    for parent, paths in by_parent.items():
-        if len(paths) == sum(each.parent == parent for each in names):
-            found.append(f"{names[parent].path}.*")
-        else:
-            is_start = paths == [f"{names[parent].path}[{index}]" for index in range(len(paths))]
-            found += [f"{names[parent].path}[:{len(paths)}]"] if is_start else paths
-    return found
 
 
 def offload_saved(strain: Strain, module: int | None = None) -> Advice:
@@ -123,7 +106,7 @@ def dominant(evidence: Evidence, cause: Cause) -> Advice:
         return own
     if load.weights >= load.work + echo:
         return _for_weights(strain, module)
-    smaller = batches.accumulate(strain) if strain.is_training else batches.infer_in_pieces(strain)
+    smaller = batches.in_pieces(strain)
     if load.largest * 6 < load.total + echo:
         options = (
             recompute(strain, module),
@@ -197,7 +180,9 @@ def _offload_head(strain: Strain, module: int) -> list[Change]:
             if any(name.path == called and name.kind.endswith("Loss") for name in names):
                 edits = [editor.command("%offload", [path, called], keep_output=True)]
             elif _LOSS.search(called):
-                code = statement.rewritten({call.args[1]: f"{as_receiver(statement, call.args[1])}.cpu()"})
+                code = statement.rewritten(
+                    {call.args[1]: f'{as_receiver(statement, call.args[1])}.to(torch.device("cpu"))'}
+                )
                 edits = [editor.command("%offload", [path], keep_output=True), editor.replace(statement, code)]
     return change(
         "offload", "slower", f"The output of `{path}` was too large. It and the loss now run on the CPU.", *edits

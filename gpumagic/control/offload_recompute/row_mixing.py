@@ -1,0 +1,203 @@
+"""Find out whether the rows of a batch affect each other, from the operators that a module runs.
+
+The module runs on two rows and on three. A tensor's row dimension is the one whose size differs between the two runs.
+No values are needed, so the answer is the same in a simulation.
+"""
+
+import math
+import re
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch.multiprocessing.reductions import StorageWeakRef
+
+from gpumagic.internals import dispatch
+
+FEW, MORE = 2, 3
+_ROWS_COME_FIRST = re.compile("conv|pool|upsample|grid_sampler|_pad|attention|im2col|col2im|fft")
+_HAS_SCRATCH_RESULTS = re.compile("batch_norm|rnn|attention|embedding_bag|ctc")
+_RESHAPES = ("view", "_unsafe_view", "reshape", "_reshape_alias")
+_INDEXING = ("index", "index_put", "index_put_", "_index_put_impl_")
+_DIMENSIONS = ("dim", "dims")
+
+
+class Mixing(Exception):
+    """It says how the rows affect each other."""
+
+
+class _Tensor(NamedTuple):
+    key: int
+    shape: tuple[int, ...]
+    is_float: bool
+
+
+class _Step(NamedTuple):
+    name: str
+    is_view: bool
+    arguments: dict[str, Any]
+    """With a `_Tensor` in place of each tensor."""
+    numbers: list[Any]
+    """The arguments that are values, as opposed to sizes."""
+    inputs: list[_Tensor]
+    outputs: list[_Tensor]
+
+
+@dataclass(frozen=True)
+class _Rows:
+    """Along `dimension`, entry `i` belongs to row `i // run % rows`. A blank tensor has no `run`."""
+
+    dimension: int
+    run: int | None = None
+    are_numbered: bool = False
+    """Whether it holds the rows' own numbers, as from `arange`."""
+
+
+class Recorder(dispatch.Mode):  # type: ignore[misc]
+    def __init__(self) -> None:
+        super().__init__()
+        self.steps: list[_Step] = []
+        self.storages: list[tuple[int, StorageWeakRef]] = []
+        """Of each result that is no view, by its step."""
+
+    def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if operator.namespace in ("prim", "profiler"):
+            return operator(*args, **kwargs)
+        given = dict(zip(dispatch.argument_names(operator), args, strict=False)) | kwargs
+        arguments = {name: dispatch.map_tensors(described, value) for name, value in given.items()}
+        inputs = list(map(described, dispatch.tensors_in(list(given.values()))))
+        results = operator(*args, **kwargs)
+        made = dispatch.tensors_in(results)
+        if not operator.is_view and not dispatch.written_arguments(operator):
+            self.storages += [(len(self.steps), StorageWeakRef(each.untyped_storage())) for each in made[:1]]
+        numbers = [given[name] for name in dispatch.value_arguments(operator) if type(given.get(name)) in (int, float)]
+        name = operator.overloadpacket.__name__
+        self.steps.append(_Step(name, operator.is_view, arguments, numbers, inputs, list(map(described, made))))
+        return results
+
+
+def described(tensor: torch.Tensor) -> _Tensor:
+    return _Tensor(id(tensor), tuple(tensor.shape), tensor.is_floating_point())
+
+
+def row_dimension(few: tuple[int, ...], more: tuple[int, ...], what: str) -> int | None:
+    changed = [at for at, (one, other) in enumerate(zip(few, more, strict=False)) if one != other]
+    if len(few) != len(more) or len(changed) > 1:
+        raise Mixing(f"{what} pairs every row with every other")
+    if changed and few[changed[0]] * MORE != more[changed[0]] * FEW:
+        raise Mixing(f"the size of what {what} makes is no multiple of the rows")
+    return changed[0] if changed else None
+
+
+def check(few: Recorder, more: Recorder) -> "Follower":
+    """Raises `Mixing`."""
+    if [step.name for step in few.steps] != [step.name for step in more.steps]:
+        raise Mixing("it runs other operators for another number of rows")
+    follower = Follower()
+    for one, other in zip(few.steps, more.steps, strict=True):
+        follower.follow(one, other)
+    return follower
+
+
+def kept_rows(few: Recorder, more: Recorder) -> str | None:
+    """The operator of a result with rows that is still alive."""
+    for at, storage in more.storages:
+        if not storage.expired() and few.steps[at].outputs[0].shape != more.steps[at].outputs[0].shape:
+            return more.steps[at].name
+    return None
+
+
+class Follower:
+    def __init__(self) -> None:
+        self._known: dict[tuple[int, tuple[int, ...]], _Rows | None] = {}
+        """None for an answer about all rows, such as whether any is padded. It may only decide a branch."""
+
+    def is_summary(self, tensor: _Tensor) -> bool:
+        return self._known.get(tensor[:2], True) is None
+
+    def are_rows_in_order(self, tensor: _Tensor) -> bool:
+        """Whether joining the pieces' results puts each entry where it would have been."""
+        rows = self._known.get(tensor[:2])
+        return rows is None or rows.run is None or rows.run * MORE == tensor.shape[rows.dimension]
+
+    def follow(self, few: _Step, more: _Step) -> None:
+        what = f"`{more.name}`"
+        inputs = [self._rows_of(*pair, what) for pair in zip(few.inputs, more.inputs, strict=False)]
+        with_rows = [(tensor, rows) for tensor, rows in zip(more.inputs, inputs, strict=False) if rows]
+        reads_summary = any(map(self.is_summary, more.inputs))
+        if with_rows:
+            self._check_operator(few, more, inputs, what)
+        pairs = list(zip(few.outputs, more.outputs, strict=False))
+        is_training = more.arguments.get("training") is True
+        for one, other in pairs[:1] if _HAS_SCRATCH_RESULTS.search(more.name) and not is_training else pairs[:3]:
+            dimension = row_dimension(one.shape, other.shape, what)
+            if dimension is not None:
+                if reads_summary:
+                    raise Mixing(f"{what} uses something that was worked out from all rows")
+                self._known[other[:2]] = self._result(more, other, dimension, with_rows)
+            elif with_rows and other.is_float and 0 not in other.shape:
+                raise Mixing(f"{what} combines the rows")
+            elif with_rows or reads_summary:
+                self._known[other[:2]] = None
+            else:
+                self._known.pop(other[:2], None)
+
+    def _rows_of(self, few: _Tensor, more: _Tensor, what: str) -> _Rows | None:
+        dimension = row_dimension(few.shape, more.shape, what)
+        if dimension is None:
+            return None
+        known = self._known.get(more[:2])
+        return known or _Rows(dimension, 1 if more.shape[dimension] == MORE else None)
+
+    def _check_operator(self, few: _Step, more: _Step, inputs: list[_Rows | None], what: str) -> None:
+        first, rank = inputs[0], len(more.inputs[0].shape)
+        if few.numbers != more.numbers:
+            raise Mixing(f"{what} uses the number of rows")
+        if first and first.dimension > ("attention" in more.name) and _ROWS_COME_FIRST.search(more.name):
+            raise Mixing(f"{what} works along the rows")
+        if (
+            "rnn" in more.name
+            and first
+            and first.dimension == int("cudnn" in more.name and more.arguments["batch_first"])
+        ):
+            raise Mixing(f"{what} takes the rows for steps in time")
+        numbered = [tensor for tensor, rows in zip(more.inputs, inputs, strict=False) if rows and rows.are_numbered]
+        if more.name in _INDEXING:
+            index = [*more.arguments["indices"], *[None] * rank][first.dimension] if first else None
+            if index is not None and index not in numbered:
+                raise Mixing(f"{what} picks rows by their numbers")
+            numbered = [each for each in numbered if each != index]
+        if numbered and not more.is_view and more.name != "_to_copy":
+            raise Mixing(f"{what} uses each row's place in the batch")
+        named = [more.arguments[name] for name in _DIMENSIONS if more.arguments.get(name) is not None]
+        dimensions = [
+            each % max(1, rank) for value in named for each in (value if isinstance(value, list) else [value])
+        ]
+        dimensions = dimensions or ([0] if more.name in ("cat", "roll") else [])
+        is_along_rows = first is not None and first.dimension in dimensions and more.name != "stack"
+        is_summary = not any(each.is_float or MORE in each.shape for each in more.outputs)
+        if is_along_rows and not more.is_view and not is_summary:
+            raise Mixing(f"{what} works along the rows")
+
+    def _result(self, step: _Step, tensor: _Tensor, dimension: int, sources: list[tuple[_Tensor, _Rows]]) -> _Rows:
+        size = tensor.shape[dimension]
+        if not sources:
+            if step.name in ("linspace", "randperm") or (step.name == "arange" and step.arguments.get("start")):
+                raise Mixing(f"`{step.name}` gives each row a number that depends on the others")
+            return _Rows(dimension, 1 if size == MORE else None, step.name == "arange")
+        (source, rows), what = sources[0], f"`{step.name}`"
+        if step.name in _RESHAPES and rows.run:
+            inside, after = (
+                rows.run * math.prod(source.shape[rows.dimension + 1 :]),
+                math.prod(tensor.shape[dimension + 1 :]),
+            )
+            if not after or inside % after or size % (inside // after * MORE):
+                raise Mixing(f"{what} cuts across the rows")
+            return _Rows(dimension, inside // after, rows.are_numbered)
+        runs = {its.run for each, its in sources if its.run and each.shape[its.dimension] == size}
+        if len(runs) > 1:
+            raise Mixing(f"{what} lines different rows up with each other")
+        if not runs and any(its.run for _, its in sources) and (step.is_view or size != MORE):
+            raise Mixing(f"{what} rearranges the rows")
+        return _Rows(dimension, min(runs, default=1 if size == MORE else None), rows.are_numbered and len(sources) == 1)

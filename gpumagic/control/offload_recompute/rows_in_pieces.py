@@ -1,0 +1,186 @@
+"""Give a module a few rows of its batch at a time, and join the results. The loss then still sees the whole batch."""
+
+import copy
+import functools
+import gc
+import itertools
+import warnings
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+from torch.nn.utils.rnn import PackedSequence
+
+from gpumagic.control.offload_recompute import containers, recomputing, row_mixing
+from gpumagic.control.offload_recompute.row_mixing import FEW, MORE, Mixing
+from gpumagic.control.offload_recompute.starting_point import StartingPoint
+from gpumagic.internals import tensors
+
+Call = Callable[..., Any]
+_MOST_LAYOUTS = 8
+
+
+class _Layout(NamedTuple):
+    """The row dimension of each tensor that goes in and comes out. None for one that is the same for all rows."""
+
+    inputs: tuple[int | None, ...]
+    outputs: tuple[int | None, ...]
+
+
+_layouts: weakref.WeakKeyDictionary[nn.Module, dict[Any, _Layout | None]] = weakref.WeakKeyDictionary()
+"""By the kind of call. None where that kind must be run whole."""
+
+
+def in_pieces(name: str, module: nn.Module, rows: int, call: Call, /, *args: Any, **kwargs: Any) -> Any:
+    given = _tensors_in((args, kwargs))
+    sizes = next((each.shape[:2] for each in given if each.dim()), ())
+    layout = _layout(name, module, call, args, kwargs) if max(sizes, default=0) > rows else None
+    count = (
+        next((each.shape[at] for each, at in zip(given, layout.inputs, strict=True) if at is not None)) if layout else 0
+    )
+    if layout is None or count <= rows:
+        return recomputing.recomputed(name, module, call, *args, **kwargs)
+    # One split for each tensor, since the gradient of each slice would be as large as the whole.
+    splits = [None if at is None else each.split(rows, at) for each, at in zip(given, layout.inputs, strict=True)]
+    results = []
+    for piece in range(-(-count // rows)):
+        parts = [each if split is None else split[piece] for each, split in zip(given, splits, strict=True)]
+        own_args, own_kwargs = _with_tensors((args, kwargs), _as_shared(given, parts))
+        results.append(recomputing.recomputed(name, module, call, *own_args, **own_kwargs))
+    return _joined(results, layout)
+
+
+def _as_shared(given: list[torch.Tensor], parts: list[torch.Tensor]) -> Iterator[torch.Tensor]:
+    """Attention checks whether its query is its key."""
+    first: dict[int, torch.Tensor] = {}
+    return (first.setdefault(id(whole), part) for whole, part in zip(given, parts, strict=True))
+
+
+def _joined(results: list[Any], layout: _Layout) -> Any:
+    columns = zip(*map(_tensors_in, results), layout.outputs, strict=True)
+    return _with_tensors(results[0], (parts[0] if at is None else torch.cat(parts, at) for *parts, at in columns))
+
+
+def _layout(name: str, module: nn.Module, call: Call, args: Any, kwargs: Any) -> _Layout | None:
+    """Once some call has been split, a later kind that cannot be is run whole, so that no later cell fails."""
+    shapes = [each.shape for each in _tensors_in((args, kwargs))]
+    alike = tuple(tuple(size in shapes[0][:2] and shapes[0].index(size) + 1 for size in shape) for shape in shapes)
+    switches = tuple(each for each in (*args, *kwargs.values()) if type(each) in (bool, str, type(None)))
+    kind = (alike, tuple(kwargs), switches, tuple(each.training for each in module.modules()))
+    known = _layouts.setdefault(module, {})
+    if kind not in known:
+        try:
+            known[kind] = _observed(module, call, args, kwargs)
+        except Mixing as reason:
+            words = f"{name} cannot take its rows in pieces, because {reason}."
+            if not any(known.values()):
+                advice = "Undo that with `%recompute --undo`, and name a part of it, or leave out `--rows`."
+                raise RuntimeError(f"{words} The results would be wrong. {advice}") from None
+            warnings.warn(f"{words} This call gets the whole batch.", stacklevel=2)
+            known[kind] = None
+    return known[kind]
+
+
+def _observed(module: nn.Module, call: Call, args: Any, kwargs: Any) -> _Layout:
+    reasons: list[Mixing] = []
+    for dimensions in itertools.islice(_possible_dimensions(_tensors_in((args, kwargs))), _MOST_LAYOUTS):
+        try:
+            return _Layout(dimensions, _output_dimensions(module, call, args, kwargs, dimensions))
+        except Mixing as reason:
+            reasons.append(Mixing(str(reason)))  # Without its frames.
+        except torch.OutOfMemoryError:
+            raise
+        except (RuntimeError, IndexError, ValueError, AssertionError):
+            continue  # The tensors do not go together when they are cut that way.
+    raise reasons[0] if reasons else Mixing("no dimension of its inputs could be cut")
+
+
+def _possible_dimensions(given: list[torch.Tensor]) -> Iterator[tuple[int | None, ...]]:
+    """The rows are the first tensor's first or second dimension. Any other tensor may have as many, or be shared."""
+    first = next(each for each in given if each.dim())
+    for at, count in enumerate(first.shape[:2]):
+        if count > 1:
+            own = [[n for n in dict.fromkeys([at, 0, 1]) if each.shape[n : n + 1] == (count,)] for each in given]
+            choices = ([at] if each is first else [*found, None] for each, found in zip(given, own, strict=True))
+            yield from itertools.islice(itertools.product(*choices), _MOST_LAYOUTS // 2)
+
+
+def _output_dimensions(
+    module: nn.Module, call: Call, args: Any, kwargs: Any, dimensions: Any
+) -> tuple[int | None, ...]:
+    few, more = row_mixing.Recorder(), row_mixing.Recorder()
+    with _rehearsal(module, (args, kwargs), dimensions, FEW) as (own_args, own_kwargs), few:
+        smaller = [each.shape for each in _tensors_in(call(*own_args, **own_kwargs))]
+    with _rehearsal(module, (args, kwargs), dimensions, MORE) as (own_args, own_kwargs):
+        inputs = [(each, tensors.version(each)) for each in _tensors_in((own_args, own_kwargs))]
+        with more:
+            results = list(map(row_mixing.described, _tensors_in(call(*own_args, **own_kwargs))))
+        follower = row_mixing.check(few, more)
+        if any(tensors.version(each) != version for each, version in inputs):
+            raise Mixing("it changes its input in place")
+        if row_mixing.kept_rows(few, more):
+            gc.collect()
+        if operator := row_mixing.kept_rows(few, more):
+            raise Mixing(f"it or a hook keeps the result of `{operator}`, and would have only a piece of that")
+    found = tuple(row_mixing.row_dimension(one, other.shape, "it") for one, other in zip(smaller, results, strict=True))
+    if any(map(follower.is_summary, results)):
+        raise Mixing("it returns something that was worked out from all rows")
+    if not all(at is None or follower.are_rows_in_order(result) for at, result in zip(found, results, strict=True)):
+        raise Mixing("its result has the rows merged with another dimension")
+    if not any(at is not None for at in found):
+        raise Mixing("its result has no rows")
+    return found
+
+
+@contextmanager
+def _rehearsal(module: nn.Module, inputs: Any, dimensions: Any, rows: int) -> Iterator[Any]:
+    """On copies of a few rows. It leaves no trace, saves nothing for backward, and takes no fast path for inference."""
+    given = _tensors_in(inputs)
+    with torch.inference_mode(False):
+        cut = [each if at is None else _rows_of(each, at, rows) for each, at in zip(given, dimensions, strict=True)]
+        start = StartingPoint(module, *_with_tensors(inputs, _as_shared(given, cut)))
+        start.assume_changed()
+        dropping = torch.autograd.graph.saved_tensors_hooks(lambda _: None, lambda _: torch.empty(0))
+        with start.again() as arguments, dropping:
+            torch.set_autocast_cache_enabled(False)  # Or only the first rehearsal would cast the weights.
+            yield arguments
+
+
+def _rows_of(tensor: torch.Tensor, dimension: int, count: int) -> torch.Tensor:
+    return torch.cat([tensor.detach().narrow(dimension, 0, 1)] * count, dimension)
+
+
+def _tensors_in(value: Any) -> list[torch.Tensor]:
+    found: list[torch.Tensor] = []
+    _mapped(value, lambda tensor: found.append(tensor) or tensor)  # type: ignore[func-returns-value]
+    return found
+
+
+def _with_tensors(value: Any, new: Iterator[torch.Tensor]) -> Any:
+    return _mapped(value, lambda _: next(new))
+
+
+def _mapped(value: Any, function: Callable[[torch.Tensor], torch.Tensor], depth: int = 0) -> Any:
+    """A copy with other tensors. It also looks into plain objects, such as an attention cache or a graph."""
+    if isinstance(value, torch.Tensor):
+        return function(value)
+    if isinstance(value, PackedSequence):
+        raise RuntimeError("A packed sequence cannot be taken in pieces. Give `--rows` to the module that packs it.")
+    inner = functools.partial(_mapped, function=function, depth=depth + 1)
+    if isinstance(value, tuple):
+        return containers.with_items(value, list(map(inner, value)))
+    held, named = containers.entries(value) or [], list((containers.attributes(value) or {}).items())
+    if depth > 6 or not (held or named):
+        return value
+    new_held = [(key, inner(item)) for key, item in held]
+    twins = {id(old): new for (_, old), (_, new) in zip(held, new_held, strict=True)}  # A `ModelOutput` has both.
+    new_named = [(key, twins[id(item)] if id(item) in twins else inner(item)) for key, item in named]
+    if containers.is_same(held, new_held) and containers.is_same(named, new_named):
+        return value
+    twin = copy.copy(value)
+    containers.refill(twin, new_held) if held else None
+    vars(twin).update(new_named) if named else None
+    return twin
