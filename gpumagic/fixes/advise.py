@@ -199,7 +199,7 @@ def _second_cause(strain: Strain, best: Advice) -> str:
 def _further_settings(options: Sequence[Advice], best: Advice) -> list[str]:
     """A failed run does not show how much more it needed, and a library's other settings are easy to add."""
     firsts = {each.changes[0].kind: each.changes[0] for each in options[::-1] if each.changes}
-    settings = [each for each in firsts.values() if each.edits[0].form == "pass"]
+    settings = [each for each in firsts.values() if each.edits[0].form == "pass" or each.kind == "accumulate"]
     others = [each for each in settings[::-1] if each.kind not in [one.kind for one in best.changes[:1]]]
     replaced = [edit for each in best.changes[:1] for edit in each.edits if edit.form == "replace"]
     others = [each for each in others if not any(_overlap(one, two) for one in each.edits for two in replaced)]

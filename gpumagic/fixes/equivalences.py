@@ -26,7 +26,7 @@ EQUIVALENCES = {
     "attention without its weights": Equivalence(r"need_weights=False", "need_weights=True"),
     "one weight at a time": Equivalence(r'(foreach=|\["foreach"\] = )False', r"\1None"),
     "the loss in pieces": Equivalence(r"(?m)^(\s*).*\.loss_function = loss_in_pieces$", r"\1pass"),
-    "the trainer's loss in pieces": Equivalence(r'loss_type="chunked_nll"', 'loss_type="nll"'),
+    "predictions gathered on the CPU": Equivalence(r"(eval_accumulation_steps ?= ?)\d+", r"\1None"),
     "prompts in parts": Equivalence(r"(?<!def )in_parts\((.*?), \d+, \d+\)", r"\1"),
     "images one at a time": Equivalence(r"(?m)^(\s*).*\.enable_slicing\(\)$", r"\1pass"),
     "a sum in pieces": Equivalence(r"gpumagic\.chunked\.add_\(", "(lambda a, b, **k: a.add_(b.to(a.device), **k))("),

@@ -69,7 +69,9 @@ class Metric(Setup):
             is_stale = any(map(evidence.is_older, cause.holding.storages))
             code = f"{self.name}.reset()\n" * is_stale + f"{self.name}.compute_on_cpu = True"
             reason = f"`{self.name}` kept every prediction on the GPU. Now it keeps them on the CPU."
-            changes += change("keep-on-cpu", "slower", reason, editor.before_use(self.name, code))
+            changes += change(
+                "keep-on-cpu", "numbers" if is_stale else "slower", reason, editor.before_use(self.name, code)
+            )
             words += ["`compute_on_cpu=True` keeps them on the CPU."] * (len(changes) != 1)
         if self.takes_thresholds:
             reason = f"`{self.name}` now counts predictions in 200 bins, and keeps none."

@@ -38,7 +38,7 @@ _READ: tuple[str, ...] = (
 _READ += ("gradient_accumulation_steps", "eval_accumulation_steps", "optim", "use_liger_kernel", "loss_type", "n_gpu")
 _OUTPUTS = {"output_hidden_states": "hidden states", "output_attentions": "attention weights"}
 _BATCH = "per_device_train_batch_size"
-_READ_ONCE = ("fp16", "bf16", "optim", "loss_type")
+_READ_ONCE = ("fp16", "bf16", "optim")
 """Changing these on a trainer that exists has no effect."""
 NOT_REENTRANT = '{"use_reentrant": False}'
 
@@ -54,8 +54,6 @@ class Trainer(Setup):
     """The user's own variable for it, if there is one."""
     half: str
     makes_optimizer: bool
-    has_chunked_loss: bool
-    """Whether `loss_type="chunked_nll"` is a choice, and not the default."""
     logit_bytes: int | None
     """Of the whole data set, where it gathers them."""
     further_outputs: tuple[str, ...]
@@ -155,11 +153,8 @@ class Trainer(Setup):
         return self.setting(strain, "8-bit-optimizer", "numbers", reason, values, caveat)
 
     def loss_in_pieces(self, strain: Strain) -> Advice | None:
-        if self.values.get("use_liger_kernel") or self.values.get("loss_type") == "chunked_nll":
-            return Advice()
-        reason = "The loss had the logits of every token at once. Now it takes a piece at a time."
-        values = {"loss_type": '"chunked_nll"'}
-        return self.setting(strain, "loss-in-pieces", "slower", reason, values) if self.has_chunked_loss else None
+        is_in_pieces = self.values.get("use_liger_kernel") or self.values.get("loss_type") == "chunked_nll"
+        return Advice() if is_in_pieces else None
 
     def shorter_inputs(self, strain: Strain, length: int) -> Advice | None:
         name = next((each for each in _LENGTH if each in self.values), None)
@@ -234,8 +229,6 @@ def _read(running: Running, trainer: Any) -> Trainer:
     values["optim"] = str(getattr(values["optim"], "value", values["optim"]))
     loop = next((names for function, names in calls if function == "evaluation_loop"), {})
     values["batches"], logit_bytes = _gathered(loop)
-    fields = {each.name: each for each in dataclasses.fields(arguments)}
-    loss = fields.get("loss_type")
     given = getattr(trainer, "optimizer_cls_and_kwargs", None) or running.names_of(
         unwrapped(vars(trainer).get("optimizer")) or ...
     )
@@ -248,7 +241,6 @@ def _read(running: Running, trainer: Any) -> Trainer:
         next(iter(running.names_of(trainer.model)), ""),
         half_precision(trainer.model),
         not given,
-        bool(loss and "chunked_nll" in str(loss.metadata) and "deprecated alias" not in str(loss.metadata)),
         logit_bytes,
         tuple(each for each in _OUTPUTS if getattr(getattr(trainer.model, "config", None), each, False)),
         vars(trainer).get("preprocess_logits_for_metrics") is not None,

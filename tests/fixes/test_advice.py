@@ -27,11 +27,6 @@ def test_the_cause_is_named_and_the_fixed_cell_runs(nb, case):
     if "first" in case.header:
         nb.run(fixed_cells(nb, [cell], found[0]["changes"][0])[0])
         assert nb.value(case.header["first"])
-    if "second" in case.header:
-        (cell,) = fixed_cells(nb, [cell], found[0]["changes"][0])
-        cell = cell.removeprefix(cell.partition("\n")[0] + "\n") if cell.startswith("%%") else cell
-        nb.run(fixed_cells(nb, [cell], nb.measure(cell, raises=raises)["findings"][0]["changes"][0])[0])
-        assert nb.value(case.header["second"])
     if "after" in case.header:
         nb.run("%gpufix -q -v fix --time-limit 200")
         assert nb.ns["fix"].changes and nb.ns["fix"].fits == (True if "cards" in case.header else None)

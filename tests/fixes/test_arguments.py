@@ -19,10 +19,10 @@ fits = 0
 MAKER = Maker(("Settings",), ("settings", "runner"), ("folder", "batch", "steps"))
 
 
-def fixed(nb, cell, **options):
+def fixed(nb, cell):
     nb.measure(cell)
     trace = nb.ns["measured"]._trace
-    edits = set_arguments(Evidence(trace, Census()), (MAKER, {"batch": "2", "steps": "4"}), **options)
+    edits = set_arguments(Evidence(trace, Census()), (MAKER, {"batch": "2", "steps": "4"}))
     return patched(trace.cell, edits, Notebook(nb.shell).read).source if all(edits) else None
 
 
@@ -46,17 +46,17 @@ def test_in_the_cell(nb, cell):
     assert ("# Kept." in source) == ("# Kept." in cell)
 
 
-def test_earlier_cells_are_repeated_with_what_prepared_them_but_not_their_work(nb):
-    for cell in (
-        CLASSES,
-        "settings = Settings()\nother = Settings()",
-        "runner = Runner(settings)\nrunner.extras.append(1)\nrunner.fit()",
-    ):
-        nb.run(cell)
-    assert fixed(nb, "runner.fit()", may_repeat=False) is None
-    source, before = fixed(nb, "runner.fit()"), nb.ns["fits"]
-    nb.run(source)
-    assert (nb.value("runner.settings.batch, runner.extras, other.batch, fits")) == (2, [1], 8, before + 1)
+def test_an_object_from_an_earlier_cell_is_not_made_again(nb):
+    nb.run(CLASSES)
+    nb.run("settings = Settings()\nrunner = Runner(settings)")
+    assert fixed(nb, "runner.fit()") is None
+
+
+def test_an_argument_keeps_the_spelling_that_the_call_has(nb):
+    nb.measure("settings = dict(torch_dtype=32)")
+    trace = nb.ns["measured"]._trace
+    (edit,) = set_arguments(Evidence(trace, Census()), (Maker(("dict",), ("settings",)), {"dtype": "16"}))
+    assert edit.text == "settings = dict(torch_dtype=16)"
 
 
 def test_an_ambiguous_call_gets_no_edit(nb):

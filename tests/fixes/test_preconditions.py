@@ -21,8 +21,8 @@ from tests.notebook import IMPORTS, rise
         (
             BLOCKS,
             "with torch.no_grad():\n    y = model(torch.ones(90_000, 256).cuda())",
-            "fewer at a time",
-            "accumulate|recompute",
+            "%recompute -q model --rows",
+            "accumulate|activations",
         ),
         (
             "",
@@ -77,8 +77,9 @@ data = [(torch.randn(1001, 16).double(), torch.randint(4, (1001,))) for _ in ran
         "batch = {'x': x, 'y': "
         "y}\n    optimizer.zero_grad()\n    loss = 2 * F.cross_entropy(model(batch['x']), batch['y'])\n"
         "    loss.backward()\n    seen.append((loss.item(), 0))",
+        "optimizer.zero_grad()\n    model(x).logsumexp(0)[0].backward()",
     ],
-    ids=["one line", "a sum, and outputs that are used later", "a dictionary"],
+    ids=["one line", "a sum, and outputs that are used later", "a dictionary", "a loss that is no mean"],
 )
 def test_a_step_in_parts_gives_the_same_weights_with_less_memory(nb, body):
     def run(cells):
@@ -88,24 +89,10 @@ def test_a_step_in_parts_gives_the_same_weights_with_less_memory(nb, body):
 
     cells = [SETUP, f"seen = []\nfor x, y in data:\n    {body}\n    optimizer.step()"]
     before, *results = run(cells)
-    change = next(each for found in before["findings"] for each in found["changes"] if each["kind"] == "accumulate")
+    change = next(each for found in before["findings"] for each in found["changes"] if each["kind"] == "rows")
     after, *fixed = run(fixed_cells(nb, cells, change))
     torch.testing.assert_close(fixed, results)
     assert rise(after) < 0.6 * rise(before) and change["cost"] == "slower"
-
-
-@pytest.mark.parametrize(
-    "loss",
-    [
-        "F.cross_entropy(model(x), y, reduction='sum') / len(x)",
-        "F.cross_entropy(model(x), y) + model.first.weight.square().sum()",
-        "model(x).logsumexp(0)[0]",
-    ],
-)
-def test_a_step_is_not_split_where_the_parts_would_not_add_up(nb, loss):
-    nb.run(SETUP)
-    found = nb.measure(f"for x, y in data:\n    ({loss}).backward()\n    optimizer.step()")["findings"]
-    assert found and "accumulate" not in [each["kind"] for finding in found for each in finding["changes"]]
 
 
 @pytest.mark.parametrize(

@@ -166,7 +166,7 @@ def test_torchmetrics(nb):
     words, cell = first_fix(nb, f"for epoch in range(4):\n    {updates}\n    result = metric.compute()", None)
     assert "`metric.reset()` after line 5" in words
     nb.run(f"{cell}\nassert metric.update_count == 0")
-    words, cell = first_fix(nb, updates, None)
+    words, cell = first_fix(nb, "metric = torchmetrics.AUROC(task='binary')\n" + updates.replace("    ", "", 1), None)
     assert "thresholds=200" in words and "compute_on_cpu" not in words
     assert not findings(nb.measure(cell), "tensors-retained")
 

@@ -12,7 +12,7 @@ from gpumagic.record.changes import Change
 from gpumagic.record.trace import NO_MODULE
 from gpumagic.record.units import listing, plural, size
 
-_DEPTHS = 3
+_DEPTHS, _MOST_PIECES = 3, 32
 _LISTS = ("ModuleList", "ModuleDict", "DataParallel", "DistributedDataParallel")
 """Kinds that only pass the work on to their members."""
 
@@ -80,25 +80,26 @@ def in_pieces(strain: Strain, share: float | None = None) -> Advice:
     """`share` is the part of the batch that fits, where that is known."""
     if strain.is_training is None or (strain.batch or 0) < 2 or not (share or _scales(strain)):
         return Advice()
-    sizes, changes = _sizes(strain, share), list[Change]()
+    batch, sizes, changes = strain.batch or 0, _sizes(strain, share), list[Change]()
     own = strain.ask(lambda each: (each.accumulate if strain.is_training else each.fewer_rows)(strain, sizes))
     if own is not None and not any(own) and not strain.is_training:
         return own
     for modules in _takers_of_rows(strain):
         paths = patterns(strain.evidence.trace.activity.modules, modules)
-        for rows in sizes:
+        for rows in dict.fromkeys(max(each, math.ceil(batch / _MOST_PIECES)) for each in sizes):
             names = listing([f"`{each}`" for each in paths])
             reason = f"The whole batch went through {names} at once. Now it goes {plural(rows, 'row')} at a time."
             changes += change("rows", "slower", reason, strain.editor.command("%recompute", paths, rows=rows))
-    if own and any(own):
-        return Advice(
-            [*own.changes, *changes] if own.changes else changes, own.words if own.changes or not changes else ""
-        )
+    if own and own.changes:
+        return Advice([*own.changes, *changes], own.words)
     if changes:
-        return Advice(changes, "It then takes the batch in pieces, and the code around it still sees all of it.")
-    smaller = f"Use a smaller batch, such as {sizes[0]:,} instead of {strain.batch:,}"
+        other = f" Or {own.words[0].lower()}{own.words[1:]}" if own and own.words else ""
+        return Advice(
+            changes, f"It then takes the batch in pieces, and the code around it still sees all of it.{other}"
+        )
     then = "accumulate gradients to make up for it" if strain.is_training else "join the results"
-    return Advice(words=f"{smaller}, and {then}. {within_a_batch(strain, sizes[0], strain.batch or 0)}".strip())
+    words = f"Use a smaller batch, such as {sizes[0]:,} instead of {batch:,}, and {then}."
+    return Advice(words=(own and own.words) or f"{words} {within_a_batch(strain, sizes[0], batch)}".strip())
 
 
 def within_a_batch(strain: Strain, rows: int, batch: int) -> str:

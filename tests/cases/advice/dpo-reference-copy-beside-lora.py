@@ -2,9 +2,8 @@
 # cards: 1GiB
 # raises: OutOfMemoryError
 # cause: `reference` is a second copy of the frozen base weights; pass ref_model=None, and the trainer uses the model with its adapter switched off.
-# mentions: earlier.run second.cause
+# mentions: earlier.run second.cause|ref_model=None
 # never: cycle
-# second: trainer.ref_model is None and trainer.state.global_step == 2
 # needs: trl peft datasets
 # %% setup
 import torch

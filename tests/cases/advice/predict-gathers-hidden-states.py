@@ -5,7 +5,7 @@
 # mentions: hidden.states output_hidden_states|ignore_keys|keys_to_ignore|preprocess_logits_for_metrics|eval_accumulation_steps
 # never: eval_batch_size\s*=
 # needs: transformers accelerate
-# first: result.predictions.shape == (800, 2)
+# first: result.predictions[0].shape == (800, 2)
 # %% setup
 import torch
 from transformers import BertConfig, BertForSequenceClassification, Trainer, TrainingArguments

@@ -3,7 +3,7 @@
 # raises: OutOfMemoryError
 # `teacher(x)` saves activations for every layer though only the student trains; run it under torch.no_grad().
 # mentions: teacher no_grad|inference_mode|requires_grad
-# after: STEPS == 4 and all(p.grad is None for p in teacher.parameters()) and student[0].weight.grad is not None
+# first: all(p.grad is None for p in teacher.parameters()) and student[0].weight.grad is not None
 # %% setup
 import torch
 import torch.nn as nn

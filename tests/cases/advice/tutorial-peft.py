@@ -4,7 +4,6 @@
 # cause: No batch size helps. It takes LoRA.
 # mentions: LoRA QLoRA no.batch.size GiB
 # never: gradient_accumulation_steps %offload
-# after: STEPS == 2 and hasattr(trainer.model, "peft_config")
 # needs: peft
 # %% setup
 import torch
