@@ -17,8 +17,6 @@ from gpumagic.fixes.setup import Setup
 from gpumagic.fixes.strain import Strain, strain_of
 from gpumagic.record.report import CellText
 
-_MIXES_ROWS = "yes, because BatchNorm then sees fewer rows"
-
 
 class Row(NamedTuple):
     option: Option
@@ -70,7 +68,13 @@ class Rows:
             if version := patching.patched(text, change.edits, self._workspace.read):
                 cell = cell_of(self._workspace, CellText(f"{text.file[:-1]}-{change.kind}>", 1, version.lines), None)
                 line, where = wording.line_and_place(change)
-                numbers = "no" if change.cost != "numbers" else _MIXES_ROWS if change.kind == "accumulate" else "yes"
+                numbers = (
+                    _of_accumulation(strain)
+                    if change.kind == "accumulate"
+                    else "yes"
+                    if change.cost == "numbers"
+                    else "no"
+                )
                 trial = dataclasses.replace(self._base, cells=(cell,), files=version.files)
                 yield Row(Option(name, line, None, None, numbers, where=where), trial)
 
@@ -113,12 +117,17 @@ class Rows:
 
         def general(strain: Strain) -> Iterator[Row]:
             line = f"{variable} = {rows}  # and step every {-(-start // rows)} batches"
-            numbers = _MIXES_ROWS if strain.call and strain.call.mixes_rows else "no"
-            option = Option(name, line, None, None, numbers, where=f"where `{variable}` is set")
+            option = Option(name, line, None, None, _of_accumulation(strain), where=f"where `{variable}` is set")
             yield Row(option, dataclasses.replace(self._base, remedy=Remedy("accumulate")), rows)
 
         for row in self._own(strain, name, lambda each: each.accumulate(strain, [rows]), general):
             yield row._replace(value=row.value or start)
+
+
+def _of_accumulation(strain: Strain) -> str:
+    if strain.call and strain.call.mixes_rows:
+        return "yes, because BatchNorm then sees fewer rows"
+    return "yes, unless each row counts equally in the loss"
 
 
 def _model(strain: Strain) -> tuple[int, str, str]:

@@ -374,7 +374,7 @@ class Recording:
         frames = [each for each in call_stack.stack(sys._getframe()) if self._code.shift_of(each.f_code) is not None]
         if frames and self._code.has_more_after(frames[-1]):
             reference = weakref.WeakMethod(method)
-            call_stack.when_frame_ends(frames[-1], lambda: (alive := reference()) and alive())
+            call_stack.when_statement_ends(lambda: (alive := reference()) and alive())
 
     def _close_window(self, reason: str | None, interrupted: bool = False) -> None:
         if self._window.is_open:

@@ -6,6 +6,7 @@ import gc
 import inspect
 import sys
 import traceback
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from types import CodeType, FrameType
@@ -30,21 +31,13 @@ def is_importing_or_compiling(frame: FrameType) -> bool:
     return any(part in each.f_code.co_filename for each in stack(frame) for part in _ONE_OFF_WORK)
 
 
-class _OnDrop:
-    def __init__(self, callback: Callable[[], object]) -> None:
-        self._callback = callback
+def when_statement_ends(callback: Callable[[], object]) -> None:
+    """Without tracing: IPython sets a new `excepthook` for each statement of a cell, and drops it afterwards.
 
-    def __call__(self, *_: object) -> None:
-        """In case a debugger begins to trace."""
-
-    def __del__(self) -> None:
-        self._callback()
-
-
-def when_frame_ends(frame: FrameType, callback: Callable[[], object]) -> None:
-    """Without tracing: a frame drops its trace function when it goes. An error's traceback delays that."""
-    if frame.f_trace is None:
-        frame.f_trace = _OnDrop(callback)
+    The end of the statement's frame would not do, since any traceback that an import has kept delays that.
+    """
+    if inspect.ismethod(sys.excepthook):
+        weakref.finalize(sys.excepthook, callback).atexit = False
 
 
 def causes(error: BaseException | None) -> Iterator[BaseException]:

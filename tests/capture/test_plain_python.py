@@ -38,6 +38,11 @@ def test_training_that_follows_in_the_same_statement_is_traced_again(nb):
     assert "cross_entropy" in report["devices"]["cpu"]["peak_source"]["text"]
 
 
+def test_the_next_statement_is_followed_although_a_traceback_keeps_the_last_ones_frame(nb):
+    nb.run(f"{PLAIN}def keep():\n    until_untraced()\n    return sys._getframe(1)")
+    assert nb.measure("frame = keep()\nb = a + a", gaps=True)["devices"]["cpu"]["peak_line"] == 3
+
+
 def test_a_tensor_that_is_made_during_a_doze_counts_and_gets_no_wrong_line(nb):
     nb.run(PLAIN)
     report = nb.measure("x = 1\nb = until_untraced() or a + a", gaps=True)
