@@ -25,7 +25,7 @@ class Shell:
         with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
             gc.collect()
             started = clock()
-            result = self.ipython.run_cell(code.strip("\n"))
+            result = self.ipython.run_cell(code.strip("\n"), store_history=True)
             seconds = clock() - started
         if not may_fail:
             result.raise_error()

@@ -6,18 +6,21 @@ import re
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
+from gpumagic.api import fix_costs
 from gpumagic.api.fix_proof import Prover, Verdict
 from gpumagic.api.fix_trials import Outcome, Trials
 from gpumagic.display.fixed_cell import Step
 from gpumagic.fixes import patching
 from gpumagic.fixes.patching import Patched
 from gpumagic.fixes.wording import line_and_place
-from gpumagic.record.changes import SAME_RESULTS, Change
+from gpumagic.record.changes import COSTS, SAME_RESULTS, Change
 from gpumagic.record.report import Finding
 from gpumagic.record.units import size
 
-_MOST_CHANGES, _MOST_TRIALS = 6, 30
+_MOST_CHANGES, _MOST_TRIALS = 6, 40
 _LEAST_GAIN, _TIGHTER = 0.02, 0.95
+_RUN_TWICE = ("recompute", "rows")
+"""One of these costs about as much as another, so the first that fits will do."""
 
 
 class _Taken(NamedTuple):
@@ -39,13 +42,18 @@ class Search:
         self._taken: list[_Taken] = []
         self._tried: dict[str, Outcome] = {}
         self._refused: set[str] = set()
+        self._needed: set[tuple[str, int]] = set()
 
     @property
     def steps(self) -> tuple[Step, ...]:
         steps = []
         for taken in self._taken:
             saves = max(0, taken.before.peak - taken.after.peak) if taken.before.peak else taken.change.saves
-            steps.append(Step(dataclasses.replace(taken.verdict.applied_to(taken.change), saves=saves), taken.lines))
+            change = taken.verdict.applied_to(taken.change)
+            costs = fix_costs.in_words(taken.before, taken.after) if change.cost == "slower" else ""
+            steps.append(
+                Step(dataclasses.replace(change, saves=saves, caveat=f"{costs} {change.caveat}".strip()), taken.lines)
+            )
         return tuple(steps)
 
     def take_from_report(self, change: Change, version: Patched, lines: tuple[str, ...], may_differ: bool) -> bool:
@@ -62,6 +70,8 @@ class Search:
         while True:
             can_add = may_add and len(self._taken) < _MOST_CHANGES and len(self._tried) < _MOST_TRIALS
             if can_add and (self._mend() or (self.best.excess > 0 and self._shrink())):
+                continue
+            if can_add and self.best.excess <= 0 and self._drop_needless():
                 continue
             if self.best.excess <= 0 and not self.best.is_explored:
                 self._look_further()
@@ -108,20 +118,43 @@ class Search:
         return False
 
     def _shrink(self) -> bool:
-        """Among the changes of one cost, take one that is enough, or else the one that gains most."""
-        for _, changes in itertools.groupby(self.best.remedies, lambda each: each.cost):
+        """Of the changes of one rank, take the cheapest that is enough, or else that with most gain for its cost."""
+        before = self.best
+        for _, changes in itertools.groupby(sorted(before.remedies, key=self._rank), self._rank):
             families: dict[str, list[Change]] = {}
             for change in changes:
                 families.setdefault(_family(change), []).append(change)
             gains: list[_Taken] = []
             for forms in families.values():
-                gains += filter(None, [self._weakest_that_fits(forms)])
-                if gains and gains[-1].after.excess <= 0:
-                    break
-            least = min(_LEAST_GAIN * self.best.peak, self.best.excess)
-            if gains := [each for each in gains if self.best.excess - each.after.excess >= least]:
-                self._keep(min(gains, key=lambda each: each.after.excess))
+                has_fit = any(each.after.excess <= 0 for each in gains)
+                if not has_fit or (forms[0].cost == "slower" and forms[0].kind not in _RUN_TWICE):
+                    gains += filter(None, [self._weakest_that_fits(forms)])
+            least = min(_LEAST_GAIN * before.peak, before.excess)
+            if gains := [each for each in gains if before.excess - each.after.excess >= least]:
+                self._keep(max(gains, key=_worth))
                 return True
+        return False
+
+    def _rank(self, change: Change) -> tuple[int, ...]:
+        """Work moves to the CPU, and a file needs an edit, only where nothing else keeps the results and fits."""
+        is_in_a_file = any(self._trials.read(each.file).cell is None and each.file[:1] != "<" for each in change.edits)
+        return change.cost not in SAME_RESULTS, change.kind == "offload", is_in_a_file, COSTS.index(change.cost)
+
+    def _drop_needless(self) -> bool:
+        """If the cell fits without a command that was added before others, choose again from there without it."""
+        for at, taken in enumerate(self._taken[:-1]):
+            added = {line[2:].strip() for line in taken.lines}
+            is_command = taken.change.cost == "slower" and all(each.form == "command" for each in taken.change.edits)
+            if is_command and (key := (_identity(taken.change), len(self._taken))) not in self._needed:
+                self._needed.add(key)
+                lines = tuple(line for line in self.best.version.lines if line.strip() not in added)
+                without = self._trials.run(
+                    dataclasses.replace(self.best.version, lines=lines), "leaving one out", self.best
+                )
+                if without.result.trace and without.excess <= 0 and lines != self.best.version.lines:
+                    self._refused.add(_family(taken.change))
+                    self.best, self._taken[at:] = self._trials.judged(taken.before), []
+                    return True
         return False
 
     def _weakest_that_fits(self, forms: Sequence[Change]) -> _Taken | None:
@@ -143,12 +176,15 @@ class Search:
         before, is_meant_to_differ = self.best, change.cost == "numbers"
         edits = patching.with_warning(change) if is_meant_to_differ else change.edits
         version = patching.patched(before.text, edits, self._trials.read, self._defined, before.version.files)
-        if version is None or version == before.version or _identity(change) in self._refused:
+        if version is None or version == before.version or self._refused & {_identity(change), _family(change)}:
             return None
         if (key := repr((version, before.text.file))) not in self._tried:
             self._tried[key] = self._trials.run(version, f"trying {change.kind}", before, not is_meant_to_differ)
         after = self._trials.judged(self._tried[key])
         if after.result.trace is None:
+            return None
+        if crowded := fix_costs.overflows_the_host(self.first, after):
+            self._leave_out(change, Verdict("differs", crowded))
             return None
         verdict = self._prover.at_a_glance(before, after)
         is_idle = "nothing-trained" in {each.code for each in after.findings} - {each.code for each in before.findings}
@@ -180,8 +216,16 @@ def _identity(change: Change) -> str:
 
 
 def _family(change: Change) -> str:
-    """Ever stronger forms of one remedy differ only in a number."""
-    return re.sub(r"\d+$", "", change.edits[0].code) if change.kind == "rows" else change.kind
+    """Ever stronger forms of one remedy. Those of a command differ only in a number or a slice."""
+    is_command = (
+        change.kind in (*_RUN_TWICE, "idle-weights", "offload-activations") and change.edits[0].form == "command"
+    )
+    return re.sub(r"\[:?\d+\]|\.\*|\d+\)?$", "", change.edits[0].code) + change.kind if is_command else change.kind
+
+
+def _worth(taken: _Taken) -> tuple[bool, float]:
+    fits, gain = taken.after.excess <= 0, taken.before.excess - max(0, taken.after.excess)
+    return fits, gain / fix_costs.slowdown(taken.before, taken.after)
 
 
 def is_the_same(one: Finding, other: Finding) -> bool:

@@ -1,60 +1,95 @@
 """Make a model fit: offload a part, or recompute its activations."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
+from torch.optim import Optimizer
 
 from gpumagic.api.failures import keeps_nothing_on_failure
 from gpumagic.api.model_parts import Change, Part, as_change, find, split, surroundings_of, warned
 from gpumagic.api.workspace import Workspace
+from gpumagic.control import paths
 from gpumagic.control.find_models import Surroundings
+from gpumagic.control.freeze.optimizers import unwrapped
 from gpumagic.control.module_tree import ControlError
-from gpumagic.control.offload_recompute import class_swap, commands
+from gpumagic.control.offload_recompute import class_swap, commands, optimizer_state
 from gpumagic.control.paths import Target
 
 
 @keeps_nothing_on_failure
 def offload(
-    *parts: Part, to: str | torch.device = "cpu", keep_output: bool = False, saved: bool = False, undo: bool = False
+    *parts: Part | Optimizer,
+    to: str | torch.device = "cpu",
+    keep_output: bool = False,
+    saved: bool = False,
+    idle: bool = False,
+    undo: bool = False,
 ) -> Change:
     """Run modules' forward and backward on another device. They still train, with the same optimizer.
 
-    Outputs return to the caller's device unless `keep_output`. With `saved`, only saved activations move.
+    Outputs return to the caller's device unless `keep_output`. With `saved`, only saved activations move, and with
+    `idle`, the weights move but come back for each call. Of an optimizer, the state moves.
     """
-    return warned(offload_in(surroundings_of(Workspace.of_caller()), parts, to, keep_output, saved, undo))
+    return warned(offload_in(surroundings_of(Workspace.of_caller()), parts, to, keep_output, saved, idle, undo))
 
 
 @keeps_nothing_on_failure
-def recompute(*parts: Part, rows: int | None = None, undo: bool = False) -> Change:
+def recompute(*parts: Part, rows: int | None = None, layers: int | None = None, undo: bool = False) -> Change:
     """Keep only each module's inputs, and run it again during backward.
 
-    With `rows`, it takes so many rows of its batch at a time, in training and in inference.
+    With `rows`, it takes so many rows of its batch at a time, in training and in inference. With `layers`, a
+    `Sequential` keeps the input of each run of so many layers.
     """
-    return warned(recompute_in(surroundings_of(Workspace.of_caller()), parts, rows, undo))
+    return warned(recompute_in(surroundings_of(Workspace.of_caller()), parts, rows, layers, undo))
 
 
 def offload_in(
-    around: Surroundings, parts: Sequence[Part], to: str | torch.device, keep_output: bool, saved: bool, undo: bool
+    around: Surroundings,
+    parts: Sequence[Any],
+    to: str | torch.device,
+    keep_output: bool,
+    saved: bool,
+    idle: bool,
+    undo: bool,
 ) -> Change:
     if saved and keep_output:
         raise ControlError(
             "`--saved` leaves the computation, and so the output, where it is. Leave out `--keep-output`."
         )
+    if idle and (saved or keep_output):
+        raise ControlError("`--idle` moves only the weights. Leave out `--saved` and `--keep-output`.")
+    named = [_optimizer(around, each) for each in parts]
+    optimizers, rest = dict(filter(None, named)), [each for each, found in zip(parts, named, strict=True) if not found]
     if undo or not parts:
-        return _undo_or_list(around, parts, "offload", undo)
+        targets = _targets(around, rest) if rest else [] if parts else around.models
+        return _undo_or_list(targets, optimizers if parts else around.optimizers, "offload", undo)
+    if optimizers and (rest or saved or idle or keep_output or str(to) != "cpu"):
+        raise ControlError("An optimizer's state can only wait on the CPU. Name it alone, without options.")
+    if optimizers:
+        return as_change(commands.offload_state(optimizers))
     targets = _targets(around, parts)
     if saved:
         return as_change(commands.offload_saved(targets, to))
     wrappers = [each for target in targets if target.modules_above() for each in around.wrappers_of(target.model.value)]
-    return as_change(commands.offload(targets, to, keep_output, wrappers))
+    return as_change(commands.offload(targets, to, keep_output, wrappers, idle))
 
 
-def recompute_in(around: Surroundings, parts: Sequence[Part], rows: int | None, undo: bool) -> Change:
-    if rows is not None and not parts:
-        raise ControlError("Name the module that should take its rows in pieces, as in `model.encoder`.")
+def recompute_in(
+    around: Surroundings, parts: Sequence[Part], rows: int | None, layers: int | None, undo: bool
+) -> Change:
+    if (rows or layers) and not parts:
+        raise ControlError("Name the module that should work in pieces, as in `model.encoder`.")
     if undo or not parts:
-        return _undo_or_list(around, parts, "recompute", undo)
-    return as_change(commands.recompute(_targets(around, parts), rows))
+        return _undo_or_list(_targets(around, parts) if parts else around.models, {}, "recompute", undo)
+    return as_change(commands.recompute(_targets(around, parts), rows, layers))
+
+
+def _optimizer(around: Surroundings, part: Any) -> tuple[str, Optimizer] | None:
+    name, value = "the optimizer", part
+    if isinstance(part, str):
+        name, value = part, paths.value_at(part, around.namespace)
+    return (name, inner) if issubclass(type(inner := unwrapped(value)), Optimizer) else None
 
 
 def _targets(around: Surroundings, parts: Sequence[Part]) -> list[Target]:
@@ -62,11 +97,11 @@ def _targets(around: Surroundings, parts: Sequence[Part]) -> list[Target]:
     return find(parts, around, base if isinstance(parts[0], str) else None)
 
 
-def _undo_or_list(around: Surroundings, parts: Sequence[Part], kind: str, undo: bool) -> Change:
+def _undo_or_list(targets: Sequence[Target], optimizers: dict[str, Optimizer], kind: str, undo: bool) -> Change:
     if undo:
-        return as_change(commands.undo(_targets(around, parts) if parts else around.models, kind))
+        return as_change(commands.undo(targets, kind, optimizers))
     found = [
-        f"`{path}`: {', '.join(class_swap.describe(module))}"
-        for path, module in commands.in_force_under(around.models, kind)
+        f"`{path}`: {', '.join(class_swap.describe(each))}" for path, each in commands.in_force_under(targets, kind)
     ]
+    found += [f"`{name}`: state on cpu" for name, each in optimizers.items() if optimizer_state.is_offloaded(each)]
     return Change(f"`%{kind}` is in force on:" if found else f"`%{kind}` is not in force anywhere.", tuple(found))

@@ -13,13 +13,13 @@ from gpumagic.capture.host_watch import HostWatch
 from gpumagic.capture.measured_code import MeasuredCode
 from gpumagic.capture.progress_file import ProgressWriter
 from gpumagic.capture.recording import Recording
-from gpumagic.capture.resident_memory import host_room
 from gpumagic.capture.sites import Sites
 from gpumagic.capture.timed_looks import TimedLooks
 from gpumagic.diagnose.growth import Rising, rising_holders
 from gpumagic.diagnose.program import statements_in
 from gpumagic.diagnose.shares import line_in
 from gpumagic.diagnose.stores import filled_at
+from gpumagic.internals.host_limit import host_room
 from gpumagic.record.census import Census
 from gpumagic.record.gaps import Gaps, faults_ignored
 from gpumagic.record.progress import GrowingHolder, Progress

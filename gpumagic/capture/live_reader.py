@@ -8,8 +8,8 @@ import psutil
 import torch
 
 from gpumagic.capture import nvml
-from gpumagic.capture.resident_memory import host_room
 from gpumagic.internals import cuda
+from gpumagic.internals.host_limit import host_room
 from gpumagic.record.live import Dial
 from gpumagic.record.report import HOST, Card
 

@@ -10,8 +10,8 @@ from typing import Any
 import psutil
 import torch
 
-from gpumagic.capture.resident_memory import host_room
 from gpumagic.internals import cuda
+from gpumagic.internals.host_limit import host_room
 from gpumagic.record.gaps import Gaps
 from gpumagic.record.report import Card, Process
 

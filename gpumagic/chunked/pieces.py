@@ -4,9 +4,9 @@ import time
 from collections.abc import Iterator, Sequence
 from typing import TypeVar
 
-import psutil
 import torch
 
+from gpumagic.internals.host_limit import host_room
 from gpumagic.internals.progress_bar import progress_bar
 
 T = TypeVar("T")
@@ -33,7 +33,7 @@ def allowance(device: torch.device, max_bytes: int | None) -> int:
     elif device.type == "mps":
         free = torch.mps.recommended_max_memory() - torch.mps.current_allocated_memory()
     elif device.type == "cpu":
-        free = psutil.virtual_memory().available
+        free = host_room()[1]
     return max(1 << 20, min(free // 4, _LARGEST.get(device.type, _LARGEST_ON_A_CARD)))
 
 

@@ -89,6 +89,17 @@ def model_at(path: str, namespace: Mapping[str, object]) -> nn.Module | None:
     return None
 
 
+def value_at(path: str, namespace: Mapping[str, object]) -> object:
+    """Whatever it is. None unless the path leads to just one thing."""
+    with suppress(ControlError, KeyError):
+        name, steps = parse(path)
+        reached = [Target(name, namespace[name])]
+        for step in steps:
+            reached = [target for each in reached for target in _take(each, step)]
+        return reached[0].value if len(reached) == 1 else None
+    return None
+
+
 def follow(start: Target, steps: list[Step], path: str) -> list[Target]:
     reached = [start]
     for step in steps:

@@ -14,6 +14,8 @@ from gpumagic.record.report import HOST, Category
 from gpumagic.record.trace import NEVER, NO_MODULE, Block, Label, ModuleName, Trace
 from gpumagic.record.units import MiB
 
+LISTS = ("ModuleList", "ModuleDict", "DataParallel", "DistributedDataParallel")
+"""Kinds that only pass the work on to their members."""
 WEIGHTS = ("parameters", "gradients", "optimizer")
 
 
@@ -89,7 +91,8 @@ def repeated_blocks(names: Sequence[ModuleName], load: dict[int, Load], within: 
     groups: defaultdict[tuple[str, int], list[int]] = defaultdict(list)
     for parent, members in children.items():
         is_inside = parent != NO_MODULE and (within == NO_MODULE or within in lineage(names, parent))
-        if is_inside and len(members) >= 2 and len({names[m].kind for m in members}) == 1 and children.get(members[0]):
+        is_alike = len({names[m].kind for m in members}) == 1 and names[members[0]].kind not in LISTS
+        if is_inside and len(members) >= 2 and is_alike and children.get(members[0]):
             groups[names[members[0]].kind, len(list(lineage(names, parent)))].append(parent)
     for parents in sorted(groups.values(), key=lambda parents: len(list(lineage(names, parents[0])))):
         blocks = [load[m] for parent in parents for m in children[parent] if m in load and load[m].work]
@@ -97,6 +100,25 @@ def repeated_blocks(names: Sequence[ModuleName], load: dict[int, Load], within: 
         if blocks and is_deep and 2 * sum(block.work for block in blocks) >= scope:
             return [m for parent in parents for m in children[parent]]
     return []
+
+
+def parts_of(names: Sequence[ModuleName], parent: int) -> list[int]:
+    """Those that are called: a list stands for its members."""
+    found = [at for at, each in enumerate(names) if each.parent == parent]
+    return [one for at in found for one in (parts_of(names, at) if names[at].kind in LISTS else [at])]
+
+
+def holders_of_activations(names: Sequence[ModuleName], load: dict[int, Load]) -> list[int]:
+    """Modules of any kind and model. Each has a small share, or has no parts that hold most of its own."""
+    parents, pending, found = {each.parent for each in names}, parts_of(names, NO_MODULE), []
+    total = sum(load[each].saved for each in pending)
+    for module in pending:
+        inner = [each for each in parts_of(names, module) if each in parents and load[each].saved]
+        if 4 * load[module].saved > total and 2 * sum(load[each].saved for each in inner) > load[module].saved:
+            pending += inner
+        elif module in parents and 100 * load[module].saved > total:
+            found.append(module)
+    return found
 
 
 def patterns(names: Sequence[ModuleName], blocks: list[int]) -> list[str]:

@@ -133,6 +133,26 @@ class Value(NamedTuple):
     text: str = ""
 
 
+@dataclass
+class Work:
+    """Of the rounds that were simulated. The rest are counts of bytes."""
+
+    steps: int = 0
+    operators: int = 0
+    arithmetic: int = 0
+    arithmetic_on_cpu: int = 0
+    touched: int = 0
+    touched_on_cpu: int = 0
+    copied: int = 0
+    host_peak: int = 0
+
+    @property
+    def seconds(self) -> float:
+        """Only to compare plans: at the published speeds of a T4 and of its bus, and at those of a small CPU."""
+        on_gpu = self.operators * 5e-6 + self.arithmetic / 8.1e12 + self.touched / 320e9
+        return 1e-6 + on_gpu + self.copied / 16e9 + self.arithmetic_on_cpu / 100e9 + self.touched_on_cpu / 20e9
+
+
 @dataclass(frozen=True)
 class Results:
     values: dict[str, Value]
@@ -173,6 +193,7 @@ class Result:
     """After they were explored: all that were tried."""
     is_timed_out: bool = False
     results: Results | None = None
+    work: Work = field(default_factory=Work)
     script: dict[str, bytes] = field(default_factory=dict)
 
     @property

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from gpumagic.dryrun import backward_formulas, guesses, kernel_table, kernel_temporaries, numbering, refusals
+from gpumagic.dryrun import backward_formulas, guesses, kernel_table, kernel_temporaries, numbering, refusals, work
 from gpumagic.dryrun.tensor import (
     CPU,
     META,
@@ -95,7 +95,10 @@ class Mode(dispatch.Mode):  # type: ignore[misc]
         try:
             with dispatch.no_torch_function():
                 if world.is_numbered and not traits.is_view:
-                    return numbering.numbered(operator, args, call.kwargs, call.written(), call.run)
+                    results = numbering.numbered(operator, args, call.kwargs, call.written(), call.run)
+                    if call.simulated or isinstance(results, Simulated):
+                        work.count(operator, args, call.kwargs, call.inputs, results)
+                    return results
                 return call.run()
         finally:
             sys.settrace(tracer)

@@ -60,6 +60,7 @@ def _note_print(*values: Any, sep: str | None = None, end: str | None = None, fi
 
 
 def _note_gradients(optimizer: torch.optim.Optimizer, *_: Any) -> None:
+    world.work.steps += 1
     gradients = (each.grad for each in modules.parameters_of(optimizer))
     numbers = tuple(0 if each is None else numbering.number_of(each) for each in gradients)
     numbering.note_read(hash(numbers), "the gradients of the step")

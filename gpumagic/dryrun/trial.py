@@ -23,7 +23,7 @@ from gpumagic.capture.main_function import MainFunction
 from gpumagic.capture.measured_code import MeasuredCode, read_file
 from gpumagic.capture.recording import Observers, Recording
 from gpumagic.dryrun import conditions, layout, loaders, machine, results, rewriting, shell, transfer, trial_remedies
-from gpumagic.dryrun.job import FUNCTION, NO_LIMIT, Cell, Result, Setting, Trial
+from gpumagic.dryrun.job import FUNCTION, NO_LIMIT, Cell, Result, Setting, Trial, Work
 from gpumagic.dryrun.simulated_meter import SimulatedMeter, live_blocks
 from gpumagic.dryrun.world import OutOfTime, world
 from gpumagic.internals import call_stack, collector, tensors, user_code
@@ -61,7 +61,7 @@ def run(setting: Setting, trial: Trial, meter: SimulatedMeter) -> Result:
     )
     reassigned = _cards_only(looks.before(_assigned_in(cell))) if trial.explain else Census()
     recording = Recording(code, Budget(trial.steps_in_detail), [meter], gaps, observers if trial.explain else None)
-    world.steps = recording.steps
+    world.steps, world.work = recording.steps, Work(host_peak=world.host_bytes)
     recording.start()
     main = MainFunction(cell.python if cell.text.is_script else "", cell.text.file)
     main.watch()
@@ -100,6 +100,7 @@ def run(setting: Setting, trial: Trial, meter: SimulatedMeter) -> Result:
         values=_searched(trial, namespace),
         rows=_rows_in_one_batch(trial),
         results=left,
+        work=world.work,
         **_course_taken(),
     )
 

@@ -12,7 +12,7 @@ import torch
 
 from gpumagic.dryrun.allocator import Allocator
 from gpumagic.dryrun.gpu_models import CardModel
-from gpumagic.dryrun.job import Course
+from gpumagic.dryrun.job import Course, Work
 from gpumagic.internals import call_stack, user_code
 
 HOST = -1
@@ -42,7 +42,7 @@ class World:
         self.loaders: set[tuple[int | None, int | None]] = set()
         """The batch size and the rows of each that was used."""
         self.is_complete = True
-        self.course = Course()
+        self.course, self.work = Course(), Work()
         self.is_numbered = self.is_timed_out = self.ignores_growth = False
         self.reads: dict[int, str] = {}
         """By number, in order: what was read, printed or saved."""

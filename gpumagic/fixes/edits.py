@@ -94,11 +94,31 @@ class Editor:
 
     def _builders(self, roots: set[str]) -> tuple[Statement | None, list[Statement]]:
         """The one after which the variables are ready, and all those of the cell itself."""
-        holdings = self._evidence.census.holdings
-        globals_ = {each.root for each in holdings} | {alias for each in holdings for alias in each.aliases}
-        builders = [each for each in self._evidence.program.simple if roots & set(stored_names(each.node))]
+        # `model = fit(model)` assigns it too, but only after the work.
+        working = {place for call in self._trace.activity.calls if call.weight for place in call.stack}
+        builders = [
+            each
+            for each in self._evidence.program.simple
+            if roots & set(stored_names(each.node))
+            and not any((each.source.file, line) in working for line in range(each.node.lineno, each.last_line + 1))
+        ]
         own = [each for each in builders if each.in_cell and not each.function]
-        return self._last_before_the_call(own or ([] if roots <= globals_ else builders)), own
+        return self._last_before_the_call(own or ([] if roots <= self._globals() else builders)), own
+
+    def _globals(self) -> set[str]:
+        holdings = self._evidence.census.holdings
+        return {each.root for each in holdings} | {alias for each in holdings for alias in each.aliases}
+
+    def _first_user(self, roots: set[str]) -> Statement | None:
+        """In the function that has these as its parameters, the outermost statement on the way to a model's call."""
+        program = self._evidence.program
+        places = (place for call in self._trace.activity.calls if call.weight for place in call.stack[::-1])
+        for statement in filter(None, (program.at(*place) for place in dict.fromkeys(places))):
+            function = statement.function
+            if function and roots <= {each.arg for each in ast.walk(function.args) if isinstance(each, ast.arg)}:
+                inside = (*statement.parents[statement.parents.index(function) + 1 :], statement.node)
+                return program.of(inside[0])
+        return None
 
     def command(self, magic: str, paths: list[str], **options: str | int) -> Edit | None:
         """Placed as by `before_use`."""
@@ -106,6 +126,8 @@ class Editor:
         if not roots or not all(map(str.isidentifier, roots)):
             return None
         builder, own = self._builders(roots)
+        if not builder and not roots <= self._globals() and (user := self._first_user(roots)):
+            return self.insert(user, _as_call(magic, paths, options), "before")
         is_magic = self.has_magics and not (builder and builder.function)
         code = _as_magic(f"{magic} -q", paths, options) if is_magic else _as_call(magic, paths, options)
         if "optimizer" in options:

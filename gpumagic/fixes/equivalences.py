@@ -18,7 +18,7 @@ class Equivalence(NamedTuple):
 EQUIVALENCES = {
     # The wrapper refuses a module whose rows affect each other.
     "rows in pieces": Equivalence(r"(recompute\b.*?)(?: --rows \d+|, rows=\d+)", r"\1"),
-    "a module on the CPU": Equivalence(
+    "a module or an optimizer's state on the CPU": Equivalence(
         r"(?m)^(\s*)(?:%offload -q |gpumagic\.offload\()(?!.*(?:saved|idle)).*$", r"\1pass"
     ),
     "its loss on the CPU": Equivalence(r"\.to\(torch\.device\(\"cpu\"\)\)", ""),

@@ -1,5 +1,6 @@
 """The state of a device that is too small, as the remedies' preconditions need it."""
 
+import math
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -48,6 +49,11 @@ class Strain:
     @property
     def on_gpu(self) -> bool:
         return self.device != HOST
+
+    @property
+    def host_room(self) -> float:
+        host = self.evidence.trace.devices.get(HOST)
+        return host.rss.available if host and host.rss else math.inf
 
     @property
     def demand(self) -> int:

@@ -7,8 +7,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import psutil
-
 from gpumagic.control.freeze.optimizers import unwrapped
 from gpumagic.diagnose.cause import Cause
 from gpumagic.diagnose.evidence import Evidence
@@ -18,6 +16,7 @@ from gpumagic.fixes.arguments import Maker, in_words, set_arguments
 from gpumagic.fixes.edits import Editor
 from gpumagic.fixes.setup import Setup
 from gpumagic.fixes.strain import Strain
+from gpumagic.internals.host_limit import host_room
 from gpumagic.libraries.batch_sizes import accumulated
 from gpumagic.libraries.running import Running, half_precision
 from gpumagic.record.changes import Change, Cost, Edit
@@ -244,7 +243,7 @@ def _read(running: Running, trainer: Any) -> Trainer:
         logit_bytes,
         tuple(each for each in _OUTPUTS if getattr(getattr(trainer.model, "config", None), each, False)),
         vars(trainer).get("preprocess_logits_for_metrics") is not None,
-        psutil.virtual_memory().available,
+        host_room()[1],
         _adds_losses_up(trainer),
         checkpoints_reentrantly(),
     )

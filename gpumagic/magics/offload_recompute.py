@@ -15,6 +15,8 @@ OFFLOAD = Parser(
 %offload model.head --to cuda:1               or on another GPU
 %offload model.head criterion --keep-output   leave a huge softmax, and its loss, there
 %offload model.encoder --saved                move only the activations kept for backward
+%offload teacher --idle                       its weights wait on the CPU between calls
+%offload optimizer                            its state waits on the CPU between steps
 %offload -q -v change model --undo            put everything back
 """,
     "what changed",
@@ -26,6 +28,7 @@ RECOMPUTE = Parser(
 %recompute                                    list what is in force
 %recompute model.blocks.*                     each block
 %recompute model --rows 32                    32 rows at a time; the loss sees the whole batch
+%recompute model.features --layers 4          a flat Sequential, in runs of 4 layers
 %recompute -q -v change model --undo          put everything back
 """,
     "what changed",
@@ -38,9 +41,11 @@ for _parser in (OFFLOAD, RECOMPUTE):
 RECOMPUTE.add_argument(
     "--rows", metavar="N", type=positive, help="Take N rows of the batch at a time, and join the results."
 )
+RECOMPUTE.add_argument("--layers", metavar="N", type=positive, help="Recompute a Sequential in runs of N layers.")
 OFFLOAD.add_argument("--to", metavar="DEVICE", default="cpu", help="Where to (default cpu).")
 OFFLOAD.add_argument("--keep-output", action="store_true", help="Leave outputs there, instead of sending them back.")
 OFFLOAD.add_argument("--saved", action="store_true", help="Compute where it is now, and move only saved activations.")
+OFFLOAD.add_argument("--idle", action="store_true", help="Compute where it is now, and move the weights between calls.")
 
 
 def offload(shell: Any, line: str) -> None:
@@ -49,7 +54,13 @@ def offload(shell: Any, line: str) -> None:
 
     with as_usage_error(ValueError):
         change = offload_in(
-            surroundings(shell), options.paths, options.to, options.keep_output, options.saved, options.undo
+            surroundings(shell),
+            options.paths,
+            options.to,
+            options.keep_output,
+            options.saved,
+            options.idle,
+            options.undo,
         )
     deliver(shell, options, change)
 
@@ -59,5 +70,5 @@ def recompute(shell: Any, line: str) -> None:
     from gpumagic.api.offload_recompute import recompute_in
 
     with as_usage_error(ValueError):
-        change = recompute_in(surroundings(shell), options.paths, options.rows, options.undo)
+        change = recompute_in(surroundings(shell), options.paths, options.rows, options.layers, options.undo)
     deliver(shell, options, change)

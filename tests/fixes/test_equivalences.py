@@ -22,7 +22,10 @@ LLAMA, GEMMA = LANGUAGE.format("LlamaConfig"), LANGUAGE.format("Gemma3TextConfig
 NEXT_TOKENS = f"loss = model(ids, labels=labels).loss\n{GRADIENTS}"
 EXAMPLES = {
     "rows in pieces": (MLP, f"%recompute -q model --rows 3\n{PADDED}"),
-    "a module on the CPU": (MLP, f"%offload -q model[2]\n{PADDED}"),
+    "a module or an optimizer's state on the CPU": (
+        f"{MLP}\nadam = torch.optim.Adam(model.parameters())",
+        f"%offload -q model[2]\n%offload -q adam\n{PADDED}\nadam.step()\nresult = [*model.parameters()]",
+    ),
     "its loss on the CPU": (MLP, f'loss = F.mse_loss(model(x), x[:, :4].to(torch.device("cpu")))\n{GRADIENTS}'),
     "fused attention": (LLAMA, f'model.set_attn_implementation("sdpa")\n{NEXT_TOKENS}'),
     "attention without its weights": (

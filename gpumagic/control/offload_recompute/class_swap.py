@@ -28,6 +28,8 @@ class Remedies:
     """What the user called the module, for errors."""
     rows: int | None = None
     """How many a recomputed module takes at a time."""
+    layers: int | None = None
+    """For a `Sequential`, how many are recomputed together."""
 
 
 def in_force(module: nn.Module) -> Remedies:
@@ -49,11 +51,13 @@ def change(module: nn.Module, **changes: Any) -> bool:
 
 def describe(module: nn.Module) -> list[str]:
     remedies = in_force(module)
-    found = (
-        ["recomputed" + (f", {remedies.rows:,} rows at a time" if remedies.rows else "")] if remedies.recompute else []
-    )
+    pieces = ((remedies.rows, "rows"), (remedies.layers, "layers"))
+    how = "".join(f", {count:,} {what} at a time" for count, what in pieces if count)
+    found = [f"recomputed{how}"] if remedies.recompute else []
     found += [f"activations on {remedies.saved_on}"] if remedies.saved_on else []
-    if offload := remedies.offload:
+    if (offload := remedies.offload) and offload.is_idle:
+        found.append(f"weights wait on {offload.device}")
+    elif offload:
         found.append(f"offloaded to {offload.device}{', output kept there' if offload.keep_output else ''}")
     return found
 
@@ -82,13 +86,18 @@ def _remedied(original: Any) -> type[nn.Module]:
     def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
         remedies, call = in_force(self), functools.partial(original.forward, self)
         name = f"`{remedies.path}` ({original.__name__})" if remedies.path else f"a {original.__name__}"
-        if remedies.rows:
+        offload = remedies.offload
+        if offload and offload.is_idle:
+            call = functools.partial(offloading.visiting, self, offload, call)
+        if remedies.layers and not (offload and offload.is_idle):
+            call = functools.partial(recomputing.in_runs, name, self, remedies.layers)
+        elif remedies.rows:
             call = functools.partial(rows_in_pieces.in_pieces, name, self, remedies.rows, call)
-        elif remedies.recompute:
+        elif remedies.recompute or (offload and offload.is_idle):  # Or backward would keep the weights' copies.
             call = functools.partial(recomputing.recomputed, name, self, call)
         if remedies.saved_on:
             call = functools.partial(offloading.saving_on, name, remedies.saved_on, call)
-        if offload := remedies.offload:
+        if offload and not offload.is_idle:
             call = functools.partial(offloading.elsewhere, self, offload, call)
         return call(*args, **kwargs)
 

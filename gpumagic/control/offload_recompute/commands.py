@@ -1,10 +1,10 @@
 """Offload and recompute submodules. Everything is checked before anything changes."""
 
 import gc
+import inspect
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import psutil
 import torch
 from torch import nn
 from torch.optim import Optimizer
@@ -13,28 +13,41 @@ from gpumagic.control import paths
 from gpumagic.control.freeze import flags
 from gpumagic.control.freeze.actions import Outcome, state_bytes
 from gpumagic.control.module_tree import ControlError, descendants, is_a, paths_in, size_of, weights_of
-from gpumagic.control.offload_recompute import class_swap
+from gpumagic.control.offload_recompute import class_swap, optimizer_state
 from gpumagic.control.offload_recompute.offloading import Offload
 from gpumagic.control.path_names import in_words
 from gpumagic.control.paths import Target
 from gpumagic.control.selection import Selection
 from gpumagic.internals import modules
+from gpumagic.internals.host_limit import host_room
 from gpumagic.record.units import listing, plural, size
 
+_CPU = torch.device("cpu")
 _PARALLEL = ("DataParallel", "DistributedDataParallel", "FullyShardedDataParallel", "FSDPModule")
 
 
-def recompute(targets: Sequence[Target], rows: int | None = None) -> Outcome:
-    if rows is not None and (type(rows) is not int or rows < 1):
-        raise ControlError(f"The rows should be a whole number of 1 or more, not {rows!r}.")
+def recompute(targets: Sequence[Target], rows: int | None = None, layers: int | None = None) -> Outcome:
+    for name, count in (("rows", rows), ("layers", layers)):
+        if count is not None and (type(count) is not int or count < 1):
+            raise ControlError(f"The {name} should be a whole number of 1 or more, not {count!r}.")
+    if rows and layers:
+        raise ControlError("Give `--rows` or `--layers`, not both. For both, give `--rows` to the parent.")
     chosen = _callable_parts(targets, "recompute")
-    changed = [each for each in chosen if class_swap.change(each.value, recompute=True, rows=rows, path=each.path)]
+    for each in chosen if layers else ():
+        if inspect.unwrap(type(each.value).forward) is not nn.Sequential.forward:
+            raise ControlError(
+                f"`{each.path}` is no plain `nn.Sequential`, so leave out `--layers`, and name its blocks."
+            )
+    settings = {"recompute": True, "rows": rows, "layers": layers}
+    changed = [each for each in chosen if class_swap.change(each.value, **settings, path=each.path)]
     flags.notify()
     if not changed:
         return Outcome(f"{_named(chosen)}: already recomputed.")
     if rows:
         takes = f"{_named(chosen)} now {'takes' if len(chosen) == 1 else 'take'} {plural(rows, 'row')} at a time."
         return Outcome(takes, ("The first call raises an error if the rows of a batch affect each other there.",))
+    if layers:
+        return Outcome(f"Recomputing {_named(chosen)} in runs of {plural(layers, 'layer')}.")
     detail = "Each keeps only its inputs, and runs forward again during backward. Backward checks that both runs agree."
     is_alone = len(chosen) == 1 and chosen[0].value is list(paths.through_wrappers(chosen[0].model))[-1].value
     warning = f"Recomputing a whole model at once saves next to nothing. Name its blocks, as in `{chosen[0].path}.*`."
@@ -50,7 +63,11 @@ def offload_saved(targets: Sequence[Target], to: str | torch.device) -> Outcome:
 
 
 def offload(
-    targets: Sequence[Target], to: str | torch.device, keep_output: bool, wrappers: Sequence[Target]
+    targets: Sequence[Target],
+    to: str | torch.device,
+    keep_output: bool,
+    wrappers: Sequence[Target],
+    is_idle: bool = False,
 ) -> Outcome:
     device, chosen = _destination(to), _callable_parts(targets, "offload")
     optimizers = _optimizers_of(Selection.of(chosen).weights)
@@ -72,9 +89,11 @@ def offload(
         for module in descendants([each.value]):
             class_swap.change(module, offload=None)
         _move(each.value, device, optimizers)
-        class_swap.change(each.value, offload=Offload(device, home, keep_output))
+        class_swap.change(each.value, offload=Offload(device, home, keep_output, is_idle))
     flags.notify()
     details = [f"Moved {size(needed)} of weights, gradients and optimizer state."] if needed else []
+    if is_idle:
+        return Outcome(f"The weights of {_named(chosen)} now wait on {device} between calls.", tuple(details))
     details.append(
         f"Outputs stay on {device}, so the loss must be computed there."
         if keep_output
@@ -86,8 +105,21 @@ def offload(
     )
 
 
-def undo(targets: Sequence[Target], kind: str) -> Outcome:
-    """Undo `kind`, which is "offload" or "recompute", at and under the targets."""
+def offload_state(optimizers: dict[str, Optimizer]) -> Outcome:
+    for name, optimizer in optimizers.items():
+        optimizer_state.check(name, optimizer)
+    on_gpus = [
+        (each, {id(one): one for one in modules.parameters_of(each) if one.is_cuda}) for each in optimizers.values()
+    ]
+    _check_room(_CPU, sum(state_bytes(*each) for each in on_gpus if not optimizer_state.is_offloaded(each[0])))
+    for optimizer in optimizers.values():
+        optimizer_state.offload(optimizer)
+    detail = "Each step brings it to the GPU, for a few weights at a time."
+    return Outcome(f"The state of {in_words(optimizers)} now waits on the CPU.", (detail,))
+
+
+def undo(targets: Sequence[Target], kind: str, stepping: dict[str, Optimizer]) -> Outcome:
+    """Undo `kind`, which is "offload" or "recompute", at and under the targets, and on the optimizers in `stepping`."""
     found = dict(in_force_under(targets, kind))
     moving = [
         (module, offload.home)
@@ -101,12 +133,21 @@ def undo(targets: Sequence[Target], kind: str) -> Outcome:
         )
     for module in found.values():
         class_swap.change(
-            module, **({"offload": None, "saved_on": None} if kind == "offload" else {"recompute": False, "rows": None})
+            module,
+            **(
+                {"offload": None, "saved_on": None}
+                if kind == "offload"
+                else {"recompute": False, "rows": None, "layers": None}
+            ),
         )
     for module, home in moving:
         _move(module, home, optimizers)
+    names = [name for name, each in stepping.items() if optimizer_state.is_offloaded(each)]
+    for name in names:
+        optimizer_state.undo(stepping[name])
     flags.notify()
-    return Outcome(f"Undid `%{kind}` on {in_words(found)}." if found else f"There is no `%{kind}` to undo there.")
+    names = [*found, *names]
+    return Outcome(f"Undid `%{kind}` on {in_words(names)}." if names else f"There is no `%{kind}` to undo there.")
 
 
 def in_force_under(targets: Sequence[Target], kind: str) -> Iterator[tuple[str, nn.Module]]:
@@ -162,7 +203,7 @@ def _destination(to: str | torch.device) -> torch.device:
     except (RuntimeError, TypeError):
         raise ControlError(f"`{to}` is not a device. Use `cpu`, or a GPU such as `cuda:1`.") from None
     if device.type == "cpu":
-        return torch.device("cpu")
+        return _CPU
     cards = torch.cuda.device_count() if device.type == "cuda" else 0
     if (device.index or 0) >= cards:
         choices = listing(["cpu", *(f"cuda:{card}" for card in range(torch.cuda.device_count()))], 17)
@@ -237,7 +278,7 @@ def _check_room(device: torch.device, needed: int) -> None:
             - torch.cuda.memory_allocated(device)
         )
     else:
-        room = psutil.virtual_memory().available
+        room = host_room()[1]
     if needed > room:
         raise ControlError(
             f"That needs {size(needed)} on {device}, which has {size(room)} free. Nothing was moved. Choose another "

@@ -1,4 +1,4 @@
-"""Run a module's `forward` on another device, or keep what it saves there."""
+"""Run a module's `forward` on another device, or keep its weights or what it saves there."""
 
 import dataclasses
 from collections.abc import Callable
@@ -8,9 +8,12 @@ import torch
 from torch import nn
 
 from gpumagic.control.offload_recompute.containers import map_tensors
-from gpumagic.internals import autograd, tensors
+from gpumagic.internals import autograd, dispatch, tensors
+from gpumagic.internals.host_limit import host_room
+from gpumagic.record.units import MiB, size
 
 Call = Callable[..., Any]
+_HOST_RESERVE = 512 * MiB
 
 
 @dataclasses.dataclass(frozen=True)
@@ -19,6 +22,8 @@ class Offload:
     home: torch.device | None
     """Where its weights were. None for a module without any."""
     keep_output: bool = False
+    is_idle: bool = False
+    """Whether its weights only wait there, and come back for each call."""
 
 
 Offload.__module__ = "gpumagic.control.running"  # The name that pickles use.
@@ -63,13 +68,55 @@ def elsewhere(module: nn.Module, offload: Offload, call: Call, /, *args: Any, **
         map_tensors(send_back, tuple(lent.values()), {})
 
 
+def visiting(module: nn.Module, offload: Offload, call: Call, /, *args: Any, **kwargs: Any) -> Any:
+    """For the length of the call, copies on the GPU stand in for the weights. Gradients flow back through them."""
+    devices = (each.device for each in dispatch.tensors_in((args, kwargs)) if each.device != offload.device)
+    if (device := next(devices, None)) is None:
+        if (device := offload.home) is None:
+            return call(*args, **kwargs)
+        # The caller may have asked the weights where to put its input.
+        args, kwargs = map_tensors(lambda each: each.to(device), (args, kwargs))
+    tables = [vars(each)[name] for each in module.modules() for name in ("_parameters", "_buffers")]
+    waiting = [(table, key, each) for table in tables for key, each in table.items() if each is not None]
+    copies = {id(each): each.to(device) for _, _, each in waiting}
+    try:
+        for table, key, each in waiting:
+            table[key] = copies[id(each)]
+        return call(*args, **kwargs)
+    finally:
+        for table, key, each in waiting:
+            visitor, table[key] = table[key], each
+            if visitor is not copies[id(each)]:
+                table[key] = None if visitor is None else visitor.to(offload.device)
+            elif tensors.version(visitor) or (module.training and not tensors.is_parameter(each)):
+                each.data.copy_(visitor.detach())  # Statistics change without a new version.
+        for layer in (each for each in module.modules() if isinstance(each, nn.RNNBase)):
+            layer._init_flat_weights()  # It keeps a list of its own.
+
+
+def check_host_has_room(needed: int, what: str) -> None:
+    """The system would kill the process, and not raise an error."""
+    if needed and needed + _HOST_RESERVE > (left := host_room()[1]):
+        raise RuntimeError(
+            f"The host has {size(left)} free, which is too little for {size(needed)} more of {what}. Undo that with "
+            "`%offload --undo`, and use `%recompute` or a smaller batch."
+        )
+
+
 def saving_on(name: str, device: torch.device, call: Call, /, *args: Any, **kwargs: Any) -> Any:
     waiting: list[tuple[int, list[Any]]] = []
 
+    unchecked = 0
+
     def move(before_node: float) -> None:
         """Only once its operator has run: `rrelu` saves a tensor first, and fills it then."""
+        nonlocal unchecked
         while waiting and waiting[0][0] < before_node:
             tensor, _, version = packed = waiting.pop(0)[1]
+            unchecked += tensors.element_bytes(tensor)
+            if device.type == "cpu" and unchecked > _HOST_RESERVE // 8:
+                check_host_has_room(unchecked, f"what {name} saves for backward")
+                unchecked = 0
             if tensors.version(tensor) == version:
                 packed[::2] = tensor.to(device), None
 

@@ -28,6 +28,14 @@ def recomputed(name: str, module: nn.Module, call: Call, /, *args: Any, **kwargs
     return _Run(name, call).first(module, args, kwargs, True)
 
 
+def in_runs(name: str, sequence: nn.Module, length: int, value: Any) -> Any:
+    layers = list(vars(sequence)["_modules"].values())
+    for start in range(0, len(layers), length):
+        run = nn.Sequential(*layers[start : start + length])
+        value = recomputed(name, run, run.forward, value)
+    return value
+
+
 def _compiled(name: str, module: nn.Module, call: Call, /, *args: Any, **kwargs: Any) -> Any:
     """The compiler takes a checkpoint only if it has no side effects. Otherwise it leaves this to run as Python."""
     return (

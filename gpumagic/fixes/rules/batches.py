@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 
 from gpumagic.diagnose import shapes
-from gpumagic.diagnose.module_loads import blocks_wanted, loads, patterns
+from gpumagic.diagnose.module_loads import blocks_wanted, loads, parts_of, patterns
 from gpumagic.fixes.advice import Advice, change
 from gpumagic.fixes.rules import library_settings
 from gpumagic.fixes.strain import Strain
@@ -13,8 +13,6 @@ from gpumagic.record.trace import NO_MODULE
 from gpumagic.record.units import listing, plural, size
 
 _DEPTHS, _MOST_PIECES = 3, 32
-_LISTS = ("ModuleList", "ModuleDict", "DataParallel", "DistributedDataParallel")
-"""Kinds that only pass the work on to their members."""
 
 
 def unusual_input(strain: Strain) -> Advice:
@@ -123,9 +121,10 @@ def _takers_of_rows(strain: Strain) -> Iterator[list[int]]:
     parents = {each.parent for each in names}
 
     def heavy_parts(parent: int) -> list[int]:
-        parts = [at for at, each in enumerate(names) if each.parent == parent and at in parents]
-        found = [at for at in parts if 10 * load[at].work >= strain.per_batch or names[parent].kind in _LISTS]
-        return [one for at in found for one in (heavy_parts(at) if names[at].kind in _LISTS else [at])]
+        is_listed = [
+            (at, names[at].parent != parent) for at in parts_of(names, parent) if at in parents or parent == NO_MODULE
+        ]
+        return [at for at, is_member in is_listed if is_member or 10 * load[at].work >= strain.per_batch]
 
     level = heavy_parts(NO_MODULE) or [call.module]
     has_loss = any(each.name == "labels" for each in call.inputs) or (call.output and not call.output.shape)

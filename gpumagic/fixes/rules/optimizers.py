@@ -5,6 +5,7 @@ import ast
 from gpumagic.diagnose.program import calls_in
 from gpumagic.fixes.advice import Advice, change
 from gpumagic.fixes.strain import Strain
+from gpumagic.record.units import size
 
 
 def one_tensor_at_a_time(strain: Strain) -> Advice:
@@ -49,6 +50,22 @@ def one_tensor_at_a_time(strain: Strain) -> Advice:
         else "Pass `foreach=False` to the optimizer, so that it updates one tensor at a time."
     )
     return Advice(changes, f"{words} The batch is not the cause.")
+
+
+def state_on_the_host(strain: Strain) -> Advice:
+    """A step that failed may have made only a part of its state."""
+    state = max(strain.parts.optimizer, 2 * strain.parts.gradients * (strain.site.phase == "optimizer"))
+    kinds = {each.identity: each.kind for each in strain.evidence.trace.optimizers}
+    paths = [
+        each.path
+        for each in strain.evidence.census.optimizers
+        if kinds.get(each.identity, "") != "LBFGS" and not each.orphans
+    ]
+    if not strain.on_gpu or not strain.parts.optimizer or 8 * state < strain.demand or state > strain.host_room:
+        return Advice()
+    reason = "The optimizer's state now waits on the CPU, and comes to the GPU in parts for each step."
+    changes = change("offload-optimizer", "slower", reason, strain.editor.command("%offload", paths))
+    return Advice(changes, f"The CPU then needs about {size(state)}." * bool(changes))
 
 
 def less_state(strain: Strain) -> Advice:

@@ -6,7 +6,16 @@ import re
 
 from gpumagic.diagnose.cause import Cause
 from gpumagic.diagnose.evidence import Evidence
-from gpumagic.diagnose.module_loads import Load, is_head, loads, owned_weights, patterns, repeated_blocks
+from gpumagic.diagnose.module_loads import (
+    Load,
+    holders_of_activations,
+    is_head,
+    loads,
+    owned_weights,
+    parts_of,
+    patterns,
+    repeated_blocks,
+)
 from gpumagic.diagnose.program import as_receiver
 from gpumagic.diagnose.shares import lineage
 from gpumagic.fixes.advice import Advice, change
@@ -14,7 +23,7 @@ from gpumagic.fixes.rules import batches, intermediates, library_settings
 from gpumagic.fixes.strain import Strain, strain_of
 from gpumagic.record.changes import Change, Edit
 from gpumagic.record.trace import NO_MODULE
-from gpumagic.record.units import amount, plural
+from gpumagic.record.units import amount, listing, plural
 
 _PARALLEL = ("DataParallel", "DistributedDataParallel")
 _LOSS = re.compile(r"(cross_entropy|_loss|kl_div|_with_logits)$")
@@ -22,6 +31,7 @@ _FUSED = (
     "For a softmax over many classes, PyTorch 2.13 has a loss that never builds all the logits: "
     "`F.linear_cross_entropy(hidden, weight, target, options=nn.LinearCrossEntropyOptions())`."
 )
+_LONG_SEQUENCE = 4
 _MANY_CLASSES, _SOFTMAX = 1000, re.compile(r"softmax|cross_?entropy|nll|criterion|loss_f", re.I)
 
 
@@ -49,9 +59,63 @@ def recompute(strain: Strain, within: int = NO_MODULE) -> Advice:
     return Advice(changes, "The results are the same, and it keeps fewer activations." * bool(changes))
 
 
+def recompute_any(strain: Strain) -> Advice:
+    """For a model without equal blocks, or several models. A long flat `Sequential` goes in runs of layers."""
+    names = strain.evidence.trace.activity.modules
+    load = loads(names, strain.instant.blocks if strain.instant and strain.is_training else [])
+    chosen = holders_of_activations(names, load)
+    total = sum(load[each].saved for each in chosen)
+    if not chosen or 4 * total < strain.demand:
+        return Advice()
+    lengths = {each: len(parts_of(names, each)) for each in chosen if names[each].kind == "Sequential"}
+    flat = [each for each, length in lengths.items() if length >= _LONG_SEQUENCE and 4 * load[each].saved > total]
+    whole = [each for each in chosen if each not in flat]
+    if (
+        not flat
+        and len(whole) == 1
+        and sum(each.module == whole[0] for each in strain.evidence.trace.activity.calls) == 1
+    ):
+        return Advice()  # It would need all of them again at once.
+    edits = [strain.editor.command("%recompute", patterns(names, whole))] if whole else []
+    if flat:
+        length = math.ceil(math.sqrt(max(lengths[each] for each in flat)))
+        edits.append(strain.editor.command("%recompute", [names[each].path for each in flat], layers=length))
+    paths = listing([f"`{each}`" for each in patterns(names, chosen)])
+    return Advice(
+        change("recompute", "slower", f"The activations of {paths} were kept. They are now recomputed.", *edits)
+    )
+
+
+def idle_weights(strain: Strain) -> Advice:
+    """Of models that do not learn here: each of several as a whole, or else the parts of one."""
+    evidence, names = strain.evidence, strain.evidence.trace.activity.modules
+    if not strain.on_gpu or strain.is_building or any(each.places_the_model for each in strain.setups):
+        return Advice()
+    learning = {each.model for each in evidence.census.weights if each.optimized or each.gradients}
+    learning |= {
+        each.model for each in evidence.census.weights if each.trainable and strain.is_training and not learning
+    }
+    models = [each for each in evidence.census.holdings if each.kind == "model" and each.path not in learning]
+    sizes = {each.path: evidence.bytes_by_device(each.storages)[strain.device] for each in models}
+    large = [path for path, count in sizes.items() if 20 * count >= strain.demand]
+    if 5 * sum(sizes[each] for each in large) < strain.demand:
+        return Advice()
+    called = [at for at in parts_of(names, NO_MODULE) if names[at].path in large]
+    parts = [part for at in called for part in parts_of(names, at)]
+    options = [large] if len(large) > 1 or not called or learning else []
+    options += [patterns(names, parts)] if len(parts) > 1 else []
+    changes = []
+    for paths in options:
+        reason = f"The weights of {listing([f'`{each}`' for each in paths])} now wait on the CPU between calls."
+        changes += change("idle-weights", "slower", reason, strain.editor.command("%offload", paths, idle=True))
+    return Advice(changes)
+
+
 def offload_saved(strain: Strain, module: int | None = None) -> Advice:
     module = strain.call.module if module is None and strain.call else module
     if module is None or not strain.on_gpu or not strain.is_training or 2 * strain.parts.activations < strain.demand:
+        return Advice()
+    if strain.evidence.shortage and 2 * strain.parts.activations > strain.host_room:  # More was still to come.
         return Advice()
     path = strain.evidence.trace.activity.modules[module].path
     edit = strain.editor.command("%offload", [path], saved=True)
