@@ -176,7 +176,13 @@ class Search:
         before, is_meant_to_differ = self.best, change.cost == "numbers"
         edits = patching.with_warning(change) if is_meant_to_differ else change.edits
         version = patching.patched(before.text, edits, self._trials.read, self._defined, before.version.files)
-        if version is None or version == before.version or self._refused & {_identity(change), _family(change)}:
+        is_there = all(each.form == "command" and each.text in before.version.lines for each in edits)
+        if (
+            version is None
+            or version == before.version
+            or is_there
+            or self._refused & {_identity(change), _family(change)}
+        ):
             return None
         if (key := repr((version, before.text.file))) not in self._tried:
             self._tried[key] = self._trials.run(version, f"trying {change.kind}", before, not is_meant_to_differ)

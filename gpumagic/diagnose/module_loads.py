@@ -111,12 +111,12 @@ def parts_of(names: Sequence[ModuleName], parent: int) -> list[int]:
 def holders_of_activations(names: Sequence[ModuleName], load: dict[int, Load]) -> list[int]:
     """Modules of any kind and model. Each has a small share, or has no parts that hold most of its own."""
     parents, pending, found = {each.parent for each in names}, parts_of(names, NO_MODULE), []
-    total = sum(load[each].saved for each in pending)
+    total = sum(load[each].work for each in pending)
     for module in pending:
-        inner = [each for each in parts_of(names, module) if each in parents and load[each].saved]
-        if 4 * load[module].saved > total and 2 * sum(load[each].saved for each in inner) > load[module].saved:
+        inner = [each for each in parts_of(names, module) if each in parents and load[each].work]
+        if 4 * load[module].work > total and 2 * sum(load[each].work for each in inner) > load[module].work:
             pending += inner
-        elif module in parents and 100 * load[module].saved > total:
+        elif module in parents and 100 * load[module].work > total:
             found.append(module)
     return found
 

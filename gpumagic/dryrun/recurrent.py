@@ -74,6 +74,7 @@ def _sequence(plain: Callable[..., Any], gates: int, *args: Any) -> Any:
     refusals.require_one_device("rnn", [x, *states, *weights])
     refusals.require_one_dtype("rnn", [x, *states, *weights])
     is_transposed = not is_packed and args[-1]
+    x.detach()[..., :0].cumsum(int(is_transposed))  # It takes no memory, and shows `--rows` which way time runs.
     world.note("Estimated cuDNN's reserve space for an RNN")
     width = states[0].size(-1) * (2 if is_bidirectional else 1)
     reserve = x.numel() // x.size(-1) * len(states[0]) * states[-1].size(-1) * (gates + 2) * x.element_size() * train

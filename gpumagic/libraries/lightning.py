@@ -55,6 +55,12 @@ class Trainer(Setup):
             total = str(steps * self.batch // rows)
             wanted = [(loader, {"batch_size": str(rows)}), (self.maker, {"accumulate_grad_batches": total})]
             edits: list[Edit | None] = [None] if self.has_schedule else set_arguments(strain.evidence, *wanted)
+            if not all(edits) and not self.has_schedule and loader.variables and self.name:
+                name, editor = loader.variables[0], strain.editor
+                edits = [
+                    editor.before_use(name, f"{name}.batch_sampler.batch_size = {rows}"),
+                    editor.before_use(self.name, f"{self.name}.accumulate_grad_batches = {total}"),
+                ]
             return edits, " ".join(in_words(*each) for each in wanted)
 
         also = "A schedule that counts batches must count optimizer steps instead." * self.has_schedule
@@ -135,7 +141,7 @@ def _read(running: Running, trainer: Any) -> Trainer:
         stage,
         running.maker(trainer),
         running.maker(loader, method=method) if has_batches else None,
-        (loader.batch_size or 0) if loader is not None and has_batches else 0,
+        getattr(loader.batch_sampler, "batch_size", 0) if loader is not None and has_batches else 0,
         trainer.accumulate_grad_batches if trainer.lightning_module.automatic_optimization else None,
         str(trainer.precision),
         half_precision(trainer.lightning_module),

@@ -105,7 +105,7 @@ def test_a_column_against_a_row_is_named(nb, line, is_broadcast):
             "model = nn.Linear(8192, 7000, device='cuda')\noptimizer = torch.optim.SGD(model.parameters())",
             "for _ in range(3):\n    loss = model(torch.ones(8, 8192).cuda()).sum() + torch.empty(2**26 + 2**23, "
             "device='cuda').sum()\n    optimizer.zero_grad()\n    loss.backward()\n    optimizer.step()",
-            "optimizer.zero_grad()` after line 6",
+            "optimizer.zero_grad()` before line 3",
         ),
     ],
 )

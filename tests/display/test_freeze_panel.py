@@ -175,7 +175,7 @@ def test_the_lines_reproduce_any_state_from_any_other(nb):
                 cells.append(change.format(view.model.path_of(row)))
                 nb.run(cells[-1])
         wanted, lines = state_of(nb.ns["model"]), view.recipe
-        nb.run("\n".join(["model = build()", *cells[:repeated], lines.replace("%freeze model", "%freeze -q model")]))
+        nb.run("\n".join(["model = build()", *cells[:repeated], lines.replace("freeze model", "freeze -q model")]))
         assert state_of(nb.ns["model"]) == wanted, lines
 
     check()

@@ -95,7 +95,7 @@ def test_gpufit_and_gpufix_answer_with_the_same_assumption(notebook):
     notebook.run("n = 100")
     assert verdict(notebook, code) is None
     (words,) = notebook.ns["measured"].to_dict()["assumptions"]
-    assert words in notebook.text("%gpufix -v fix") and notebook.ns["fix"].fits is None
+    assert words.replace("line 2", "line 1") in notebook.text("%gpufix -v fix") and notebook.ns["fix"].fits is None
     assert words in notebook.text(f"%%gpufit n -v fit {SMALL}\n{code}")
     assert notebook.ns["fit"].fits is None and 7000 < notebook.ns["fit"].largest < 8200
 

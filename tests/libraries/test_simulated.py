@@ -73,6 +73,8 @@ def test_quantised_training_matches_the_stand_in_cards(nb):
     nb.run(f"{LLAMA}\nimport bitsandbytes, peft\n{SMALL}.save_pretrained('small')")
     cell = """
     for bits, adam in ((4, "PagedAdamW8bit" if PAGED else "AdamW8bit"), (8, "AdamW8bit")):
+        model = optimizer = None
+        gc.collect()  # Or chance decides whether the last model counts.
         torch.cuda.reset_peak_memory_stats()
         quantised = transformers.BitsAndBytesConfig(**{f"load_in_{bits}bit": True}, bnb_4bit_use_double_quant=True)
         model = transformers.AutoModelForCausalLM.from_pretrained("small", quantization_config=quantised, device_map="auto")
@@ -150,4 +152,5 @@ def test_a_detector_gets_a_bound(nb):
         model.eval()(images)
     """
     report = nb.measure(cell, "--on T4 --time-limit 200")
-    assert nb.ns["measured"].fits and 2 * 2**30 < peak(report) < 5 * 2**30 and "`nms`" in " ".join(report["notices"])
+    assert nb.ns["measured"].fits is None and "guessed on line 8" in report["assumptions"][0]
+    assert 2 * 2**30 < peak(report) < 5 * 2**30 and "`nms`" in " ".join(report["notices"])

@@ -124,6 +124,8 @@ class Follower:
     def follow(self, few: _Step, more: _Step) -> None:
         what = f"`{more.name}`"
         inputs = [self._rows_of(*pair, what) for pair in zip(few.inputs, more.inputs, strict=False)]
+        if more.name.startswith("new_"):  # It takes only the type and the device of its input.
+            inputs = []
         with_rows = [(tensor, rows) for tensor, rows in zip(more.inputs, inputs, strict=False) if rows]
         reads_summary = any(map(self.is_summary, more.inputs))
         if with_rows:

@@ -82,9 +82,11 @@ def in_pieces(strain: Strain, share: float | None = None) -> Advice:
     own = strain.ask(lambda each: (each.accumulate if strain.is_training else each.fewer_rows)(strain, sizes))
     if own is not None and not any(own) and not strain.is_training:
         return own
+    # The module's input and its joined output stay whole, and small pieces cost no more arithmetic than large ones.
+    pieces = dict.fromkeys(math.ceil(max(sizes[0] / each, batch / _MOST_PIECES)) for each in (3, 8, _MOST_PIECES))
     for modules in _takers_of_rows(strain):
         paths = patterns(strain.evidence.trace.activity.modules, modules)
-        for rows in dict.fromkeys(max(each, math.ceil(batch / _MOST_PIECES)) for each in sizes):
+        for rows in pieces:
             names = listing([f"`{each}`" for each in paths])
             reason = f"The whole batch went through {names} at once. Now it goes {plural(rows, 'row')} at a time."
             changes += change("rows", "slower", reason, strain.editor.command("%recompute", paths, rows=rows))

@@ -64,11 +64,11 @@ def recompute_any(strain: Strain) -> Advice:
     names = strain.evidence.trace.activity.modules
     load = loads(names, strain.instant.blocks if strain.instant and strain.is_training else [])
     chosen = holders_of_activations(names, load)
-    total = sum(load[each].saved for each in chosen)
+    total = sum(load[each].work for each in chosen)
     if not chosen or 4 * total < strain.demand:
         return Advice()
     lengths = {each: len(parts_of(names, each)) for each in chosen if names[each].kind == "Sequential"}
-    flat = [each for each, length in lengths.items() if length >= _LONG_SEQUENCE and 4 * load[each].saved > total]
+    flat = [each for each, length in lengths.items() if length >= _LONG_SEQUENCE and 4 * load[each].work > total]
     whole = [each for each in chosen if each not in flat]
     if (
         not flat
@@ -112,15 +112,18 @@ def idle_weights(strain: Strain) -> Advice:
 
 
 def offload_saved(strain: Strain, module: int | None = None) -> Advice:
-    module = strain.call.module if module is None and strain.call else module
-    if module is None or not strain.on_gpu or not strain.is_training or 2 * strain.parts.activations < strain.demand:
+    """By default, of every model that holds a fair share. A search also tries it where it can gain only a little."""
+    names, saved = strain.evidence.trace.activity.modules, strain.parts.activations
+    least = (0.1 if strain.evidence.trace.goal else 0.5) * strain.demand
+    if not strain.call or not strain.on_gpu or not strain.is_training or saved < least:
         return Advice()
-    if strain.evidence.shortage and 2 * strain.parts.activations > strain.host_room:  # More was still to come.
+    if strain.evidence.shortage and 2 * saved > strain.host_room:  # More was still to come.
         return Advice()
-    path = strain.evidence.trace.activity.modules[module].path
-    edit = strain.editor.command("%offload", [path], saved=True)
-    reason = f"`{path}` kept its activations on the GPU. Now they wait on the CPU."
-    return Advice(change("offload-activations", "slower", reason, edit))
+    load = loads(names, strain.instant.blocks if strain.instant else [])
+    models = [each for each in parts_of(names, NO_MODULE) if 10 * load[each].work >= saved] or [strain.call.module]
+    paths = [names[each].path for each in (models if module is None else [module])]
+    reason = f"The activations of {listing([f'`{each}`' for each in paths])} now wait on the CPU."
+    return Advice(change("offload-activations", "slower", reason, strain.editor.command("%offload", paths, saved=True)))
 
 
 def offload_weights(strain: Strain) -> Advice:

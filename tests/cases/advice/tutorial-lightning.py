@@ -4,7 +4,7 @@
 # cause: The activations of a whole batch do not fit.
 # mentions: batch_size accumulate_grad_batches
 # never: autocast %offload usual step.[23]
-# after: STEPS == 2 and train_loader.batch_size * trainer.accumulate_grad_batches == 64
+# after: STEPS == 2 and train_loader.batch_sampler.batch_size * trainer.accumulate_grad_batches == 64
 # needs: lightning
 # %% setup
 import lightning as L
