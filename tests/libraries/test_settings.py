@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from gpumagic.libraries.generate import _IN_PARTS
+from gpumagic.libraries.trainer import _adds_losses_up
 from gpumagic.libraries.transformers import _LOSS
 from tests.casebook import fixed_cells
 from tests.notebook import findings, problems
@@ -220,3 +221,25 @@ def test_a_head_that_peft_froze_is_named_until_the_advice_is_followed(nb):
     assert found["severity"] == "note" and "`score` did not train" in found["message"]
     assert not findings(nb.measure(cell.format(found["fix"].split("`")[1])), "not-trained")
     assert not findings(nb.measure(cell.format("task_type='SEQ_CLS'")), "not-trained")
+
+
+@pytest.mark.parametrize("kind", ["BertForSequenceClassification", "LlamaForCausalLM"])
+def test_accumulation_under_a_trainer_keeps_the_size_of_the_gradients(nb, kind):
+    pytest.importorskip("accelerate")
+    nb.run(f"""
+    import copy, transformers
+    kind = transformers.{kind}
+    sizes = dict(vocab_size=50, hidden_size=16, intermediate_size=16, num_hidden_layers=1, num_attention_heads=2)
+    first = kind(kind.config_class(**sizes, hidden_dropout_prob=0.0, attention_probs_dropout_prob=0.0))
+    rows = [dict(input_ids=ids, labels=ids if first.can_generate() else 1) for ids in torch.randint(1, 50, (8, 12))]
+    def make(batch, steps):
+        settings = dict(gradient_accumulation_steps=steps, max_steps=1, logging_steps=1, save_strategy="no", use_cpu=True)
+        args = transformers.TrainingArguments("out", per_device_train_batch_size=batch, report_to="none", **settings)
+        return transformers.Trainer(copy.deepcopy(first), args, train_dataset=rows)
+    whole, parts = make(8, 1), make(2, 4)
+    """)
+    if _adds_losses_up(nb.ns["parts"]):
+        nb.ns["parts"].model_accepts_loss_kwargs = False
+    nb.run("whole.train(), parts.train();")
+    whole, parts = (nb.ns[each].state.log_history[0]["grad_norm"] for each in ("whole", "parts"))
+    assert parts == pytest.approx(whole, rel=1e-3)
