@@ -56,7 +56,7 @@ class Trials:
         self.goal = dict(self._rooms)
         self.are_long = False
         """Whether loops run to their ends. At first they do not, since most failures come early."""
-        self._texts: dict[str, CellText] = {}
+        self._texts = {each.text.file: each.text for each in setting.cells[:-1]}
         self._compared: dict[str, Result] = {}
 
     def read(self, file: str) -> SourceFile:

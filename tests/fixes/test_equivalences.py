@@ -44,7 +44,8 @@ EXAMPLES = {
     ),
     "predictions gathered on the CPU": (
         f"{LLAMA}\nmodel.config.use_cache = False\nrows = [dict(input_ids=each, labels=each) for each in ids]",
-        "args = transformers.TrainingArguments('out', per_device_eval_batch_size=1, eval_accumulation_steps=2)\n"
+        "args = transformers.TrainingArguments('out', report_to='none', per_device_eval_batch_size=1, "
+        "eval_accumulation_steps=2)\n"
         "result = transformers.Trainer(model, args).predict(rows)[:2]",
     ),
     "prompts in parts": (

@@ -17,7 +17,7 @@ def llama(**sizes):
     return transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes))
 def trainer_for(model, count, length, **settings):
     rows = [{"input_ids": ids, "labels": ids} for ids in torch.randint(200, (count, length))]
-    settings = dict(save_strategy="no", disable_tqdm=True, dataloader_pin_memory=False) | settings
+    settings = dict(save_strategy="no", report_to="none", disable_tqdm=True, dataloader_pin_memory=False) | settings
     return transformers.Trainer(model, transformers.TrainingArguments("out", **settings), train_dataset=rows, eval_dataset=rows)
 """
 TASK = """

@@ -89,14 +89,21 @@ def recompute_any(strain: Strain) -> Advice:
 def idle_weights(strain: Strain) -> Advice:
     """Of models that do not learn here: each of several as a whole, or else the parts of one."""
     evidence, names = strain.evidence, strain.evidence.trace.activity.modules
-    if not strain.on_gpu or strain.is_building or any(each.places_the_model for each in strain.setups):
+    is_too_early = strain.is_building and evidence.shortage is not None
+    if not strain.on_gpu or is_too_early or any(each.places_the_model for each in strain.setups):
         return Advice()
     learning = {each.model for each in evidence.census.weights if each.optimized or each.gradients}
     learning |= {
         each.model for each in evidence.census.weights if each.trainable and strain.is_training and not learning
     }
-    models = [each for each in evidence.census.holdings if each.kind == "model" and each.path not in learning]
-    sizes = {each.path: evidence.bytes_by_device(each.storages)[strain.device] for each in models}
+    models = [each for each in evidence.census.holdings if each.kind == "model" and each.path.isidentifier()]
+    sizes = {
+        each.path: evidence.bytes_by_device(each.storages)[strain.device]
+        for each in models
+        if each.path not in learning
+    }
+    owned = owned_weights(evidence)
+    sizes |= {names[at].path: owned[at].weights for at in parts_of(names, NO_MODULE) if names[at].path not in learning}
     large = [path for path, count in sizes.items() if 20 * count >= strain.demand]
     if 5 * sum(sizes[each] for each in large) < strain.demand:
         return Advice()
