@@ -119,7 +119,7 @@ class Search:
 
     def _shrink(self) -> bool:
         """Of the changes of one rank, take the cheapest that is enough, or else that with most gain for its cost."""
-        before = self.best
+        before, unused = self.best, dict(self.unused)
         for _, changes in itertools.groupby(sorted(before.remedies, key=self._rank), self._rank):
             families: dict[str, list[Change]] = {}
             for change in changes:
@@ -131,7 +131,9 @@ class Search:
                     gains += filter(None, [self._weakest_that_fits(forms)])
             least = min(_LEAST_GAIN * before.peak, before.excess)
             if gains := [each for each in gains if before.excess - each.after.excess >= least]:
-                self._keep(max(gains, key=_worth))
+                self._keep(chosen := max(gains, key=_worth))
+                if chosen.after.excess <= 0 and chosen.verdict.is_same:  # Nobody misses the others then.
+                    self.unused = unused
                 return True
         return False
 

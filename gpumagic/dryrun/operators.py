@@ -60,7 +60,7 @@ def _traits(operator: Any) -> _Traits:
         is_view,
         is_dynamic,
         dispatch.is_composite(operator),
-        kernel_table.is_checked(operator.name()) or "foreach" in operator.name(),
+        kernel_table.is_checked(operator.name()) or "foreach" in operator.name() or torch.Tag.pointwise in tags,
     )
 
 

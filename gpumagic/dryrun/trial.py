@@ -38,6 +38,7 @@ from gpumagic.retention.take_census import take_census
 from gpumagic.retention.walk import Walk
 
 _MOST_NOTES = 30
+_IN_AN_OPERATOR = ("_ops.py", "library.py", "dispatch.py")
 _OVERFLOW = 3
 """On GPUs without a limit, a loop ends once it keeps so many times what the real ones have."""
 
@@ -223,7 +224,7 @@ def _unwind_operators(error: BaseException | None) -> None:
     frames = [frame for each in call_stack.causes(error) for frame, _ in call_stack.frames_of(each)]
     for frame in frames:
         file = frame.f_code.co_filename
-        if (user_code.is_own_file(file, "dryrun") or file.endswith(("_ops.py", "library.py"))) and file != __file__:
+        if (user_code.is_own_file(file, "dryrun") or file.endswith(_IN_AN_OPERATOR)) and file != __file__:
             frame.clear()
             call_stack.read_locals(frame)
 

@@ -140,4 +140,4 @@ def test_a_host_without_room_gives_an_error_and_is_no_plan(nb, monkeypatch):
         "adam = torch.optim.Adam(model.parameters())\nmodel(torch.ones(1024).cuda()).sum().backward()\nadam.step()"
     )
     nb.run("del adam\n%gpufree -q")
-    assert "more of the host's memory, where 50.0 MiB is free" in nb.text("%gpufix --within 200MiB")
+    assert "more of the host's memory, and only 50.0 MiB is free" in nb.text("%gpufix --within 200MiB")

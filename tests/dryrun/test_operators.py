@@ -170,3 +170,9 @@ def test_sizes_that_follow_from_known_values_are_those_of_the_cpu(nb, mode):
     nb.ns["DEVICE"] = "cuda"
     expected = json.loads(json.dumps(expected).replace('"cpu"]', '"cuda"]'))
     assert not (found := differences(nb, lines, expected)), found
+
+
+def test_an_operator_that_runs_out_at_its_second_result_keeps_nothing(nb):
+    code = "x = torch.ones(2**25, device='cuda', requires_grad=True)\nF.dropout(x)"
+    report = nb.measure(code, "--on 270MiB --context 0")
+    assert report["failure"]["requested"] == 2**25 and report["devices"]["cuda:0"]["end"] == 2**27

@@ -10,10 +10,9 @@ from torch import nn
 
 
 def stack(first, last):
-    sizes = [first, 64, 64, 64]
     layers = [
         each
-        for a, b in zip(sizes, sizes[1:])
+        for a, b in ((first, 64), (64, 64), (64, 64))
         for each in (nn.Conv2d(a, b, 3, padding=1), nn.BatchNorm2d(b), nn.ReLU(True))
     ]
     return nn.Sequential(*layers, nn.Conv2d(64, last, 1)).cuda()

@@ -22,7 +22,6 @@ def fit(model, optimizer):
     for step in range(2):
         optimizer.zero_grad()
         scores = model(rows)
-        best = scores.argmax(1)
         loss = scores.square().mean()
         if model.training:
             loss.backward()

@@ -18,7 +18,7 @@ class Net(nn.Module):
         self.norms = nn.ModuleList(nn.LayerNorm(256) for _ in range(6))
 
     def forward(self, x):
-        for layer, norm in zip(self.layers, self.norms):
+        for layer, norm in zip(self.layers, self.norms, strict=True):
             x = norm(layer(x))
         return x
 
