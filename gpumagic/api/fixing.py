@@ -21,6 +21,7 @@ from gpumagic.internals import cuda
 from gpumagic.record.changes import Change, Edit
 from gpumagic.record.report import HOST, CellText, Finding
 
+_ONLY_SEEN_FOR_REAL = ("unused-gradients", "stale-variables")
 _ANY_GPU = "1TiB"
 """For a cell that ran on the CPU, where the simulation only shows whether it still runs."""
 Take = Callable[[Change, Patched, tuple[str, ...], bool], bool]
@@ -63,9 +64,9 @@ def fix_in(
     if on is None and not used_gpu and limit is not None:
         raise ValueError("`--within` is for a GPU, and this cell used none. Name one with `--on`, as in `--on T4`.")
     findings, on_host = record.findings if record else (), on is None and not used_gpu
-    # The simulation sees neither the host's memory nor values, so these come from the report.
+    # The simulation sees neither the host's memory, nor values, nor all holders of an earlier run's graphs.
     seen = [
-        each for each in findings if each.is_fault and (each.device in (HOST, None) or each.code == "unused-gradients")
+        each for each in findings if each.is_fault and (each.device in (HOST, None) or each.code in _ONLY_SEEN_FOR_REAL)
     ]
     original = patching.patched(text, [], workspace.read) or Patched(text.lines)
     if on_host and not any(each.changes for each in seen):

@@ -15,16 +15,19 @@ class _MainThreadCalls:
     def __init__(self) -> None:
         self.functions: list[Callable[[], None]] = []
         self._once: Callable[[], None] | None = None
-        self._in_flight = threading.Lock()
+        self._requesting, self._is_in_flight = threading.Lock(), False
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))  # The interpreter's queue holds no reference.
 
     def request(self, once: Callable[[], None] | None = None) -> None:
         self._once = once or self._once
-        api = ctypes.pythonapi
-        if self._in_flight.acquire(blocking=False) and api.Py_AddPendingCall(
-            api.PyObject_IsTrue, ctypes.py_object(self)
-        ):
-            self._in_flight.release()
+        if self._requesting.acquire(blocking=False):
+            try:
+                if not self._is_in_flight:
+                    self._is_in_flight, api = True, ctypes.pythonapi
+                    if api.Py_AddPendingCall(api.PyObject_IsTrue, ctypes.py_object(self)):
+                        self._is_in_flight = False
+            finally:
+                self._requesting.release()
 
     def __bool__(self) -> bool:
         try:
@@ -32,7 +35,8 @@ class _MainThreadCalls:
             for function in [*self.functions, *([once] if once else [])]:
                 function()
         finally:
-            self._in_flight.release()
+            # No call may follow, such as a lock's release: another thread could then ask again before this ends.
+            self._is_in_flight = False
         return False
 
 
