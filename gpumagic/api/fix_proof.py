@@ -75,6 +75,10 @@ class Prover:
             unsteady = set(_differing(old.results, twin, False))
             if any(old.results.values[path].kind in ("weight", "tensor") for path in unsteady & set(paths)):
                 return Verdict(None, "two runs of the cell itself give different results")
+            # Of several timings in one dictionary, some agree by chance. A float from a tensor also counts as a read.
+            timed = {path.rpartition("[")[0] for path in unsteady if path.endswith("']")}
+            floats = (path for path in paths if old.results.values[path][:2] == ("plain", "float"))
+            unsteady |= {path for path in floats if path.rpartition("[")[0] in timed}
             paths = [path for path in paths if path not in unsteady]
         if lost := self._lost(old.results, new.results):
             return Verdict("differs", f"loses {_names(lost)}", loses_work=True)
