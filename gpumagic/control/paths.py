@@ -92,12 +92,18 @@ def model_at(path: str, namespace: Mapping[str, object]) -> nn.Module | None:
 def value_at(path: str, namespace: Mapping[str, object]) -> object:
     """Whatever it is. None unless the path leads to just one thing."""
     with suppress(ControlError, KeyError):
-        name, steps = parse(path)
-        reached = [Target(name, namespace[name])]
-        for step in steps:
-            reached = [target for each in reached for target in _take(each, step)]
+        reached = _reached(path, namespace)
         return reached[0].value if len(reached) == 1 else None
     return None
+
+
+def _reached(path: str, namespace: Mapping[str, object]) -> list[Target]:
+    """Things of any kind, and perhaps none. An unknown variable raises `KeyError`."""
+    name, steps = parse(path)
+    reached = [Target(name, namespace[name])]
+    for step in steps:
+        reached = [target for each in reached for target in _take(each, step)]
+    return reached
 
 
 def follow(start: Target, steps: list[Step], path: str) -> list[Target]:
@@ -250,10 +256,7 @@ def completions(text: str, namespace: Mapping[str, object]) -> list[str]:
             if name.startswith(text) and name[:1] != "_" and _contents(Target(name, value))
         ]
     try:
-        name, steps = parse(head)
-        reached = [Target(name, namespace[name])]
-        for step in steps:
-            reached = [target for each in reached for target in _take(each, step)]
+        reached = _reached(head, namespace)
     except (ControlError, KeyError):
         return []
     return [f"{head}.{key}" for key in list(_names(reached))[::-1] if key.startswith(start)]

@@ -86,8 +86,8 @@ def in_pieces(strain: Strain, share: float | None = None) -> Advice:
     pieces = dict.fromkeys(math.ceil(max(sizes[0] / each, batch / _MOST_PIECES)) for each in (3, 8, _MOST_PIECES))
     for modules in _takers_of_rows(strain):
         paths = patterns(strain.evidence.trace.activity.modules, modules)
+        names = listing([f"`{each}`" for each in paths])
         for rows in pieces:
-            names = listing([f"`{each}`" for each in paths])
             reason = f"The whole batch went through {names} at once. Now it goes {plural(rows, 'row')} at a time."
             changes += change("rows", "slower", reason, strain.editor.command("%recompute", paths, rows=rows))
     if own and own.changes:
