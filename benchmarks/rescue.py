@@ -50,12 +50,14 @@ def run_within(name, cell, size):
 
 def costs(shell, cells):
     """The peak and the counted seconds of each cell that can be simulated."""
+    shell.run("pass")  # A simulation takes the newest cell for the one that asks, and does not count it as run.
     workspace, found = Notebook(shell.ipython), {}
     whole = cell_of(workspace, CellText("<cell>", 1, tuple(cells[0].split("\n"))), None)
     with simulator(setting := make_setting(workspace, [whole], "16GiB", 0), quiet=True) as (running, tell):
         trials = Trials(workspace, setting, running, 300, tell)
         trials.are_long = True
         first = trials.run(trials.versions.original, "")  # The others simulate the same rounds.
+        assert first.peak == shell.ns["whole"].devices["cuda:0"].peak, "An earlier plan is still in force."
         for cell in cells:
             if (done := trials.run(Patched(tuple(cell.split("\n"))), "", first)).result.trace:
                 found[cell] = done.peak, done.result.work.seconds
