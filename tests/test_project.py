@@ -64,7 +64,11 @@ def test_imports_go_one_way(folder):
         }, path
         libraries = {name.partition(".")[0] for name in names}
         assert folder not in ("record", "diagnose", "fixes") or "torch" not in libraries, path
-        assert folder == "magics" or path.name in ("widgets.py", "shell.py") or "IPython" not in libraries, path
+        assert (
+            folder == "magics"
+            or path.name in ("widgets.py", "shell.py", "cell_syntax.py")
+            or "IPython" not in libraries
+        ), path
         assert (
             folder != "display"
             or path.name.startswith("freeze_")

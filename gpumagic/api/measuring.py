@@ -21,10 +21,10 @@ from gpumagic.capture.host.host_meter import HostMeter
 from gpumagic.capture.meter import Meter
 from gpumagic.capture.recording import Observers, Recording
 from gpumagic.diagnose.assemble import diagnose
-from gpumagic.diagnose.program import parse
 from gpumagic.fixes.advise import advise
 from gpumagic.internals import accelerator, call_stack, collector, cuda, modules, tensors
 from gpumagic.libraries import known
+from gpumagic.record.cell_syntax import parse
 from gpumagic.record.census import Census, Storage, owners
 from gpumagic.record.gaps import Gaps
 from gpumagic.record.names import stored_names

@@ -12,11 +12,11 @@ from gpumagic.api.report import Report
 from gpumagic.control.module_tree import descendants, paths_in
 from gpumagic.control.paths import model_at
 from gpumagic.diagnose.module_loads import activations_by_module
-from gpumagic.diagnose.program import parse
 from gpumagic.display import training_table
 from gpumagic.display.message import Message
 from gpumagic.fixes import patching
 from gpumagic.internals import modules
+from gpumagic.record.cell_syntax import parse
 from gpumagic.record.census import root_of
 from gpumagic.record.names import reads, stored_names
 from gpumagic.record.report import HOST, CellText, Weight

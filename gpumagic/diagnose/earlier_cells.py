@@ -5,7 +5,8 @@ import math
 import re
 from collections.abc import Callable, Collection, Iterable, Sequence
 
-from gpumagic.diagnose.program import Statement, calls_in, parse
+from gpumagic.diagnose.program import Statement, calls_in
+from gpumagic.record.cell_syntax import parse
 from gpumagic.record.names import DEFINITIONS, binds, names_in, reads
 from gpumagic.record.report import Source
 from gpumagic.record.trace import SourceFile

@@ -1,9 +1,6 @@
 """The user's source as syntax, so that a fix can be written with their own names and lines."""
 
 import ast
-import re
-import textwrap
-import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
@@ -12,11 +9,11 @@ from pathlib import PureWindowsPath
 import asttokens
 
 from gpumagic.diagnose.shares import line_in, source_at
+from gpumagic.record.cell_syntax import parse
 from gpumagic.record.names import names_in, stored_names
 from gpumagic.record.report import Source
 from gpumagic.record.trace import SourceFile, Trace
 
-_MAGIC = re.compile(r"^(\s*)(?:[\w, ]+=\s*)?[%!](?![=\s]).*")
 _LOOPS = (ast.For, ast.AsyncFor, ast.While)
 _line_numbers = lru_cache(16)(asttokens.LineNumbers)
 Patch = tuple[int, int, str]
@@ -222,20 +219,6 @@ def as_receiver(statement: Statement, node: ast.expr) -> str:
     """Code to which `.method()` can be appended."""
     code = statement.code(node)
     return code if isinstance(node, ast.Name | ast.Attribute | ast.Subscript | ast.Call) else f"({code})"
-
-
-def parse(lines: Sequence[str]) -> tuple[str, ast.Module]:
-    plain = "\n".join(lines)
-    body = "\n".join("" if line.lstrip().startswith("%%") else line for line in lines)
-    without_magics = "\n".join(_MAGIC.sub(r"\1pass", line) for line in textwrap.dedent(body).split("\n"))
-    for text in (plain, without_magics):
-        try:
-            with warnings.catch_warnings():  # The user has had these once.
-                warnings.simplefilter("ignore")
-                return text, ast.parse(text)
-        except (SyntaxError, ValueError, RecursionError):
-            continue
-    return "", ast.Module([], [])
 
 
 def _statements(

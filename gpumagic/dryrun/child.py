@@ -28,6 +28,7 @@ from gpumagic.record.units import listing
 from gpumagic.retention.object_layout import is_users_module
 
 _IMPORTED = "imported"
+_FOR_REMEDIES = ("IPython", "gpumagic.magics.extension", "gpumagic.api.offload_recompute")
 
 
 def main() -> None:
@@ -49,11 +50,10 @@ def main() -> None:
         meter = machine.install(setting)
     except Exception as error:
         _answer(0, _not_with_this_pytorch(error))
-    imports = setting.imports
+    _import(setting.imports)
     with contextlib.suppress(EOFError):
         while True:
             asked = pickle.load(requests)
-            _import(imports)
             gc.freeze()
             for number, one in enumerate(asked):
                 if sys.platform != "linux" or os.fork() == 0:
@@ -61,10 +61,13 @@ def main() -> None:
                     result = _try(setting, one, meter, scratch / f"{_IMPORTED}{number}")
                     resident = psutil.Process().memory_info().rss
                     _answer(number, replace(result, notices=(*result.notices, *notices), resident=resident))
+            if asked[0].is_numbered and not setting.cells[-1].text.is_script:
+                _import(_FOR_REMEDIES)  # While this trial runs, for the corrected cells that follow it.
             statuses = [os.wait()[1] for _ in asked]
             if any(statuses):
                 os._exit(1)
-            imports = (scratch / f"{_IMPORTED}0").read_text().split()
+            for number in range(len(asked)):
+                _import((scratch / f"{_IMPORTED}{number}").read_text().split())
 
 
 def _seal(scratch: Path, overlay: Overlay) -> list[str]:

@@ -13,6 +13,8 @@ from gpumagic.record.trace import ScriptOption, Settings, SourceFile, Trace
 
 Segment = tuple[int, tuple[tuple[int | None, int], ...]]
 """A GPU, and the address and size of each block. A free one has no address."""
+History = Sequence[tuple[int, int]]
+"""What happened on a GPU: an address with the size that was asked for, or with 0 for a free."""
 
 SPARE = 0.015
 """The part of a GPU that an answer leaves unused, since the real allocator will not place every block as ours does."""
@@ -200,6 +202,8 @@ class Result:
     work: Work = field(default_factory=Work)
     finds_room: bool = True
     """On GPUs without a limit: whether the real ones' allocators would have found room for each block."""
+    histories: tuple[History, ...] = ()
+    """Of each GPU, in a search for a variable's value."""
     script: dict[str, bytes] = field(default_factory=dict)
     fits_in: dict[str, bool | None] = field(default_factory=dict)
     options: tuple[ScriptOption, ...] = ()

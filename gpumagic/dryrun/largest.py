@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
+Load = Callable[[int], float | None]
 _LARGEST = 2**24
 _AIM = 0.98
 
@@ -16,8 +17,10 @@ class Refused(Exception):
 class Largest:
     """`load_at` gives how full the GPU gets with a value, or None where it runs out."""
 
-    load_at: Callable[[int], float | None]
+    load_at: Load
     step: int = 1
+    forecast: Callable[[], Load | None] = lambda: None
+    """Gives a quick stand-in for `load_at`, once there is one. It sets the aim, and `load_at` confirms."""
     loads: dict[int, float | None] = field(default_factory=dict)
     refusals: dict[int, str] = field(default_factory=dict)
     found: int | None = None
@@ -41,8 +44,12 @@ class Largest:
             if above > _LARGEST and (low + step > _LARGEST or (fitting[2:] and fitting[-1][1] <= fitting[-3][1])):
                 self.found = None
                 return
+            foreseen = self._foreseen(low or start, precision)
+            if low and foreseen is not None and foreseen <= low * precision:
+                return
+            aim = foreseen if foreseen and foreseen < above else _next_guess(fitting, above, precision)
             floor = max([low, *(each for each in self._out_of_range() if each < min(self.loads))])
-            value = min(_next_guess(fitting, above, precision), above - 1) // step * step
+            value = min(aim, above - 1) // step * step
             value = max(value, (floor // step + 1) * step)
             if value >= above:
                 return
@@ -51,6 +58,10 @@ class Largest:
                 self.loads[value] = self.load_at(value)
             except Refused as refusal:
                 self.refusals[value] = str(refusal)
+
+    def _foreseen(self, start: int, precision: float) -> int | None:
+        load_at = self.forecast()
+        return Largest(load_at, self.multiple).find(start, precision) if load_at else None
 
     @property
     def multiple(self) -> int:

@@ -110,6 +110,7 @@ def run(setting: Setting, trial: Trial, meter: SimulatedMeter) -> Result:
         results=left,
         work=world.work,
         finds_room=not trial.is_unlimited or _finds_room(setting),
+        histories=tuple(gpu.history for gpu in world.gpus) if trial.values and not failed else (),
         fits_in={model.name: _fits_in(model) for model in trial.candidates},
         options=tuple(command_line.options.values()),
         **_course_taken(),

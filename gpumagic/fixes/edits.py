@@ -7,7 +7,8 @@ import textwrap
 from collections.abc import Sequence
 
 from gpumagic.diagnose.evidence import Evidence
-from gpumagic.diagnose.program import Statement, parse
+from gpumagic.diagnose.program import Statement
+from gpumagic.record.cell_syntax import parse
 from gpumagic.record.census import root_of
 from gpumagic.record.changes import Edit, Form
 from gpumagic.record.names import binds, stored_names

@@ -11,6 +11,7 @@ from gpumagic.record.census import Holding, as_typed, root_of
 from gpumagic.record.names import assigned_names, names_in
 
 _ALREADY_PLAIN = ("detach", "item", "tolist", "numpy")
+_FACTORIES = ("empty", "eye", "full", "ones", "rand", "randn", "tensor", "zeros")
 _STEP = re.compile(r"\[[^\]]*\]|\.\w+")
 
 
@@ -84,10 +85,11 @@ def _tensors_in(node: ast.expr, steps: list[str], suspects: Collection[str], alo
         return
     members = _members(node)
     if members is None:
-        is_no_tensor = isinstance(node, ast.Constant | ast.Starred) or any(
-            node is c for c in calls_in(node, *_ALREADY_PLAIN)
-        )
-        if not is_no_tensor and not steps and (alone or (names_in(node) & set(suspects) and not _is_a_count(node))):
+        if (
+            _may_have_a_graph(node)
+            and not steps
+            and (alone or (names_in(node) & set(suspects) and not _is_a_count(node)))
+        ):
             yield node
         return
     for step, member in members:
@@ -95,6 +97,13 @@ def _tensors_in(node: ast.expr, steps: list[str], suspects: Collection[str], alo
         yield from _tensors_in(
             member, steps[steps.index(step) + 1 :] if is_named else [], suspects, is_named or len(members) == 1
         )
+
+
+def _may_have_a_graph(node: ast.expr) -> bool:
+    if isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute):
+        is_new = ast.unparse(node.func.value) == "torch" and node.func.attr.removesuffix("_like") in _FACTORIES
+        return node.func.attr not in _ALREADY_PLAIN and not is_new
+    return not isinstance(node, ast.Constant | ast.Starred)
 
 
 def _members(node: ast.expr) -> list[tuple[str, ast.expr]] | None:

@@ -9,7 +9,7 @@ import textwrap
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 
-from gpumagic.diagnose.program import parse
+from gpumagic.record.cell_syntax import parse
 from gpumagic.record.changes import Change, Edit
 from gpumagic.record.report import CellText
 from gpumagic.record.trace import SourceFile

@@ -7,8 +7,9 @@ from dataclasses import dataclass
 import torch
 
 from gpumagic.display.batch_table import Fit, Option
+from gpumagic.dryrun.gpu import forecast
 from gpumagic.dryrun.job import SPARE, Course, Result, Setting, Trial
-from gpumagic.dryrun.largest import Largest, Refused
+from gpumagic.dryrun.largest import Largest, Load, Refused
 from gpumagic.planner import which_gpu
 from gpumagic.planner.remedy_rows import Row, rows
 from gpumagic.planner.simulation import assumptions_of, gpus_in_words, record_of, simulator
@@ -47,7 +48,9 @@ class _Values:
         """The one that needs most. Until a value has fitted, each trial explores them all."""
         self.assumptions: tuple[str, ...] = ()
         self.results: dict[int, Result] = {}
-        self.search = Largest(self.load, question.step)
+        self.others: dict[int, Result] = {}
+        """Of trials without a limit. They serve only the forecast."""
+        self.search = Largest(self.load, question.step, self._forecast)
 
     def begin(self) -> int:
         """Returns the value to start from."""
@@ -85,6 +88,24 @@ class _Values:
             return None
         rooms = self._trials.rooms
         return max(((each.peak or 0) / rooms[name] for name, each in result.trace.devices.items()), default=0)
+
+    def _forecast(self) -> Load | None:
+        """From the two largest values that ran to the end."""
+        known = {value: each.histories for value, each in (self.others | self.results).items() if each.histories}
+        if len(known) < 2:
+            return None
+        low, high = sorted(known)[-2:]
+        gpus = list(zip(known[low], known[high], self._trials.rooms.values(), strict=True))
+
+        def load_at(value: int) -> float | None:
+            loads = []
+            for one, other, room in gpus:
+                if (peak := forecast.peak_at(one, other, (value - low) / (high - low), room)) is None:
+                    return None
+                loads.append(peak / room)
+            return max(loads)
+
+        return load_at if all(forecast.are_alike(one, other) for one, other, _ in gpus) else None
 
     def trial(self, value: int | None) -> Trial:
         variable = self._question.variable
@@ -148,11 +169,14 @@ def _on_these_gpus(trials: Trials, question: Question) -> Iterator[Fit]:
     yield fit
     if not uses_gpu or not question.with_remedies:
         return
-    trials.values = {question.variable: max(start, largest or 0)} if question.variable else {}
+    value = max(start, largest or 0)
+    trials.values = {question.variable: value} if question.variable else {}
     wanted = (row for row in rows(trials) if not (row.sets_the_batch and as_it_is.peak is not None and name))
-    remedies = [_Remedy(_Values(trials, question, row.trial, plain.course), row, start, as_it_is) for row in wanted]
-    for remedy in remedies:
-        remedy.values.search.step = plain.search.multiple
+    remedies = []
+    for row in wanted:
+        values = _Values(trials, question, row.trial, plain.course)
+        values.search.step, values.others = plain.search.multiple, {value: row.result}
+        remedies.append(_Remedy(values, row, start, as_it_is))
     for _ in _in_turns(trials, remedies):
         options = [remedy.option for remedy in remedies if remedy.option]
         yield dataclasses.replace(fit, options=(as_it_is, *options))

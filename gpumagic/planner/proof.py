@@ -50,18 +50,21 @@ class Prover:
         """On every course, to the end of every loop."""
         verdict = self.at_a_glance(before, after)
         plain = equivalences.switched_off(before.version, after.version)
-        if verdict.is_same:
-            for course in courses:
-                is_seen = course.sides == before.result.course.sides and before.result.is_complete
-                old = before.result if is_seen else self._trials.compare(before.version, course, None)
-                if old.trace is None:  # The user's own code raises there.
-                    continue
-                versions = [] if is_seen else [(after.version, plain is not None)]
-                for version, is_equivalence in versions + ([(plain, False)] if plain else []):
-                    new = self._trials.compare(version, old.course, old)
-                    found = self._compare(before.version, version, old, new, is_equivalence)
-                    if not found.is_same:
-                        return found
+        if not verdict.is_same:
+            return verdict
+        for course in courses:
+            is_seen = course.sides == before.result.course.sides and before.result.is_complete
+            old = before.result if is_seen else self._trials.compare(before.version, course, None)
+            if old.trace is None:  # The user's own code raises there.
+                continue
+            versions = [] if is_seen else [(after.version, plain is not None)]
+            if plain and plain.without(["pass"]) != before.version.without(["pass"]):
+                versions.append((plain, False))
+            for version, is_equivalence in versions:
+                new = self._trials.compare(version, old.course, old)
+                found = self._compare(before.version, version, old, new, is_equivalence)
+                if not found.is_same:
+                    return found
         return verdict
 
     def _compare(self, version: Patched, changed: Patched, old: Result, new: Result, is_equivalence: bool) -> Verdict:

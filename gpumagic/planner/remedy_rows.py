@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from gpumagic.display.batch_table import Option
-from gpumagic.dryrun.job import Trial
+from gpumagic.dryrun.job import Result, Trial
 from gpumagic.fixes import wording
 from gpumagic.planner.search import Search
 from gpumagic.planner.trials import Outcome, Trials
@@ -27,6 +27,8 @@ _SET_THE_BATCH = ("rows", "accumulate", "in-pieces")
 class Row(NamedTuple):
     option: Option
     trial: Trial
+    result: Result
+    """Of the trial that chose it."""
     sets_the_batch: bool
     """No largest value is looked for then."""
 
@@ -44,7 +46,7 @@ def rows(trials: Trials) -> Iterator[Row]:
         name = _NAMES.get(change.kind, change.kind.replace("-", " "))
         where = "once the model is built" if is_function and change.edits[0].form == "command" else where
         option = Option(name, line, None, None, numbers, where=where, caveat=change.caveat)
-        yield Row(option, trials.with_limit(outcome.version), change.kind in _SET_THE_BATCH)
+        yield Row(option, trials.with_limit(outcome.version), outcome.result, change.kind in _SET_THE_BATCH)
 
 
 def _is_about_the_batch(trials: Trials, start: Outcome) -> bool:

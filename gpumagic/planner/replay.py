@@ -7,9 +7,10 @@ from collections.abc import Collection, Sequence
 import torch
 
 from gpumagic.diagnose import earlier_cells
-from gpumagic.diagnose.program import Statement, calls_in, parse
+from gpumagic.diagnose.program import Statement, calls_in
 from gpumagic.internals import modules
 from gpumagic.libraries import known
+from gpumagic.record.cell_syntax import parse
 from gpumagic.record.census import root_of
 from gpumagic.record.names import binds, reads
 from gpumagic.record.report import CellText

@@ -131,7 +131,8 @@ class Search:
     def _shrink(self) -> bool:
         """Of the changes of one rank, take the cheapest that is enough, or else that with most gain for its cost."""
         before, unused = self.best, dict(self.unused)
-        for (is_last_resort, *_), changes in itertools.groupby(sorted(before.remedies, key=self._rank), self._rank):
+        ranked = sorted(before.remedies, key=self._rank)
+        for (is_last_resort, *_), changes in itertools.groupby(ranked, self._rank):
             if is_last_resort and self._go_back():
                 return True
             if is_last_resort and self._keeps_results:
@@ -139,8 +140,11 @@ class Search:
             gains: list[_Taken] = []
             for at, forms in enumerate(families := _families(changes)):
                 fitting = [option.slowdown for option in gains if option.after.excess <= 0]
-                if at and not fitting:  # The first is the likeliest to be enough, and so goes alone.
-                    self._look_ahead([later[0] for later in families[at:]])
+                is_likely = at == 0 and (forms[-1].saves or 0) >= before.excess
+                if not fitting and not is_likely:
+                    later = (each for each in ranked if self._rank(each) > self._rank(forms[0]))
+                    following = _families(each for each in later if self._rank(each)[0] == is_last_resort)
+                    self._look_ahead([family[0] for family in (*families[at:], *following)])
                 if not fitting or _might_be_cheaper(forms[0], before, min(fitting)):
                     gains += filter(None, [self._weakest_that_fits(forms)])
             least = min(_LEAST_GAIN * before.peak, before.excess)
@@ -211,6 +215,8 @@ class Search:
             for change in changes
             if (version := self._version_with(change))
         ]
+        if any(change.cost == "numbers" for change in changes):  # A second run tells their differences from noise.
+            trials.append(self._trials.comparison(self.best.version, self.best.result.course, self.best.result))
         self._trials.simulator.look_ahead(trials)
 
     def _version_with(self, change: Change) -> Patched | None:

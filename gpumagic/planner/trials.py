@@ -98,12 +98,13 @@ class Trials:
         return self.judged(Outcome(version, result, is_explored=True))
 
     def compare(self, version: Patched, course: Course, like: Result | None) -> Result:
+        return self.simulator.run(self.comparison(version, course, like))
+
+    def comparison(self, version: Patched, course: Course, like: Result | None) -> Trial:
         """Only for its results. It follows every loop to its end, unless `like` did not."""
         script = like.script if like else None
         trial = dataclasses.replace(self.trial(version, "comparing the results"), course=course, script=script)
-        return self.simulator.run(
-            dataclasses.replace(trial, explain=False, most_operators=math.inf, ignores_growth=True)
-        )
+        return dataclasses.replace(trial, explain=False, most_operators=math.inf, ignores_growth=True)
 
     def judged(self, outcome: Outcome) -> Outcome:
         """Against the present goal."""

@@ -109,8 +109,8 @@ class Call(NamedTuple):
     """Only where that is one tensor."""
     stack: tuple[Line, ...] = ()
     """The user's lines that led to it, outermost first."""
-    names: tuple[str, ...] = ()
-    """What the calling code calls the module."""
+    column: int | None = None
+    """Where the user's expression that called it ends. None if a library called it."""
     mixes_rows: bool = False
     """Whether it has BatchNorm in training mode."""
     stage: Stage | None = None

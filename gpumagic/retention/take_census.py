@@ -72,7 +72,8 @@ def _census(
     if not walk.complete:
         gaps.append(f"The list of holders is partial: the search stopped after {limit:,} objects.")
     if host_total is None or _is_much_unexplained(table, blocks, host_total):
-        holdings += _nameless(table, search_garbage=walk.complete and not other_threads.are_working())
+        search_garbage = walk.complete and not other_threads.are_working()
+        holdings += _nameless(table, search_garbage, counts_host=host_total != 0)
     table.storages = counted_once(table.storages)
     holdings = _with_remainder(holdings, table, blocks, host_total)
     if any(holding.graphs and not holding.graphs.complete for holding in holdings):
@@ -128,10 +129,10 @@ def _strays(found: Iterable[Any], table: StorageTable) -> list[Any]:
     return [value for value in unseen if any(storage[:2] not in table for storage in heap.storages_of(value))]
 
 
-def _nameless(table: StorageTable, search_garbage: bool) -> list[Holding]:
+def _nameless(table: StorageTable, search_garbage: bool, counts_host: bool) -> list[Holding]:
     holdings: list[Holding] = []
     strays = _strays(heap.all_tensors(), table)
-    if search_garbage and _is_worth_a_search(strays):
+    if search_garbage and _is_worth_a_search(strays, counts_host):
         del strays  # Or the search would take them for alive.
         kept = heap.garbage()
         holding = Holding(GARBAGE, GARBAGE, "garbage", frozenset(), through=heap.culprit(kept))
@@ -142,8 +143,9 @@ def _nameless(table: StorageTable, search_garbage: bool) -> list[Holding]:
     return holdings + with_graphs([draft(holding, strays, table, {})], table)
 
 
-def _is_worth_a_search(strays: list[Any]) -> bool:
-    size = sum(storage.size for value in strays for storage in heap.storages_of(value))
+def _is_worth_a_search(strays: list[Any], counts_host: bool) -> bool:
+    storages = (storage for value in strays for storage in heap.storages_of(value))
+    size = sum(storage.size for storage in storages if counts_host or storage.device != HOST)
     return size >= _WORTH_A_SEARCH or any(tensors.is_tensor(value) and tensors.has_graph(value) for value in strays)
 
 

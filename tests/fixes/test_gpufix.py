@@ -1,6 +1,7 @@
 """`%gpufix`, in a kernel where the cell has already failed."""
 
 import re
+import sys
 
 import pytest
 import torch
@@ -173,3 +174,24 @@ def test_what_a_script_left_behind_is_named_and_freed(nb, tmp_path):
     (finding,) = nb.measure("pass")["findings"]
     assert finding["holder"] == "%run" and "restart" not in finding["fix"]
     assert nb.value("gpumagic.free().tensors") == {"cpu": 16 * MiB} and not torch.cuda.is_initialized()
+
+
+@pytest.mark.skipif(sys.version_info < (3, 11), reason="Code has no columns before Python 3.11.")
+def test_of_two_calls_in_one_statement_the_one_that_needs_no_graph_is_changed(nb):
+    nb.run("nets = [nn.Sequential(nn.Linear(8, 2048), nn.GELU(), nn.Linear(2048, 8)) for _ in range(2)]")
+    line = "loss = [nets[0](x).sum(), kept.append(nets[-1](x))][0]"
+    cell = f"kept, x = [], torch.ones(512, 8)\nfor step in range(6):\n    {line}\n    loss.backward()"
+    codes = [edit["code"] for each in nb.measure(cell)["findings"] for one in each["changes"] for edit in one["edits"]]
+    assert line.replace("nets[-1]", "torch.no_grad()(nets[-1])") in codes
+
+
+def test_a_tensor_that_is_made_without_a_graph_is_not_detached(nb):
+    nb.run("net = nn.Sequential(nn.Linear(8, 2048), nn.GELU(), nn.Linear(2048, 8))")
+    cell = """
+sums = {key: torch.zeros(8) for key in "ab"}
+for step in range(8):
+    for total in sums.values():
+        total.add_(net(torch.ones(512, 8)).sum(0))
+"""
+    fixes = [each["fix"] for each in nb.measure(cell.strip())["findings"]]
+    assert fixes and not any("zeros(8).detach" in fix for fix in fixes)

@@ -59,3 +59,16 @@ def test_a_gpu_that_the_list_offers_with_remedies_does_fit_with_them(nb):
 def test_when_nothing_fits_gpufix_names_the_operator(nb):
     nb.measure("x = torch.ones(2**27, device='cuda')\ny = x.cumsum(0)\nz = x + y", "--on 2x1GiB --context 0")
     assert "The smallest peak that gpumagic can reach is 1.5 GiB. It comes when `add`" in nb.text("%gpufix")
+
+
+def test_each_remedys_largest_batch_is_foreseen_and_then_confirmed(nb, monkeypatch):
+    trials, run = [], Simulator.run
+    monkeypatch.setattr(Simulator, "run", lambda self, trial: trials.append(trial) or run(self, trial))
+    nb.run(f"{BLOCKS}\n")
+    cell = "model.cuda()(torch.randn(n, 256, device='cuda')).mean().backward()"
+    nb.run(f"%%gpufit n -v fit {ON}\nn = 8000\n{cell}")
+    option = next(each for each in nb.ns["fit"].options if each.name == "recompute the blocks")
+    own = [each for each in trials if not each.is_unlimited and any(option.line in c.text.lines for c in each.cells)]
+    assert [each.values["n"] for each in own] == [8000, option.largest]
+    assert not nb.measure(f"n = {option.largest}\n{option.line}\n{cell}", ON)["failure"]
+    assert nb.measure(f"n = {int(option.largest * 1.15)}\n{option.line}\n{cell}", ON)["failure"]

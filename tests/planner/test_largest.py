@@ -38,3 +38,13 @@ def test_a_refused_range_is_a_limit():
 def test_a_step_is_kept_and_a_value_without_effect_has_no_answer():
     assert Largest(program(100), step=7).find(7, 1.03) == 98
     assert Largest(lambda value: 0.5).find(8, 1.03) is None
+
+
+def test_a_forecast_sets_the_aim_and_one_try_confirms_it():
+    search = Largest(program(1000, 3), forecast=lambda: program(1000, 3))
+    assert 1000 / 1.03 - 1 < search.find(8, 1.03) <= 1000 and len(search.loads) == 2
+
+
+def test_a_forecast_that_promises_too_much_does_not_become_the_answer():
+    search = Largest(program(1000, 3), forecast=lambda: program(1500, 3))
+    assert 1000 / 1.03 - 1 < search.find(8, 1.03) <= 1000

@@ -1,5 +1,7 @@
 """The calls of models and the backward passes in the detailed window, and which graphs those passes used."""
 
+import itertools
+import sys
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from types import FrameType
@@ -16,6 +18,7 @@ from gpumagic.record.trace import NO_MODULE, Backward, Call, Line, LossGraph, Se
 from gpumagic.record.units import KiB
 
 _LARGE = 256 * KiB
+_PASS_THE_CALL_ON = ("_call_impl", "_wrapped_call_impl")
 _MOST_FORMS, _MOST_LOOKS_AT_A_LINE, _MOST_READINGS = 5000, 3, 40
 
 
@@ -37,7 +40,6 @@ class CallLog:
         self._waiting: list[Call] = []
         """Calls that made a graph which no backward pass has used yet."""
         self._proven: dict[tuple[Any, ...], LossGraph] = {}
-        self._looks: dict[tuple[Any, ...], int] = {}
         self._mixes_rows: dict[tuple[int, bool], bool] = {}
 
     def begin_call(
@@ -45,8 +47,7 @@ class CallLog:
     ) -> Callable[[Any, int], None]:
         """Returns what to call with the output, and the time, when it ends."""
         module, with_grad = variables["self"], torch.is_grad_enabled()
-        training, named = bool(vars(module).get("training")), self._callers_variables(frame, (index, stack))
-        names = tuple(name for name, value in named.items() if value is module)
+        training, column = bool(vars(module).get("training")), _column_of_call(frame)
         if (index, training) not in self._mixes_rows:
             self._mixes_rows[index, training] = _mixes_rows(module)
         with tensors.undisturbed():
@@ -73,7 +74,7 @@ class CallLog:
                 inputs,
                 form,
                 stack,
-                names,
+                column,
                 mixes,
                 *settings,
             )
@@ -136,14 +137,15 @@ class CallLog:
         self.used.update(call.start for call in waiting)
         self._waiting = [call for call in self._waiting if call.start not in self.used]
 
-    def _callers_variables(self, frame: FrameType, key: tuple[Any, ...]) -> dict[str, Any]:
-        looks = self._looks[key] = self._looks.get(key, 0) + 1
-        users = (each for each in call_stack.stack(frame) if user_code.is_user_file(each.f_code.co_filename))
-        caller = next(users, None) if looks <= _MOST_LOOKS_AT_A_LINE else None
-        return shapes.variables_of(caller) if caller else {}
 
-    def reopen(self) -> None:
-        self._looks.clear()
+def _column_of_call(frame: FrameType) -> int | None:
+    """The interpreter knows which expression is running from Python 3.11."""
+    callers = (each for each in call_stack.stack(frame) if each.f_code.co_name not in _PASS_THE_CALL_ON)
+    caller = next((each for each in callers if not user_code.is_own_file(each.f_code.co_filename)), None)
+    if sys.version_info < (3, 11) or caller is None or not user_code.is_user_file(caller.f_code.co_filename):
+        return None
+    *_, end = next(itertools.islice(caller.f_code.co_positions(), caller.f_lasti // 2, None))
+    return end
 
 
 def _has_any(numbers: Sequence[int], wanted: range) -> bool:

@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from gpumagic.capture.ledger import UNKNOWN
-from gpumagic.internals import call_stack, clock, distributed, modules, other_threads, tensors, user_code
+from gpumagic.internals import call_stack, clock, dispatch, distributed, modules, other_threads, tensors, user_code
 from gpumagic.record.census import ModuleNames
 from gpumagic.record.gaps import UnavailableError
 from gpumagic.record.report import Category
@@ -113,7 +113,7 @@ class Models:
                 self._tag(weight, "parameters", index)
                 self._tag(tensors.gradient(weight) if is_alone else None, "gradients", index)
             for weight, state in list(dict.items(vars(optimizer).get("state", {}))):
-                for value in _leaves(state):
+                for value in dispatch.tensors_in(state):
                     self._tag(value, "optimizer", self.owners.get(id(weight), NO_MODULE))
 
     def label_all(self) -> None:
@@ -194,14 +194,6 @@ class Models:
         places = tensors.places(tensor) if tensors.is_tensor(tensor) else ()
         self.tags += (Tag(clock.now(), *place, Label(category, module)) for place in places)
         return sum(size for _, _, size in places)
-
-
-def _leaves(value: Any) -> Iterator[Any]:
-    if type(value) in (dict, list, tuple):
-        for item in value.values() if type(value) is dict else value:
-            yield from _leaves(item)
-    else:
-        yield value
 
 
 def _variable_for(module: nn.Module, frame: FrameType | None) -> str:

@@ -106,7 +106,6 @@ class Window:
         self._budget, self._spent = budget, (len(self.step_times), events, self.tracer.marks)
         self.is_open, self.end, self._calls, self._calls_seen = True, NEVER, 0, 0
         frames = self._running_frames()
-        self.tracer.calls.reopen()
         self.tracer.resume(frames)
         self.open(frames)
 

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import functools
 import sys
 import types
 from collections import OrderedDict, deque
@@ -13,7 +14,7 @@ from torch import nn
 from torch.nn.utils.rnn import PackedSequence
 
 Entries = list[tuple[Any, Any]]
-_MOST_ENTRIES = 10_000
+_MOST_ENTRIES, _DEEPEST = 10_000, 6
 _NOT_DATA = (type, types.ModuleType, types.FunctionType, torch.Tensor, nn.Module, torch.optim.Optimizer)
 
 
@@ -60,29 +61,36 @@ def with_items(original: tuple[Any, ...], items: list[Any]) -> Any:
     return type(original)(*items) if hasattr(original, "_fields") else type(original)(items)
 
 
-def map_tensors(function: Callable[[Any], Any], value: Any, in_place: dict[int, Any] | None = None) -> Any:
+def map_tensors(
+    function: Callable[[Any], Any],
+    value: Any,
+    in_place: dict[int, Any] | None = None,
+    in_objects: bool = False,
+    depth: int = 0,
+) -> Any:
     """Nested tuples, lists, mappings and dataclasses, with `function` of each tensor in them.
 
     What can be changed is copied first, unless there is an `in_place` table, which then collects those containers.
+    `in_objects` also looks into other plain objects, such as an attention cache or a graph.
     """
     if isinstance(value, torch.Tensor):
         return function(value)
+    inner = functools.partial(map_tensors, function, in_place=in_place, in_objects=in_objects, depth=depth + 1)
     if isinstance(value, PackedSequence):  # Its batch sizes must stay on the CPU.
-        return PackedSequence(function(value.data), value.batch_sizes, *map_tensors(function, tuple(value[2:])))
+        return PackedSequence(function(value.data), value.batch_sizes, *inner(tuple(value[2:])))
     if isinstance(value, tuple):
-        return with_items(value, [map_tensors(function, item, in_place) for item in value])
-    is_record = dataclasses.is_dataclass(value) or isinstance(value, types.SimpleNamespace)
-    if not (is_record or isinstance(value, dict | list | deque)) or isinstance(value, type):
+        return with_items(value, [inner(item) for item in value])
+    held, named = entries(value) or [], _fields(value, in_objects)
+    is_container = bool(named) or isinstance(value, dict | list | set | deque | types.SimpleNamespace)
+    if not is_container or (in_objects and depth > _DEEPEST):
         return value
     if in_place is not None:
         if id(value) in in_place:
             return value
         in_place[id(value)] = value
-    held = entries(value) or []
-    fields = dataclasses.fields(value) if dataclasses.is_dataclass(value) else ()
-    names = [each.name for each in fields] or (list(vars(value)) if is_record else [])
-    named = [(name, getattr(value, name)) for name in names if hasattr(value, name)]
-    new_held, new_named = ([(key, map_tensors(function, item, in_place)) for key, item in old] for old in (held, named))
+    new_held = [(key, inner(item)) for key, item in held]
+    twins = {id(old): new for (_, old), (_, new) in zip(held, new_held, strict=True)}  # A `ModelOutput` has both.
+    new_named = [(name, twins[id(item)] if id(item) in twins else inner(item)) for name, item in named]
     if is_same(held, new_held) and is_same(named, new_named):
         return value
     result = value if in_place is not None else copy.copy(value)
@@ -91,3 +99,10 @@ def map_tensors(function: Callable[[Any], Any], value: Any, in_place: dict[int, 
     for name, item in new_named:
         object.__setattr__(result, name, item)
     return result
+
+
+def _fields(value: Any, in_objects: bool) -> Entries:
+    if (in_objects or isinstance(value, types.SimpleNamespace)) and (own := attributes(value)):
+        return list(own.items())
+    fields = dataclasses.fields(value) if dataclasses.is_dataclass(value) and not isinstance(value, type) else ()
+    return [(field.name, getattr(value, field.name)) for field in fields if hasattr(value, field.name)]

@@ -1,7 +1,5 @@
 """Give a module a few rows of its batch at a time, and join the results. The loss then still sees the whole batch."""
 
-import copy
-import functools
 import gc
 import itertools
 import warnings
@@ -35,6 +33,8 @@ _layouts: weakref.WeakKeyDictionary[nn.Module, dict[Any, _Layout | None]] = weak
 
 
 def in_pieces(name: str, module: nn.Module, rows: int, call: Call, /, *args: Any, **kwargs: Any) -> Any:
+    if any(isinstance(each, PackedSequence) for each in (*args, *kwargs.values())):
+        raise RuntimeError("A packed sequence cannot be taken in pieces. Give `--rows` to the module that packs it.")
     given = _tensors_in((args, kwargs))
     sizes = [size for each in _leading(given) for size in each.shape[:2]]
     is_too_large = max(sizes, default=0) > rows and not row_mixing.is_recording()
@@ -164,34 +164,14 @@ def _rows_of(tensor: torch.Tensor, dimension: int, count: int) -> torch.Tensor:
 
 def _tensors_in(value: Any) -> list[torch.Tensor]:
     found: list[torch.Tensor] = []
-    _mapped(value, lambda tensor: found.append(tensor) or tensor)  # type: ignore[func-returns-value]
+
+    def note(tensor: torch.Tensor) -> torch.Tensor:
+        found.append(tensor)
+        return tensor
+
+    containers.map_tensors(note, value, in_objects=True)
     return found
 
 
 def _with_tensors(value: Any, new: Iterator[torch.Tensor]) -> Any:
-    return _mapped(value, lambda _: next(new))
-
-
-def _mapped(value: Any, function: Callable[[torch.Tensor], torch.Tensor], depth: int = 0) -> Any:
-    """A copy with other tensors. It also looks into plain objects, such as an attention cache or a graph."""
-    if isinstance(value, torch.Tensor):
-        return function(value)
-    if isinstance(value, PackedSequence):
-        raise RuntimeError("A packed sequence cannot be taken in pieces. Give `--rows` to the module that packs it.")
-    inner = functools.partial(_mapped, function=function, depth=depth + 1)
-    if isinstance(value, tuple):
-        return containers.with_items(value, list(map(inner, value)))
-    held, named = containers.entries(value) or [], list((containers.attributes(value) or {}).items())
-    if depth > 6 or not (held or named):
-        return value
-    new_held = [(key, inner(item)) for key, item in held]
-    twins = {id(old): new for (_, old), (_, new) in zip(held, new_held, strict=True)}  # A `ModelOutput` has both.
-    new_named = [(key, twins[id(item)] if id(item) in twins else inner(item)) for key, item in named]
-    if containers.is_same(held, new_held) and containers.is_same(named, new_named):
-        return value
-    twin = copy.copy(value)
-    if held:
-        containers.refill(twin, new_held)
-    if named:
-        vars(twin).update(new_named)
-    return twin
+    return containers.map_tensors(lambda _: next(new), value, in_objects=True)

@@ -56,6 +56,7 @@ _shapes: dict[Any, Any] = {}
 class _Traits(NamedTuple):
     writes: list[tuple[int, str]]
     is_view: bool
+    is_plain_view: bool
     depends_on_values: bool
     is_composite: bool
     is_checked: bool
@@ -68,11 +69,13 @@ def _traits(operator: Any) -> _Traits:
     is_dynamic = torch.Tag.dynamic_output_shape in tags or torch.Tag.data_dependent_output in tags
     is_dynamic |= operator.name() == guesses.NMS
     is_simple = "foreach" in operator.name() or torch.Tag.pointwise in tags
+    writes, is_composite = dispatch.written_arguments(operator), dispatch.is_composite(operator)
     return _Traits(
-        dispatch.written_arguments(operator),
+        writes,
         is_view,
+        is_view and not (writes or is_dynamic or is_composite),
         is_dynamic,
-        dispatch.is_composite(operator),
+        is_composite,
         is_simple
         or kernel_table.is_checked(operator.name())
         or operator.overloadpacket in kernel_temporaries.GROUP_NORM,
@@ -103,6 +106,8 @@ class Mode(dispatch.Mode):  # type: ignore[misc]
         traits = _traits(operator)
         if not types and (traits.is_view or traits.writes) and not kwargs and not traits.is_composite:
             return operator(*args)  # Real tensors, as when a batch is put together.
+        if traits.is_plain_view and type(args[0]) is Simulated:
+            return _view(operator, args, kwargs)
         call = _Call(operator, args, dict(kwargs))
         kernel = python_kernels.get(operator.name()) if python_kernels else None
         if kernel and any(each.is_cuda for each in call.simulated):
@@ -119,6 +124,18 @@ class Mode(dispatch.Mode):  # type: ignore[misc]
             if call.simulated or isinstance(results, Simulated):
                 work.count(operator, args, call.kwargs, call.inputs, results)
             return results
+
+
+def _view(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Half of all operators. They get no memory, no values and no number."""
+    world.operators += 1
+    world.in_kernel = True
+    try:
+        with dispatch.no_dispatch():
+            results = operator(*args, **kwargs)
+            return map_tensors(lambda each: each if each is args[0] else simulated(each, HOST), results)
+    finally:
+        world.in_kernel = False
 
 
 class _Call:
@@ -238,7 +255,7 @@ class _Call:
                 else None
             )
         try:
-            results = self._on(META, _as_meta)
+            results = self._for_each_form() if self._is_for_each() else self._on(META, _as_meta)
         except NotImplementedError:
             if not self.is_known:
                 raise NotImplementedError(
@@ -258,6 +275,22 @@ class _Call:
         if self.inputs:
             _shapes[key] = map_tensors(meta_like, results)
         return map_tensors(meta_like, results)  # A fresh storage of just the right size.
+
+    def _is_for_each(self) -> bool:
+        lengths = {len(each) for each in self.args if isinstance(each, list)}
+        has_tensor = any(isinstance(each, torch.Tensor) for each in self.args)
+        return self.packet.__name__.startswith("_foreach") and len(lengths) == 1 and not has_tensor
+
+    def _for_each_form(self) -> Any:
+        """An optimizer's lists have hundreds of weights, but only a few shapes."""
+        forms = list(zip(*(_describe(each) for each in self.args if isinstance(each, list)), strict=True))
+        places = {form: at for at, form in enumerate(forms)}
+        args = [[each[at] for at in places.values()] if isinstance(each, list) else each for each in self.args]
+        results = self.operator(*map_tensors(_as_meta, args), **map_tensors(_as_meta, self.kwargs))
+        if results is None:
+            return None
+        by_form = dict(zip(places, results, strict=True))
+        return [by_form[form] for form in forms]
 
     def written(self) -> list[Any]:
         if not (places := self.traits.writes):

@@ -6,7 +6,6 @@ import functools
 import itertools
 import linecache
 import marshal
-import re
 from collections.abc import Collection, Iterator
 from types import CodeType, SimpleNamespace
 from typing import Any
@@ -17,6 +16,7 @@ from gpumagic.dryrun.flow.branches import Body
 from gpumagic.dryrun.flow.repeats import Repeats
 from gpumagic.dryrun.flow.watched_code import HELPERS, MODULE, Watcher
 from gpumagic.internals.patches import replace
+from gpumagic.record.cell_syntax import parse
 from gpumagic.record.census import root_of
 
 _ROUND = """
@@ -70,11 +70,9 @@ def rebuilt(marshalled: bytes) -> CodeType:
 
 @functools.cache
 def _all_of(filename: str) -> list[CodeType]:
-    lines = linecache.getlines(filename)
-    if any(re.match(r"\s+[%!]\w", line) for line in lines):  # A magic inside a function.
-        return []
+    """A function with a magic inside has other names than it had, and so is not taken."""
     try:
-        return list(_nested(compile_code("".join("\n" if line[:1] in "%!" else line for line in lines), filename)))
+        return list(_nested(compile_code(parse("".join(linecache.getlines(filename)).split("\n"))[0], filename)))
     except SyntaxError:
         return []
 

@@ -79,6 +79,9 @@ class Allocator:
 
     def empty_cache(self) -> None:
         self.history.append(EMPTIED)
+        self._release_segments()
+
+    def _release_segments(self) -> None:
         for address, (size, segment) in list(self._free.items()):
             if size == segment.size:
                 self.reserved -= self._take(address)[0]
@@ -96,7 +99,7 @@ class Allocator:
     def _grow(self, block: int) -> int:
         size = 2 * MiB if block <= _SMALL else 20 * MiB if block < 10 * MiB else -(-block // (2 * MiB)) * 2 * MiB
         if self.reserved + size > self.room:
-            self.empty_cache()
+            self._release_segments()
             self.retries += 1
         if self.reserved + size > self.room:
             self.events += 1

@@ -2,15 +2,13 @@
 
 import random
 from collections import Counter
-from collections.abc import Sequence
 
 import torch
 
 from gpumagic.dryrun.gpu.allocator import EMPTIED, EXPANDABLE, Allocator
-from gpumagic.dryrun.job import NO_LIMIT
+from gpumagic.dryrun.job import NO_LIMIT, History
 from gpumagic.record.units import MiB
 
-History = Sequence[tuple[int, int]]
 _OTHER_LAYOUTS, _MOST_LOST = 12, 0.03
 _PAGE, _SMALL = 20 * MiB, MiB
 
@@ -29,13 +27,13 @@ def finds_room(gpu: Allocator, room: int) -> bool:
     others = [Allocator(0, int(room - most_lost * chance.random()), chance) for chance in chances]
     try:
         for allocator in (Allocator(0, room), *others):
-            _repeat(gpu.history, allocator)
+            repeat(gpu.history, allocator)
     except torch.OutOfMemoryError:
         return False
     return True
 
 
-def _repeat(history: History, allocator: Allocator) -> dict[int, int]:
+def repeat(history: History, allocator: Allocator) -> dict[int, int]:
     """Returns where each block that is left has come to lie."""
     places = {}
     for address, size in history:
@@ -51,7 +49,7 @@ def _repeat(history: History, allocator: Allocator) -> dict[int, int]:
 def _reserved_in_pages(history: History) -> int:
     """With expandable segments, large blocks lie in one endless segment, of which only the pages in use count."""
     switch, older, newer = history.index(EXPANDABLE), Allocator(0, NO_LIMIT), Allocator(0, NO_LIMIT)
-    _repeat(history[:switch], older)
+    repeat(history[:switch], older)
     older.empty_cache()
     newer.free(newer.allocate(endless := NO_LIMIT // 2)[0])
     places, users, most = dict[int, tuple[int, range]](), Counter[int](), 0

@@ -130,21 +130,22 @@ def _switch_off(evidence: Evidence, call: Call) -> Edit | None:
                 filter(None, (editor.wrap(each, _NO_GRAD) for each in (*around, statement) if is_idle(each))), None
             ):
                 return edit
-    if statement is None or (node := call_node(evidence, statement, call)) is None:
+    if statement is None or (node := _call_node(evidence, statement, call)) is None:
         return None
     if is_idle(statement) and _is_only_the_call(statement, node) and (edit := editor.wrap(statement, _NO_GRAD)):
         return edit
-    if any(each.module == call.module and each.stack[-1:] == call.stack[-1:] for each in used):
+    on_the_line = (each for each in used if each.stack[-1:] == call.stack[-1:])
+    if any(each.column == call.column if call.column else each.module == call.module for each in on_the_line):
         return None
     return editor.replace(statement, statement.rewritten({node.func: f"torch.no_grad()({statement.code(node.func)})"}))
 
 
-def call_node(evidence: Evidence, statement: Statement, call: Call) -> ast.Call | None:
+def _call_node(evidence: Evidence, statement: Statement, call: Call) -> ast.Call | None:
     """The expression that made a call which was seen."""
     path = evidence.trace.activity.modules[call.module].path
-    nodes = [each for each in ast.walk(statement.node) if isinstance(each, ast.Call)]
-    found = [each for each in nodes if ast.unparse(each.func) in (path, *call.names)]
-    found = found or [each for each in nodes if getattr(each.func, "attr", None) == path.rpartition(".")[2]]
+    nodes = [node for node in ast.walk(statement.node) if isinstance(node, ast.Call)]
+    found = [node for node in nodes if node.end_col_offset == call.column]
+    found = found or [node for node in nodes if ast.unparse(node.func).rpartition(".")[2] == path.rpartition(".")[2]]
     return found[0] if len(found) == 1 else None
 
 
