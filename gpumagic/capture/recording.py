@@ -75,7 +75,7 @@ class Observers(NamedTuple):
 class Recording:
     """`in_background` is called from another thread a few times a second. Without it, meters get no ticks either.
 
-    Without `observers` it only counts, and the detailed window does not open again.
+    Without `observers` it only counts, and there is no detailed window.
     """
 
     _running: ClassVar[list["Recording"]] = []
@@ -154,7 +154,10 @@ class Recording:
             self._seconds = -time.perf_counter()
             self.undo.callback(self._late_calls.stop)
             self.undo.callback(self._freeze_faults.stop)
-            self._window.open([frame] if frame else [])
+            if self._observers:
+                self._window.open([frame] if frame else [])
+            else:
+                self._close_window("at the start")
 
     def stop(self, error: BaseException | None) -> None:
         with interrupts.interrupts_deferred(), collector.collector_paused():

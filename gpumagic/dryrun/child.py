@@ -5,8 +5,9 @@ import gc
 import os
 import pickle
 import sys
+import time
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import NoReturn
@@ -21,13 +22,11 @@ from gpumagic.dryrun.gpu.simulated_meter import SimulatedMeter
 from gpumagic.dryrun.job import Result, Setting, Trial
 from gpumagic.dryrun.outside import confinement, processes, sockets
 from gpumagic.dryrun.outside.notebook_process import notebook_process
-from gpumagic.internals import quick_imports
+from gpumagic.dryrun.shared_imports import SharedImports, import_all
 from gpumagic.record.census import Census
 from gpumagic.record.gaps import describe
 from gpumagic.record.units import listing
-from gpumagic.retention.object_layout import is_users_module
 
-_IMPORTED = "imported"
 _FOR_REMEDIES = ("IPython", "gpumagic.magics.extension", "gpumagic.api.offload_recompute")
 
 
@@ -39,9 +38,9 @@ def main() -> None:
         os.dup2(nowhere, stream)
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)  # OpenMP does not survive a fork.
-    quick_imports.speed_up_imports()
+    imports = SharedImports(scratch / "imported")
     setting = pickle.load(requests)
-    _import(["torch._dynamo"])  # Most meta kernels need it, and it checks that PyTorch is as it expects.
+    import_all(["torch._dynamo"])  # Most meta kernels need it, and it checks that PyTorch is as it expects.
     overlay = Overlay(scratch)
     notices = _seal(scratch, overlay)
     gc.freeze()  # No scan of the heap need look at PyTorch's own objects, and no fork need copy them.
@@ -50,7 +49,7 @@ def main() -> None:
         meter = machine.install(setting)
     except Exception as error:
         _answer(0, _not_with_this_pytorch(error))
-    _import(setting.imports)
+    import_all(setting.imports)
     with contextlib.suppress(EOFError):
         while True:
             asked = pickle.load(requests)
@@ -58,16 +57,26 @@ def main() -> None:
             for number, one in enumerate(asked):
                 if sys.platform != "linux" or os.fork() == 0:
                     overlay.start_afresh()
-                    result = _try(setting, one, meter, scratch / f"{_IMPORTED}{number}")
+                    result = _try(setting, one, meter)
                     resident = psutil.Process().memory_info().rss
                     _answer(number, replace(result, notices=(*result.notices, *notices), resident=resident))
-            if asked[0].is_numbered and not setting.cells[-1].text.is_script:
-                _import(_FOR_REMEDIES)  # While this trial runs, for the corrected cells that follow it.
-            statuses = [os.wait()[1] for _ in asked]
-            if any(statuses):
-                os._exit(1)
-            for number in range(len(asked)):
-                _import((scratch / f"{_IMPORTED}{number}").read_text().split())
+            is_a_search = asked[0].is_numbered  # Then more trials follow, and this process can prepare for them.
+            if is_a_search and not setting.cells[-1].text.is_script:
+                import_all(_FOR_REMEDIES)
+            _wait_for(len(asked), imports.catch_up if is_a_search else lambda: None)
+            imports.catch_up()
+
+
+def _wait_for(count: int, meanwhile: Callable[[], None]) -> None:
+    while count:
+        has_ended, status = os.waitpid(-1, os.WNOHANG)
+        if status:
+            os._exit(1)
+        if has_ended:
+            count -= 1
+        else:
+            meanwhile()
+            time.sleep(0.01)
 
 
 def _seal(scratch: Path, overlay: Overlay) -> list[str]:
@@ -86,23 +95,11 @@ def _seal(scratch: Path, overlay: Overlay) -> list[str]:
     ]
 
 
-def _import(libraries: Sequence[str]) -> None:
-    """Once, instead of in each trial."""
-    for name in libraries:
-        with contextlib.suppress(Exception):
-            __import__(name)
-
-
-def _try(setting: Setting, asked: Trial, meter: SimulatedMeter, imported: Path) -> Result:
-    known = set(sys.modules)
+def _try(setting: Setting, asked: Trial, meter: SimulatedMeter) -> Result:
     try:
         return trial.run(setting, asked, meter)
     except Exception as error:
         return _not_with_this_pytorch(error)
-    finally:
-        # The user's own modules may do the work as they are imported, so each trial imports those anew.
-        new = (name for name, module in list(sys.modules.items()) if name not in known and not is_users_module(module))
-        imported.write_text(" ".join(new))
 
 
 def _not_with_this_pytorch(error: Exception) -> Result:

@@ -110,7 +110,7 @@ class _Values:
     def trial(self, value: int | None) -> Trial:
         variable = self._question.variable
         trial = dataclasses.replace(self._base, values={variable: value} if variable else {})
-        return dataclasses.replace(trial, explain=False, steps_in_detail=1, course=self.course or trial.course)
+        return dataclasses.replace(trial, explain=False, course=self.course or trial.course)
 
     def _run(self, value: int | None) -> Result:
         """With None, the variable has the value that the cell gives it."""

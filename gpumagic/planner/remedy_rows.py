@@ -37,6 +37,7 @@ def rows(trials: Trials) -> Iterator[Row]:
     start = trials.run(trials.versions.original, "looking for remedies")
     trials.tighten(start.peak / 2)
     start = trials.judged(start)
+    trials.are_explained = False
     is_function = isinstance(trials.versions, OfFunction)
     for change, outcome in Search(trials, start).each_alone():
         if change.kind == "accumulate" and not _is_about_the_batch(trials, start):

@@ -56,6 +56,8 @@ class Trials:
         self.values: dict[str, int | None] = {}
         self.are_long = False
         """Whether loops run to their ends. At first they do not, since most failures come early."""
+        self.are_explained = True
+        """Whether a trial also shows what could be changed next."""
         self._steps_in_detail: float = 3
 
     def afresh(self) -> "Trials":
@@ -148,6 +150,7 @@ class Trials:
             values=self.values,
             most_operators=most,
             spare=SPARE,
+            explain=self.are_explained,
             is_unlimited=True,
             is_numbered=True,
         )

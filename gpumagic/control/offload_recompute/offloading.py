@@ -94,29 +94,30 @@ def visiting(module: nn.Module, offload: Offload, call: Call, /, *args: Any, **k
             layer._init_flat_weights()  # It keeps a list of its own.
 
 
-def check_host_has_room(needed: int, what: str) -> None:
-    """The system would kill the process, and not raise an error."""
-    if needed and needed + _HOST_RESERVE > (left := host_room()[1]):
+def check_host_has_room(needed: int, what: str) -> int:
+    """Returns how much is to spare after that. The system would kill the process, and not raise an error."""
+    left = host_room()[1]
+    if needed + _HOST_RESERVE > left:
         raise RuntimeError(
             f"The host has {size(left)} free, which is too little for {size(needed)} more of {what}. Undo that with "
             "`%offload --undo`, and use `%recompute` or a smaller batch."
         )
+    return left - needed - _HOST_RESERVE
 
 
 def saving_on(name: str, device: torch.device, call: Call, /, *args: Any, **kwargs: Any) -> Any:
     waiting: list[tuple[int, list[Any]]] = []
-
-    unchecked = 0
+    unchecked, allowed = 0, _HOST_RESERVE // 8
 
     def move(before_node: float) -> None:
         """Only once its operator has run: `rrelu` saves a tensor first, and fills it then."""
-        nonlocal unchecked
+        nonlocal unchecked, allowed
         while waiting and waiting[0][0] < before_node:
             tensor, _, version = packed = waiting.pop(0)[1]
             unchecked += tensors.element_bytes(tensor)
-            if device.type == "cpu" and unchecked > _HOST_RESERVE // 8:
-                check_host_has_room(unchecked, f"what {name} saves for backward")
-                unchecked = 0
+            if device.type == "cpu" and unchecked > allowed:
+                spare = check_host_has_room(unchecked, f"what {name} saves for backward")
+                unchecked, allowed = 0, max(spare // 8, _HOST_RESERVE // 8)  # Other processes may take some too.
             if tensors.version(tensor) == version:
                 packed[::2] = tensor.to(device), None
 

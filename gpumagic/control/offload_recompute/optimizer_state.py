@@ -98,7 +98,8 @@ def _to_host(optimizer: Optimizer, weights: list[Any], homes: dict[tuple[int, st
     away = [(state, key, home) for state, key, home in away if state[key].is_cuda]
     is_new = [home is None or home.is_cuda for _, _, home in away]
     needed = sum(state[key].nbytes for (state, key, _), new in zip(away, is_new, strict=True) if new)
-    check_host_has_room(needed, "the optimizer's state")
+    if needed:
+        check_host_has_room(needed, "the optimizer's state")
     for (state, key, home), new in zip(away, is_new, strict=True):
         state[key] = state[key].cpu() if new or home is None else home.copy_(state[key])
 
