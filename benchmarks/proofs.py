@@ -11,7 +11,7 @@ from benchmarks.harness import Shell, row
 from benchmarks.workloads import WORKLOADS
 from gpumagic.dryrun.job import Trial
 from gpumagic.magics.notebook import Notebook
-from gpumagic.planner.setting import cell_of, make_setting
+from gpumagic.planner.setup import cell_of, make_setup
 from gpumagic.planner.simulation import simulator
 from gpumagic.record.report import CellText
 
@@ -23,7 +23,7 @@ def ratios(shell, source):
     """Of trials in one simulator, so that its start, which would hide the cost, does not count."""
     workspace = Notebook(shell.ipython)
     cell = cell_of(workspace, CellText("<cell>", 1, tuple(source.strip().split("\n"))), None)
-    with simulator(make_setting(workspace, [cell], "A100", None), quiet=True) as (running, _):
+    with simulator(make_setup(workspace, [cell], "A100", None), quiet=True) as (running, _):
 
         def seconds(is_numbered):
             start = time.perf_counter()

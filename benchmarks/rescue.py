@@ -18,7 +18,7 @@ from benchmarks.harness import Shell, row
 from benchmarks.rescue_programs import COMMON
 from gpumagic.fixes.patching import Patched
 from gpumagic.magics.notebook import Notebook
-from gpumagic.planner.setting import cell_of, make_setting
+from gpumagic.planner.setup import cell_of, make_setup
 from gpumagic.planner.simulation import simulator
 from gpumagic.planner.trials import Trials
 from gpumagic.record.report import CellText
@@ -53,7 +53,7 @@ def costs(shell, cells):
     shell.run("pass")  # A simulation takes the newest cell for the one that asks, and does not count it as run.
     workspace, found = Notebook(shell.ipython), {}
     whole = cell_of(workspace, CellText("<cell>", 1, tuple(cells[0].split("\n"))), None)
-    with simulator(setting := make_setting(workspace, [whole], "16GiB", 0), quiet=True) as (running, tell):
+    with simulator(setting := make_setup(workspace, [whole], "16GiB", 0), quiet=True) as (running, tell):
         trials = Trials(workspace, setting, running, 300, tell)
         trials.are_long = True
         first = trials.run(trials.versions.original, "")  # The others simulate the same rounds.

@@ -53,11 +53,11 @@ def measure(kind, make):
 def simulate():
     from gpumagic.dryrun import machine
     from gpumagic.dryrun.gpu_models import parse_gpus
-    from gpumagic.dryrun.job import Setting
+    from gpumagic.dryrun.job import SimulationSetup
     from gpumagic.libraries import known
 
     __import__("torch._dynamo")  # As the child does.
-    machine.install(Setting(parse_gpus("16GiB"), (), b"", {}, known.for_simulations()))
+    machine.install(SimulationSetup(parse_gpus("16GiB"), (), b"", {}, known.for_simulations()))
 
 
 def main():

@@ -15,7 +15,7 @@ from gpumagic.fixes import patching
 from gpumagic.fixes.patching import Patched
 from gpumagic.internals import cuda
 from gpumagic.planner import correcting
-from gpumagic.planner.setting import UnsendableError, cell_of, make_setting
+from gpumagic.planner.setup import UnsendableError, cell_of, make_setup
 from gpumagic.planner.simulation import DEFAULT_SECONDS, checked_seconds, simulator
 from gpumagic.planner.trials import Trials
 from gpumagic.planner.which_gpu import ANY_GPU
@@ -70,12 +70,12 @@ def fix_in(
     cell = cell_of(workspace, CellText("<cell>", 1, original.lines), None)
     cell = dataclasses.replace(cell, python=f"{cell.python}\n# {_mentioned(workspace, text, seen)}")
     try:
-        setting = make_setting(workspace, [*earlier, cell], ANY_GPU if on_host else on, context)
+        setup = make_setup(workspace, [*earlier, cell], ANY_GPU if on_host else on, context)
     except UnsendableError as error:
         fixed = correcting.unchecked(workspace, text, findings, f"{error}")
     else:
-        with simulator(setting, quiet) as (running, tell):
-            trials = Trials(workspace, setting, running, checked_seconds(seconds), tell)
+        with simulator(setup, quiet) as (running, tell):
+            trials = Trials(workspace, setup, running, checked_seconds(seconds), tell)
             fixed = correcting.correct_cell(trials, text, findings, limit, on_host)
     first_line = _simulating_line(on, context) if on and not earlier and not cuda.has_driver() else ""
     return dataclasses.replace(fixed, notes=(*notes, *fixed.notes), first_line=first_line)

@@ -109,7 +109,7 @@ def _holds_tensors(value: object) -> bool:
 
 def _storages_of(value: object) -> dict[tuple[str, int], int]:
     """With what their graphs have saved, as `%gpuwho` counts it."""
-    return {storage[:2]: storage.size for storage in quick_census([Root("held", value)]).storages}
+    return {storage.identity: storage.size for storage in quick_census([Root("held", value)]).storages}
 
 
 def _allocated() -> Counter[str]:
@@ -129,7 +129,7 @@ def _still_held(workspace: Workspace, held: dict[str, dict[tuple[str, int], int]
     census = take_census(workspace.roots(), cuda.live_blocks()) if any(held.values()) else Census()
     warnings = []
     for name, places in held.items():
-        alive = {number for number, storage in enumerate(census.storages) if storage[:2] in places}
+        alive = {number for number, storage in enumerate(census.storages) if storage.identity in places}
         count = sum(census.storages[number].size for number in alive)
         plain = sum(census.storages[number].size for number in alive if not census.storages[number].role)
         if count > min(freed, 0.9 * sum(places.values())) or plain >= max(MiB, 0.1 * sum(places.values())):

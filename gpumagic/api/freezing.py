@@ -8,7 +8,7 @@ from typing import Any
 from torch.optim import Optimizer
 
 from gpumagic.api.failures import keeps_nothing_on_failure
-from gpumagic.api.model_parts import Change, Part, as_change, find, split, surroundings_of, warned
+from gpumagic.api.model_parts import ModelChange, Part, as_change, find, split, surroundings_of, warned
 from gpumagic.control.find_models import Surroundings
 from gpumagic.control.freeze import actions, optimizers
 from gpumagic.control.freeze.schedules import Rhythm
@@ -24,7 +24,7 @@ def freeze(
     live_stats: bool = False,
     steps: int | None = None,
     alternate: int | tuple[int, int] | None = None,
-) -> Change:
+) -> ModelChange:
     """Freeze modules, parameters or paths: `freeze(model.a)`, `freeze("model.a")` or `freeze(model, "a", "**.bias")`.
 
     `steps=N` freezes for N optimizer steps. `alternate=(N, M)` freezes for N and trains for M, again and again.
@@ -40,7 +40,7 @@ def unfreeze(
     all: bool = False,
     optimizer: Optimizer | None = None,
     lr: float | None = None,
-) -> Change:
+) -> ModelChange:
     """Restore what gpumagic froze there. With `all`, or where it froze nothing, make everything trainable.
 
     They join the group of their nearest neighbours in `optimizer`, or in the model's own. With `lr`, they get a
@@ -51,14 +51,16 @@ def unfreeze(
 
 
 @contextmanager
-def frozen(*parts: Part, exclude: Part | Sequence[Part] = (), live_stats: bool = False) -> Iterator[Change]:
+def frozen(*parts: Part, exclude: Part | Sequence[Part] = (), live_stats: bool = False) -> Iterator[ModelChange]:
     """Frozen for a `with` block, and then exactly as before, even after an error."""
     with ExitStack() as undo:
         yield warned(_freeze_here(parts, exclude, live_stats, undo), depth=4)
 
 
 @keeps_nothing_on_failure
-def _freeze_here(parts: Sequence[Part], exclude: Part | Sequence[Part], live_stats: bool, undo: ExitStack) -> Change:
+def _freeze_here(
+    parts: Sequence[Part], exclude: Part | Sequence[Part], live_stats: bool, undo: ExitStack
+) -> ModelChange:
     around = surroundings_of(Workspace.of_caller())
     return freeze_for_now(around, select(around, parts, exclude), live_stats, None, undo)
 
@@ -82,13 +84,13 @@ def rhythm_of(steps: int | None, alternate: int | tuple[int, int] | None) -> Rhy
     return Rhythm(*counts)
 
 
-def freeze_in(around: Surroundings, selection: Selection, live_stats: bool, rhythm: Rhythm | None) -> Change:
+def freeze_in(around: Surroundings, selection: Selection, live_stats: bool, rhythm: Rhythm | None) -> ModelChange:
     return as_change(actions.freeze(selection, _context(around, selection), live_stats, rhythm))
 
 
 def unfreeze_in(
     around: Surroundings, selection: Selection, everything: bool, optimizer: Optimizer | None, rate: float | None
-) -> Change:
+) -> ModelChange:
     if rate is not None and not (isinstance(rate, int | float) and 0 < rate < math.inf):
         raise ControlError(f"The learning rate should be a number above 0, such as 1e-5, not {rate!r}.")
     optimizer = optimizers.unwrapped(optimizer)
@@ -104,7 +106,7 @@ def unfreeze_in(
 
 def freeze_for_now(
     around: Surroundings, selection: Selection, live_stats: bool, rhythm: Rhythm | None, undo: ExitStack
-) -> Change:
+) -> ModelChange:
     """Closing `undo` ends it. Only what was selected is put back, so other changes in between stay."""
     undo.callback(actions.undo_for(selection))
     return freeze_in(around, selection, live_stats, rhythm)

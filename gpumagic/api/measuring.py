@@ -33,7 +33,7 @@ from gpumagic.record.trace import Trace
 from gpumagic.record.units import MiB, size
 from gpumagic.retention import heap, roots
 from gpumagic.retention.loss_graph import read_loss_graph
-from gpumagic.retention.observers import Looks
+from gpumagic.retention.observers import VariableScanner
 from gpumagic.retention.roots import Root
 from gpumagic.retention.take_census import quick_census, take_census
 from gpumagic.workspace import Workspace
@@ -66,7 +66,7 @@ class Measurement:
         self._recording: Recording | None = None
         self._host: WatchedHost | None = None
         self._borrowed: list[Storage] = []
-        self._looks = Looks(list)
+        self._scanner = VariableScanner(list)
         self._reassigned, self._notices = Census(), list[str]()
         self._follows_shortage = False
 
@@ -74,24 +74,24 @@ class Measurement:
         """`frame` is the measured code's, if that is already running."""
         Recording.check_thread()
         gaps, namespace = self._gaps, workspace.without_frame()
-        looks = self._looks = Looks(namespace.variables, namespace.imported, with_host=True)
+        scanner = self._scanner = VariableScanner(namespace.variables, namespace.imported, with_host=True)
         with gaps.guard("what earlier runs left behind"):
             self._follows_shortage = bool(_earlier_shortages(workspace))
             self._notices = [] if self._keep_frames else release_earlier_failure(workspace)
-            self._reassigned = looks.before(stored_names(parse(code.text.lines)[1]))
+            self._reassigned = scanner.before(stored_names(parse(code.text.lines)[1]))
         meters: list[Meter] = [GpuMeter(gaps)]
         with gaps.guard(OtherAcceleratorMeter.subject):
             meters += [OtherAcceleratorMeter(gaps, kind)] if (kind := accelerator.kind()) else []
         with gaps.guard(HostMeter.subject):
-            older = heap.survey(looks.frozen)
+            older = heap.survey(scanner.frozen)
             self._borrowed = [storage for storage in older if storage.device == HOST and not storage.tracked]
             meters.append(HostMeter(gaps, older, heap.survey))
         with gaps.guard(_RESIDENT):
-            self._host = WatchedHost(code, gaps, looks.while_running)
+            self._host = WatchedHost(code, gaps, scanner.while_running)
         with gaps.guard("everything"):
             host = self._host
             observers = Observers(
-                looks.while_running,
+                scanner.while_running,
                 read_loss_graph,
                 lambda frames: known.read(frames, namespace.namespace),
                 *((host.resident, host.at_rest) if host else ()),
@@ -103,7 +103,7 @@ class Measurement:
                 host.attach(self._recording)
             with gaps.guard("what was trained"):
                 self._recording.weights.before_cell(_small_models(workspace) if "(" in "".join(code.text.lines) else [])
-            self._recording.undo.callback(looks.watch_optimizers())
+            self._recording.undo.callback(scanner.watch_optimizers())
             self._recording.start(frame)
 
     def abandon(self) -> None:
@@ -156,7 +156,7 @@ class Measurement:
                     cuda.live_blocks(),
                     tracked,
                     recording.steps.optimized,
-                    once_frozen=self._looks.frozen,
+                    once_frozen=self._scanner.frozen,
                     with_host=True,
                 )
             except KeyboardInterrupt:

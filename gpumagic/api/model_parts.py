@@ -9,7 +9,7 @@ from torch import nn
 
 from gpumagic.control import paths
 from gpumagic.control.find_models import Surroundings
-from gpumagic.control.freeze.actions import Outcome
+from gpumagic.control.freeze.actions import CommandResult
 from gpumagic.control.module_tree import ControlError
 from gpumagic.control.paths import Target
 from gpumagic.display.message import Message
@@ -19,7 +19,7 @@ Part = nn.Module | torch.Tensor | str
 
 
 @dataclass(frozen=True, repr=False)
-class Change(Message):
+class ModelChange(Message):
     """What was done. It displays itself."""
 
     parameters: int = 0
@@ -66,11 +66,11 @@ def _below(base: Target, path: str, around: Surroundings) -> list[Target]:
         return paths.resolve(path, around.namespace)
 
 
-def as_change(outcome: Outcome) -> Change:
-    return Change(outcome.headline, outcome.details, outcome.warnings, outcome.parameters, outcome.gradient_bytes)
+def as_change(outcome: CommandResult) -> ModelChange:
+    return ModelChange(outcome.headline, outcome.details, outcome.warnings, outcome.parameters, outcome.gradient_bytes)
 
 
-def warned(change: Change, depth: int = 4) -> Change:
+def warned(change: ModelChange, depth: int = 4) -> ModelChange:
     """A script does not display results, and must not miss a warning."""
     for warning in change.warnings:
         warnings.warn(warning, stacklevel=depth)

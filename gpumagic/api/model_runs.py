@@ -80,7 +80,7 @@ class ModelRun:
         from gpumagic.api.measuring import release_earlier_failure
         from gpumagic.dryrun.job import Cell, Trial
         from gpumagic.planner import simulation
-        from gpumagic.planner.setting import cell_of, make_setting
+        from gpumagic.planner.setup import cell_of, make_setup
 
         workspace, report, text = self._workspace(), self._report, self._trace.cell
         if rebuilt := set(map(root_of, self._models)).intersection(_made_in(text)):
@@ -98,13 +98,13 @@ class ModelRun:
             CellText("<models>", 1, ()), f"{[root_of(path) for path in self._models]}"
         )  # So that they travel.
         on, context = report._machine or (None, None)
-        setting = make_setting(workspace, [*report._cells[:-1], mention, cell], on, context)
-        with simulation.simulator(setting, True) as (running, _):
+        setup = make_setup(workspace, [*report._cells[:-1], mention, cell], on, context)
+        with simulation.simulator(setup, True) as (running, _):
             versions = ((Cell(mention.text, old_flags), cell), (cell,))
             results = [running.explore(Trial(simulation.DEFAULT_SECONDS, cells=each)) for each in versions]
-        before, after = (Report._of(simulation.record_of(setting, each)) for each in results)
-        opening = f"Simulated {self.name} on {simulation.gpus_in_words(setting)}."
-        if len(setting.gpus) > 1 and after.devices:
+        before, after = (Report._of(simulation.record_of(setup, each)) for each in results)
+        opening = f"Simulated {self.name} on {simulation.gpus_in_words(setup)}."
+        if len(setup.gpus) > 1 and after.devices:
             fullest = max(after.devices, key=lambda name: after.devices[name].peak or 0)
             opening += f" The figures are those of the fullest, {fullest}."
         return Message(f"{opening} {_verdict(before, after)}", (*notes, *after._record.gaps))

@@ -7,7 +7,7 @@ import torch
 from torch.optim import Optimizer
 
 from gpumagic.api.failures import keeps_nothing_on_failure
-from gpumagic.api.model_parts import Change, Part, as_change, find, split, surroundings_of, warned
+from gpumagic.api.model_parts import ModelChange, Part, as_change, find, split, surroundings_of, warned
 from gpumagic.control import paths
 from gpumagic.control.find_models import Surroundings
 from gpumagic.control.freeze.optimizers import unwrapped
@@ -26,7 +26,7 @@ def offload(
     idle: bool = False,
     state: bool = False,
     undo: bool = False,
-) -> Change:
+) -> ModelChange:
     """Run modules' forward and backward on another device. They still train, with the same optimizer.
 
     Outputs return to the caller's device unless `keep_output`. With `saved`, only saved activations move, and with
@@ -39,7 +39,7 @@ def offload(
 @keeps_nothing_on_failure
 def recompute(
     *parts: Part, rows: int | None = None, layers: int | None = None, logits: int | None = None, undo: bool = False
-) -> Change:
+) -> ModelChange:
     """Keep only each module's inputs, and run it again during backward.
 
     With `rows`, it takes so many rows of its batch at a time, in training and in inference. With `layers`, a
@@ -58,7 +58,7 @@ def offload_in(
     idle: bool,
     state: bool,
     undo: bool,
-) -> Change:
+) -> ModelChange:
     if saved and keep_output:
         raise ControlError(
             "`--saved` leaves the computation, and so the output, where it is. Leave out `--keep-output`."
@@ -87,7 +87,7 @@ def offload_in(
 
 def recompute_in(
     around: Surroundings, parts: Sequence[Part], rows: int | None, layers: int | None, logits: int | None, undo: bool
-) -> Change:
+) -> ModelChange:
     if (rows or layers or logits) and not parts:
         raise ControlError("Name the module that should work in pieces, as in `model.encoder`.")
     if undo or not parts:
@@ -107,11 +107,11 @@ def _targets(around: Surroundings, parts: Sequence[Part]) -> list[Target]:
     return find(parts, around, base if isinstance(parts[0], str) else None)
 
 
-def _undo_or_list(targets: Sequence[Target], optimizers: dict[str, Optimizer], kind: str, undo: bool) -> Change:
+def _undo_or_list(targets: Sequence[Target], optimizers: dict[str, Optimizer], kind: str, undo: bool) -> ModelChange:
     if undo:
         return as_change(commands.undo(targets, kind, optimizers))
     found = [
         f"`{path}`: {', '.join(class_swap.describe(each))}" for path, each in commands.in_force_under(targets, kind)
     ]
     found += [f"`{name}`: state on cpu" for name, each in optimizers.items() if optimizer_state.is_offloaded(each)]
-    return Change(f"`%{kind}` is in force on:" if found else f"`%{kind}` is not in force anywhere.", tuple(found))
+    return ModelChange(f"`%{kind}` is in force on:" if found else f"`%{kind}` is not in force anywhere.", tuple(found))

@@ -7,9 +7,9 @@ from gpumagic.api.failures import keeps_nothing_on_failure
 from gpumagic.api.report import Report
 from gpumagic.capture.budget import DEFAULT_STEPS, Budget
 from gpumagic.display.batch_table import Fit
-from gpumagic.dryrun.job import Setting, Trial
+from gpumagic.dryrun.job import SimulationSetup, Trial
 from gpumagic.planner.fitting import Question, answers
-from gpumagic.planner.setting import setting_for_function
+from gpumagic.planner.setup import setup_for_function
 from gpumagic.planner.simulation import DEFAULT_SECONDS, checked_seconds, predicted, record_of
 from gpumagic.workspace import Workspace
 
@@ -29,7 +29,7 @@ def simulate(
     A predicted out-of-memory error is a finding, and does not raise. `context` is what CUDA itself takes on each GPU.
     """
     trial = Trial(checked_seconds(time_limit), Budget.of(detail).steps)
-    report = predict(setting_for_function(function, "", on, context), trial, quiet=True)
+    report = predict(setup_for_function(function, "", on, context), trial, quiet=True)
     report._is_of_function = True
     return report
 
@@ -49,13 +49,13 @@ def largest_batch(
     """
     if type(start) is not int or start < 1:
         raise ValueError(f"start should be a whole number of 1 or more, not {start!r}.")
-    setting = setting_for_function(function, "batch", on, context)
-    *_, fit = answers(Workspace.of_caller(), setting, Question("batch", start), checked_seconds(time_limit), quiet=True)
+    setup = setup_for_function(function, "batch", on, context)
+    *_, fit = answers(Workspace.of_caller(), setup, Question("batch", start), checked_seconds(time_limit), quiet=True)
     return fit
 
 
-def predict(setting: Setting, trial: Trial, quiet: bool) -> Report:
-    result = predicted(setting, trial, quiet)
-    report = Report._of(record_of(setting, result), result.trace)
-    report._cells = setting.cells
+def predict(setup: SimulationSetup, trial: Trial, quiet: bool) -> Report:
+    result = predicted(setup, trial, quiet)
+    report = Report._of(record_of(setup, result), result.trace)
+    report._cells = setup.cells
     return report

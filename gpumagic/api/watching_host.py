@@ -14,7 +14,7 @@ from gpumagic.capture.host.host_warning import Pressure
 from gpumagic.capture.host.host_watch import HostWatch
 from gpumagic.capture.host.progress_file import ProgressWriter
 from gpumagic.capture.recording import Recording
-from gpumagic.capture.timed_looks import TimedLooks
+from gpumagic.capture.timed_scans import TimedScans
 from gpumagic.diagnose.growth import Rising, rising_holders
 from gpumagic.diagnose.program import statements_in
 from gpumagic.diagnose.shares import line_in
@@ -36,7 +36,7 @@ class WatchedHost:
     def __init__(self, code: MeasuredCode, gaps: Gaps, look: Callable[[FrameType], Census]) -> None:
         self._code, self._gaps = code, gaps
         self._watch = HostWatch(Sites(code, Models()), gaps, largest_container)
-        self._looks, self._pressure, self._writer = TimedLooks(look), Pressure(host_room), ProgressWriter()
+        self._scans, self._pressure, self._writer = TimedScans(look), Pressure(host_room), ProgressWriter()
         self._recording: Recording | None = None
         self._began = self._written_at = time.monotonic()
         self._rooms: deque[tuple[float, int]] = deque(maxlen=6)
@@ -62,16 +62,16 @@ class WatchedHost:
                     self._writer.write(self._progress(recording, resident, now))
 
     def at_rest(self) -> None:
-        if self._looks.is_due and self._recording:
+        if self._scans.is_due and self._recording:
             with self._gaps.guard("how holders grow"):
                 resident, peaks = self._watch.resident, self._recording.peaks()
-                if self._looks.read(resident.peak - resident.start + sum(peaks.values()) - peaks.get(HOST, 0)):
-                    self._growing = tuple(map(self._described, rising_holders(self._looks.readings)[:_MOST_LISTED]))
+                if self._scans.read(resident.peak - resident.start + sum(peaks.values()) - peaks.get(HOST, 0)):
+                    self._growing = tuple(map(self._described, rising_holders(self._scans.readings)[:_MOST_LISTED]))
 
     def finish(self) -> tuple[HostTrace, Resident, int]:
         """With the host's limit."""
         resident, limit = self._watch.resident.finish()
-        return self._watch.finish()._replace(looks=self._looks.readings), resident, limit
+        return self._watch.finish()._replace(readings=self._scans.readings), resident, limit
 
     def _described(self, rising: Rising) -> GrowingHolder:
         held, path = rising.held, rising.held.holding.path

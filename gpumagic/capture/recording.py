@@ -21,7 +21,7 @@ from gpumagic.capture.calls.dozing import Dozing
 from gpumagic.capture.calls.failure_scene import read_scene
 from gpumagic.capture.calls.late_calls import LateCalls
 from gpumagic.capture.calls.measured_code import MeasuredCode
-from gpumagic.capture.calls.optimizer_steps import Steps
+from gpumagic.capture.calls.optimizer_steps import OptimizerSteps
 from gpumagic.capture.calls.sites import Sites, running
 from gpumagic.capture.calls.tracer import Listeners
 from gpumagic.capture.gpu import oom_errors
@@ -42,9 +42,9 @@ from gpumagic.record.trace import (
     DeviceTrace,
     HostTrace,
     Label,
+    LibraryState,
     LossGraph,
     Scene,
-    Settings,
     Shortage,
     Site,
     Trace,
@@ -65,7 +65,7 @@ class Observers(NamedTuple):
 
     look: Callable[[FrameType], Census]
     read_graph: Callable[[Sequence[Any]], LossGraph | None]
-    read_settings: Callable[[Sequence[FrameType]], Settings]
+    read_library_state: Callable[[Sequence[FrameType]], LibraryState]
     """From running frames, outermost first."""
     resident: Callable[[], int] = int
     at_rest: Callable[[], None] = lambda: None
@@ -98,17 +98,17 @@ class Recording:
             self._on_boundary,
             functools.partial(gaps.fault, SUBJECT),
             observers.read_graph if observers else lambda losses: None,
-            lambda frame: self._settings_in(list(call_stack.stack(frame))[::-1]),
+            lambda frame: self._library_state_in(list(call_stack.stack(frame))[::-1]),
             next((meter.after_line for meter in self._meters if meter.reads_lines), None),
         )
         self._observers = observers
         self._window = Window(self._sites, budget, gaps, listeners)
         self._dozing = Dozing(self._window, self._events, lambda: self.steps.count)
         self._budget, self._next_tick = budget, 0.0
-        self.steps = Steps(self._sites, gaps, self._before_step, self._on_step)
+        self.steps = OptimizerSteps(self._sites, gaps, self._before_step, self._on_step)
         self._probes = observers and Probes(observers.look, self._level, lambda: self.steps.count, observers.resident)
         self._late_calls, self._freeze_faults = LateCalls(self._on_late_call), FreezeFaults(self._models)
-        self._untrained = Untrained(self._window.tracer.guests)
+        self._untrained = Untrained(self._window.tracer.unregistered)
         self.weights = WeightWatch(self._models, self._window.tracer.flags)
         self._models.on_first_call = self._before_first_call if observers else lambda model: None
         self._rises_left, self._rise_to_beat = _MOST_RISES, 0.0
@@ -235,7 +235,7 @@ class Recording:
             refused_flag=self._refused_flag,
             rounds=self._probes.rounds() if self._probes else (),
             scene=self._scene,
-            settings=self._settings_in(()),
+            libraries=self._library_state_in(()),
             allocator_function=cuda.allocator_settings_function(),
             host=host or HostTrace(),
         )
@@ -442,12 +442,12 @@ class Recording:
         told = Shortage(refusal.device, NEVER, site, self.steps.count, refusal.requested, refusal.free)
         self._shortage, self._was_caught = seen or told, oom_errors.refusal_in(error) is None
         frames = [frame for each in dict.fromkeys([error, refusal.error]) for frame, _ in call_stack.frames_of(each)]
-        self._scene = read_scene(frames)._replace(settings=self._settings_in(frames))
+        self._scene = read_scene(frames)._replace(libraries=self._library_state_in(frames))
 
-    def _settings_in(self, frames: Sequence[FrameType]) -> Settings:
+    def _library_state_in(self, frames: Sequence[FrameType]) -> LibraryState:
         with self._gaps.guard("the settings of libraries"):
-            return self._observers.read_settings(frames) if self._observers else Settings()
-        return Settings()
+            return self._observers.read_library_state(frames) if self._observers else LibraryState()
+        return LibraryState()
 
 
 @functools.cache

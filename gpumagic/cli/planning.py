@@ -11,10 +11,10 @@ from gpumagic.api.report import Report
 from gpumagic.capture.budget import Budget
 from gpumagic.cli import output, verdicts
 from gpumagic.cli.script import Script
-from gpumagic.dryrun.job import OPERATORS_AT_FIRST, Setting, Trial
+from gpumagic.dryrun.job import OPERATORS_AT_FIRST, SimulationSetup, Trial
 from gpumagic.fixes import diffs
 from gpumagic.planner import correcting, fitting
-from gpumagic.planner.setting import SCRIPT_VALUE, setting_for_script
+from gpumagic.planner.setup import SCRIPT_VALUE, setting_for_script
 from gpumagic.planner.simulation import DEFAULT_SECONDS, simulator
 from gpumagic.planner.trials import Trials
 from gpumagic.record.gaps import faults_ignored
@@ -25,22 +25,22 @@ _PLACEHOLDER = "{}"
 
 def predict(script: Script, options: argparse.Namespace) -> Report:
     trial = Trial(options.time_limit or DEFAULT_SECONDS, Budget.of(options.detail).steps)
-    return simulating.predict(_setting(script, options), trial, _is_quiet())
+    return simulating.predict(_setup(script, options), trial, _is_quiet())
 
 
 def needed_without_a_limit(script: Script) -> int | None:
     with faults_ignored():
-        setting = setting_for_script(script.text, script.argv, script.package, None, None, 0)
-        with simulator(dataclasses.replace(setting, segments=(), bystanders=()), _is_quiet()) as (running, _):
+        setup = setting_for_script(script.text, script.argv, script.package, None, None, 0)
+        with simulator(dataclasses.replace(setup, segments=(), bystanders=()), _is_quiet()) as (running, _):
             trial = Trial(DEFAULT_SECONDS, is_unlimited=True, explain=False, most_operators=OPERATORS_AT_FIRST)
             return running.run(trial).peak
     return None
 
 
 def fix(script: Script, options: argparse.Namespace) -> int:
-    setting = _setting(script, options)
-    with simulator(setting, _is_quiet()) as (running, tell):
-        trials = Trials(Workspace({}), setting, running, options.time_limit or DEFAULT_SECONDS, tell)
+    setup = _setup(script, options)
+    with simulator(setup, _is_quiet()) as (running, tell):
+        trials = Trials(Workspace({}), setup, running, options.time_limit or DEFAULT_SECONDS, tell)
         fixed, version = correcting.correct_script(trials, options.within)
     folder, diff = diffs.for_git(version.files if fixed.is_proved else {})
     if folder != os.getcwd():
@@ -61,7 +61,7 @@ def fit(script: Script, options: argparse.Namespace) -> int:
     options.on, has_gpus = fitting.gpus_to_start_from(options.on, variable)
     question = fitting.Question(variable, None, options.step, label, has_gpus, with_remedies=False)
     seconds = options.time_limit or DEFAULT_SECONDS
-    *_, answer = fitting.answers(Workspace({}), _setting(script, options), question, seconds, _is_quiet())
+    *_, answer = fitting.answers(Workspace({}), _setup(script, options), question, seconds, _is_quiet())
     output.write(verdicts.of_fit(answer) if options.json else repr(answer), sys.stdout)
     return verdicts.STATUS[answer.can_fit]
 
@@ -74,7 +74,7 @@ def _searched_option(arguments: list[str]) -> str | None:
     return None
 
 
-def _setting(script: Script, options: argparse.Namespace) -> Setting:
+def _setup(script: Script, options: argparse.Namespace) -> SimulationSetup:
     script.enter_folder()
     return setting_for_script(script.text, script.argv, script.package, options.on, options.context, options.ranks)
 

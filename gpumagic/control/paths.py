@@ -25,7 +25,7 @@ class Key:
     text: str
 
 
-Step = str | int | slice | Key
+ShownChange = str | int | slice | Key
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,9 +46,9 @@ class Target:
         return next(iter(self.modules_above()), self)
 
 
-def parse(path: str) -> tuple[str, list[Step]]:
+def parse(path: str) -> tuple[str, list[ShownChange]]:
     root = re.match(r"[^\W\d]\w*", path)
-    position, steps = root.end() if root else 0, list[Step]()
+    position, steps = root.end() if root else 0, list[ShownChange]()
     while root and (found := _STEP.match(path, position)):
         steps.append(_step(found, path))
         position = found.end()
@@ -60,7 +60,7 @@ def parse(path: str) -> tuple[str, list[Step]]:
     return root[0], steps
 
 
-def _step(found: re.Match[str], path: str) -> Step:
+def _step(found: re.Match[str], path: str) -> ShownChange:
     if found["slice"] is not None:
         bounds = slice(*(int(part) if part.strip("-") else None for part in found["slice"].split(":")))
         if bounds.step == 0:
@@ -106,7 +106,7 @@ def _reached(path: str, namespace: Mapping[str, object]) -> list[Target]:
     return reached
 
 
-def follow(start: Target, steps: list[Step], path: str) -> list[Target]:
+def follow(start: Target, steps: list[ShownChange], path: str) -> list[Target]:
     reached = [start]
     for step in steps:
         following = [target for each in reached for target in _take(each, step)]
@@ -158,7 +158,7 @@ def _attributes(value: object) -> dict[str, Any]:
         return {}
 
 
-def _take(target: Target, step: Step) -> list[Target]:
+def _take(target: Target, step: ShownChange) -> list[Target]:
     if step == "**":
         return _everything_under(target)
     if step == "_modules" and modules.is_module(target.value):  # How a name that is no identifier is written.
@@ -173,7 +173,7 @@ def _take(target: Target, step: Step) -> list[Target]:
     return [layers[-1]] if step == "module" and len(layers) > 1 else []
 
 
-def _match(target: Target, step: Step) -> list[Target]:
+def _match(target: Target, step: ShownChange) -> list[Target]:
     found = members(target)
     if isinstance(step, Key):
         return [member for key, member in found if key == step.text]
@@ -221,7 +221,7 @@ def _contents(target: Target) -> list[Target]:
     return [each for _, each in inside if modules.is_module(each.value) or issubclass(type(each.value), nn.Parameter)]
 
 
-def _why_not(reached: list[Target], step: Step) -> str:
+def _why_not(reached: list[Target], step: ShownChange) -> str:
     target = list(through_wrappers(reached[0]))[-1]
     where = f"`{target.path}`" if len(reached) == 1 else f"none of the {len(reached):,} before it"
     has = "has no" if len(reached) == 1 else "has"

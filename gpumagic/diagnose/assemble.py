@@ -68,7 +68,7 @@ FINDERS = (
 )
 """In order of importance. Of two retention findings about one holder, the first stands."""
 RETENTION = ("graph-retained", "tensors-retained", "garbage-cycles", "unused-gradients")
-_WASTE = (*RETENTION[:3], "stale-variables", "needless-graph")
+_WASTE = ("graph-retained", "tensors-retained", "garbage-cycles", "stale-variables", "needless-graph")
 
 
 class Diagnosis(NamedTuple):
@@ -97,9 +97,9 @@ def diagnose(trace: Trace, census: Census, gaps: Gaps) -> Diagnosis:
         for finder in FINDERS:
             with gaps.guard(f"the check for {finder.__name__.replace('_', ' ')}"):
                 causes += finder(evidence)
-        for setup in evidence.setups:
+        for library_object in evidence.library_objects:
             with gaps.guard("what the libraries' settings explain"):
-                causes = setup.explain(evidence, causes)
+                causes = library_object.explain(evidence, causes)
         causes = _ranked(each for each in causes if not _is_beside_the_point(evidence, each, causes))
         if trace.shortage:
             failure = devices.failure(evidence, trace.shortage)

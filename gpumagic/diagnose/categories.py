@@ -20,7 +20,7 @@ class Categories:
 
     def __init__(self, activity: Activity, failed_at: int | None, waiting: Collection[int] = ()) -> None:
         self._activity, self._failed_at, self._waiting = activity, failed_at, waiting
-        self._building = {site for deed, site in activity.deeds if deed == "builds"}
+        self._building = set(activity.sites_where("builds"))
         self._releasing = [backward for backward in activity.backwards if not backward.keeps_graph]
 
     def of(self, block: Block) -> Category:

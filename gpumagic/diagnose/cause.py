@@ -20,7 +20,7 @@ class Cause:
     calls: tuple[Call, ...] = ()
     """Calls whose graphs no backward pass used."""
     paths: tuple[str, ...] = ()
-    setup: object = None
+    library_object: object = None
     """The library's object that explained it, if one did."""
     details: object = None
     """Of a class that its finder defines."""

@@ -7,6 +7,7 @@ from bisect import bisect_right
 from collections import Counter, defaultdict
 from dataclasses import replace
 from functools import cached_property
+from typing import NamedTuple
 
 from gpumagic.diagnose.categories import span_at
 from gpumagic.diagnose.evidence import Evidence
@@ -26,6 +27,14 @@ _READS: dict[NextRead | None, str] = {
 }
 
 
+class _Survivor(NamedTuple):
+    """What the census at the end of the cell says of a block."""
+
+    form: Shaped | None
+    holding: Holding
+    is_saved: bool
+
+
 class Description:
     def __init__(self, evidence: Evidence, device: str, instant: Instant | None) -> None:
         self._evidence, self._device, self._instant = evidence, device, instant
@@ -37,7 +46,7 @@ class Description:
         """Without the weights, their gradients and the optimizer's state, unless they are copies."""
         alike: defaultdict[object, list[tuple[Block, Category]]] = defaultdict(list)
         for block, category in self._blocks:
-            form, place, holding = self.form_of(block), block.site and block.site[:3], self._holding_of(block)
+            form, place, holding = self.form_of(block), block.site and block.site.lines_only, self._holding_of(block)
             if self._is_copy(block):
                 alike[place].append((block, category))
             elif category not in _WEIGHTS and not block.label:
@@ -90,18 +99,20 @@ class Description:
         return {key: max(forms, key=lambda each: (len(each.shape), each.shape)) for key, forms in found.items()}
 
     @cached_property
-    def _alive_at_the_end(self) -> dict[int, tuple[Shaped | None, Holding, bool]]:
+    def _alive_at_the_end(self) -> dict[int, _Survivor]:
         storages = self._evidence.census.storages
         return {
-            storages[number].address: (storages[number].form, holding, through_graph and not storages[number].role)
+            storages[number].address: _Survivor(
+                storages[number].form, holding, through_graph and not storages[number].role
+            )
             for number, (holding, through_graph) in self._evidence.owners.items()
             if storages[number].device == self._device
         }
 
-    def _at_the_end(self, block: Block) -> tuple[Shaped | None, Holding, bool] | None:
+    def _at_the_end(self, block: Block) -> _Survivor | None:
         is_same_block = block.freed == NEVER and (self._evidence.ran_out(self._device) or self._is_all_seen)
         found = self._alive_at_the_end.get(block.address or 0) if is_same_block or block.born == BEFORE else None
-        return found if found and (found[0] is None or found[0].bytes <= block.size) else None
+        return found if found and (found.form is None or found.form.bytes <= block.size) else None
 
     @property
     def _is_all_seen(self) -> bool:
@@ -109,13 +120,13 @@ class Description:
 
     def _holding_of(self, block: Block) -> Holding | None:
         found = self._at_the_end(block)
-        return found[1] if found and not found[2] and found[1].path[0] != "(" else None
+        return found.holding if found and not found.is_saved and not found.holding.path.startswith("(") else None
 
     def _is_copy(self, block: Block) -> bool:
         site, activity = block.site, self._evidence.trace.activity
         if site is None or site.phase is not None:
             return False
-        if site[1:3] in self._deep_copies:
+        if site.source_line in self._deep_copies:
             return True
         if block.origin:
             return block.origin.operator == "clone" and site.module == NO_MODULE
@@ -125,13 +136,13 @@ class Description:
 
     @cached_property
     def _deep_copies(self) -> set[tuple[object, ...]]:
-        return {site[1:3] for deed, site in self._evidence.trace.activity.deeds if deed == "copies"}
+        return {site.source_line for site in self._evidence.trace.activity.sites_where("copies")}
 
     def _next_read(self, block: Block, category: Category) -> NextRead | None:
         evidence, instant = self._evidence, self._instant
         if block.reads is None or instant is None or evidence.shortage:
             at_the_end = self._at_the_end(block)
-            is_saved = at_the_end[2] if at_the_end and evidence.shortage else category == "activations"
+            is_saved = at_the_end.is_saved if at_the_end and evidence.shortage else category == "activations"
             return "backward" if is_saved else None
         position = bisect_right(block.reads, instant.time)
         if position == len(block.reads):
@@ -163,7 +174,7 @@ class Description:
             first.site.line if first.site else None,
             self._evidence.source(first.site),
             "deepcopy"
-            if first.site and first.site[1:3] in self._deep_copies
+            if first.site and first.site.source_line in self._deep_copies
             else (first.origin and first.origin.operator) or None,
             self._module_of(blocks),
             holders.most_common(1)[0][0],
@@ -187,11 +198,11 @@ class Description:
         function = statement.function.name if statement and statement.function and not group.module else None
         makers = [f"`{each}`" for each in (group.operator, group.module or function) if each]
         place = self._evidence.place(site)
-        made = (
-            f"from {' in '.join(makers)}{f' on {place}' * bool(place)}" if makers else f"from {place}" if place else ""
-        )
+        origin = " on ".join(filter(None, [" in ".join(makers), place]))
+        if not origin and site is None:
+            origin = "before the cell"
         parts = [
-            made or ("from before the cell" if site is None else ""),
+            f"from {origin}" if origin else "",
             f"held by `{group.holder}`" if group.holder else "",
             _READS.get(group.next_read, ""),
         ]

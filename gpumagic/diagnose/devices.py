@@ -17,7 +17,7 @@ def plain_device(figures: DeviceTrace) -> Device:
     """The counters alone."""
     totals = (figures.start, figures.peak, figures.end, figures.reserved_peak, figures.capacity)
     return Device(
-        *totals, None, None, None, None, None, figures.card, figures.exact, figures.rss, is_idle=figures.is_idle
+        *totals, None, None, None, None, None, figures.whole_gpu, figures.exact, figures.rss, is_idle=figures.is_idle
     )
 
 
@@ -90,7 +90,7 @@ def failure(evidence: Evidence, shortage: Shortage) -> Failure:
         evidence.source(site),
         site.phase,
     )
-    stage = evidence.trace.scene.settings.stage or evidence.steps.stage_at(shortage.time, site)
+    stage = evidence.trace.scene.libraries.stage or evidence.steps.stage_at(shortage.time, site)
     moment = _staged(evidence, moment, stage, shortage.after_steps)
     free = figures.rss.available if figures and figures.rss else shortage.free
     module = None if site.module == NO_MODULE else evidence.trace.activity.modules[site.module].path

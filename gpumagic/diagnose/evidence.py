@@ -12,11 +12,11 @@ from gpumagic.diagnose.categories import Categories, span_at
 from gpumagic.diagnose.growth import Grown, growing_holders
 from gpumagic.diagnose.program import Program, Statement
 from gpumagic.diagnose.shares import source_of
-from gpumagic.diagnose.step_numbers import Steps
-from gpumagic.diagnose.timeline import History, Instant
+from gpumagic.diagnose.step_numbers import StepNumbers
+from gpumagic.diagnose.timeline import Instant, MemoryHistory
 from gpumagic.record.census import OUTSIDE_TENSORS, Census, Holding, held_by_path, owners
 from gpumagic.record.report import HOST, Finding, Severity, Source
-from gpumagic.record.trace import BEFORE, NEVER, NO_MODULE, Block, Call, Line, Settings, Site, Trace
+from gpumagic.record.trace import BEFORE, NEVER, NO_MODULE, Block, Call, LibraryState, Line, Site, Trace
 from gpumagic.record.units import size
 
 
@@ -31,12 +31,12 @@ class Evidence:
     def __init__(self, trace: Trace, census: Census) -> None:
         self.trace, self.census = trace, census
         self.shortage = trace.shortage
-        self.steps = Steps(trace)
+        self.steps = StepNumbers(trace)
         self.program = Program(trace)
         self.descriptions: dict[str, Any] = {}
         categories = Categories(trace.activity, trace.shortage.time if trace.shortage else None, self._waiting_graphs())
         details = {name: device.detail for name, device in trace.devices.items() if device.detail}
-        self.replays = {name: History(detail, categories, self.steps) for name, detail in details.items()}
+        self.replays = {name: MemoryHistory(detail, categories, self.steps) for name, detail in details.items()}
         self.histories = {
             name: each for name, each in self.replays.items() if each.reconciles and trace.activity.traced
         }
@@ -126,8 +126,8 @@ class Evidence:
             return None
         if figures.rss:
             return max(0, figures.rss.available - (figures.peak - figures.end))
-        if figures.card and figures.card.free is not None:
-            return max(0, figures.card.free + (figures.card.cache or 0) - (figures.peak - figures.end))
+        if figures.whole_gpu and figures.whole_gpu.free is not None:
+            return max(0, figures.whole_gpu.free + (figures.whole_gpu.cache or 0) - (figures.peak - figures.end))
         return None if figures.capacity is None else max(0, figures.capacity - figures.peak)
 
     def capacity(self, device: str) -> int | None:
@@ -190,28 +190,28 @@ class Evidence:
     def earlier(self) -> list[Statement]:
         return earlier_cells.statements_of(self.trace.earlier)
 
-    def setups_at(self, device: str) -> tuple[Any, ...]:
+    def library_objects_at(self, device: str) -> tuple[Any, ...]:
         """The libraries' settings at the critical instant. A failure outside the model has no frames of the model."""
-        call, failed = self.call_at(device), self.trace.scene.settings if self.ran_out(device) else Settings()
+        call, failed = self.call_at(device), self.trace.scene.libraries if self.ran_out(device) else LibraryState()
         is_same_work = call and (not failed.stage or failed.stage == call.stage)
-        kinds = set(map(type, failed.setups))
+        kinds = set(map(type, failed.library_objects))
         return (
-            (*failed.setups, *(each for each in call.setups if type(each) not in kinds))
+            (*failed.library_objects, *(each for each in call.library_objects if type(each) not in kinds))
             if call and is_same_work
-            else failed.setups
+            else failed.library_objects
         )
 
     @cached_property
-    def setups(self) -> list[Any]:
+    def library_objects(self) -> list[Any]:
         """One for each object and stage: that of a critical instant, or else the latest."""
         critical = (
             each
             for name in sorted(self.trace.devices, key=lambda name: (self.is_short(name), name != HOST))
-            for each in self.setups_at(name)
+            for each in self.library_objects_at(name)
         )
         seen = [
-            *(each for call in self.trace.activity.calls for each in call.setups),
-            *self.trace.settings.setups,
+            *(each for call in self.trace.activity.calls for each in call.library_objects),
+            *self.trace.libraries.library_objects,
             *critical,
         ]
         return list({(type(each), each.name, getattr(each, "stage", None)): each for each in seen}.values())
@@ -221,8 +221,8 @@ class Evidence:
 
     def largest_graph_holder(self, device: str) -> str | None:
         """Of all that were seen while the cell ran, and at its end."""
-        looks = [reading.held or {} for loop in self.trace.rounds for reading in loop.readings]
-        held = [pair for look in (*looks, held_by_path(self.census)) for pair in look.items()]
+        readings = [reading.held or {} for loop in self.trace.rounds for reading in loop.readings]
+        held = [pair for look in (*readings, held_by_path(self.census)) for pair in look.items()]
         named = ((each.graph_bytes, path) for (path, where), each in held if where == device and path[0] != "(")
         count, path = max(named, default=(0, ""))
         return path if count else None
@@ -343,5 +343,5 @@ def busiest_site(blocks: Iterable[Block]) -> Site | None:
     made: Counter[Site] = Counter()
     for block in blocks:
         if block.site and block.site.file:
-            made[Site(*block.site[:3])] += block.size
+            made[block.site.lines_only] += block.size
     return made.most_common(1)[0][0] if made else None

@@ -95,13 +95,13 @@ class Rising(NamedTuple):
     seconds: float
 
 
-def rising_holders(looks: Sequence[Reading]) -> list[Rising]:
+def rising_holders(readings: Sequence[Reading]) -> list[Rising]:
     """From looks taken by the clock: the holders that grew at least twice, never shrank, and grew lately."""
     found = []
-    if looks:
-        for key, held in (looks[-1].held or {}).items():
+    if readings:
+        for key, held in (readings[-1].held or {}).items():
             points = [
-                (each.time, seen[key].bytes if key in seen else 0) for each in looks for seen in [each.held or {}]
+                (each.time, seen[key].bytes if key in seen else 0) for each in readings for seen in [each.held or {}]
             ]
             changes = [after - before for (_, before), (_, after) in pairwise(points) if before]
             rise = held.bytes - points[0][1]

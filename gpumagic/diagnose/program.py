@@ -146,7 +146,9 @@ class Program:
             return False
         first, lines = own[0], {(each.source.file, each.node.lineno) for each in mentions if each.function}
         is_conditional = any(isinstance(each, ast.If | ast.Try | ast.Match) for each in first.parents)
-        earlier = (site for site in (self._trace.activity.sites if lines else ()) if site[1:3] in lines and site.file)
+        earlier = (
+            site for site in (self._trace.activity.sites if lines else ()) if site.source_line in lines and site.file
+        )
         read_in = {each.function for site in earlier for each in mentions if each.node.lineno == site.file_line}
         return not is_conditional and not any(self._reads_global(each, name, first) for each in read_in if each)
 

@@ -27,7 +27,7 @@ def by_line(trace: Trace, instant: Instant) -> tuple[LineShare, ...]:
     """Largest first. Memory from before the cell has neither line nor source."""
     made: defaultdict[Site, Sizes] = defaultdict(list)
     for block, category in instant.blocks:
-        made[Site(*block.site[:3]) if block.site else Site()].append((block.size, category))
+        made[block.site.lines_only if block.site else Site()].append((block.size, category))
     parts = {site: parts_of(iter(sizes)) for site, sizes in made.items()}
     shares = [LineShare(site.line, source_of(trace, site), share.total, share) for site, share in parts.items()]
     return tuple(sorted(shares, key=lambda share: -share.bytes)[: thresholds.MOST_LINES])
@@ -61,4 +61,5 @@ def by_module(trace: Trace, instant: Instant) -> tuple[ModuleShare, ...]:
     parts = {line: parts_of(iter(sizes)) for line, sizes in inclusive.items()}
     kept = sorted(parts, key=lambda line: (-parts[line].total, len(line)))[: thresholds.MOST_MODULES]
     kept.sort(key=lambda line: [(-parts[line[: depth + 1]].total, line[depth]) for depth in range(len(line))])
-    return tuple(ModuleShare(*names[line[-1]][:2], len(line) - 1, parts[line].total, parts[line]) for line in kept)
+    named = ((names[line[-1]], len(line) - 1, parts[line]) for line in kept)
+    return tuple(ModuleShare(name.path, name.kind, depth, held.total, held) for name, depth, held in named)

@@ -9,7 +9,7 @@ from gpumagic.record.report import Stage, StepKind
 from gpumagic.record.trace import Call, Site, Trace
 
 
-class Steps:
+class StepNumbers:
     def __init__(self, trace: Trace) -> None:
         activity = trace.activity
         self._activity = activity

@@ -7,7 +7,7 @@ from itertools import accumulate, pairwise
 
 from gpumagic.diagnose import thresholds
 from gpumagic.diagnose.categories import Categories
-from gpumagic.diagnose.step_numbers import Steps
+from gpumagic.diagnose.step_numbers import StepNumbers
 from gpumagic.record.report import CATEGORIES, Category, Parts, Point
 from gpumagic.record.trace import BEFORE, NEVER, Block, Detail, Site
 
@@ -36,10 +36,10 @@ def parts_of(sizes: Iterator[tuple[int, Category]], total: int | None = None) ->
     return Parts(**sums)
 
 
-class History:
+class MemoryHistory:
     """Position 0 is the start of the cell, and position n is just after the nth event."""
 
-    def __init__(self, detail: Detail, categories: Categories, steps: Steps) -> None:
+    def __init__(self, detail: Detail, categories: Categories, steps: StepNumbers) -> None:
         self.blocks, self._events, self._steps = detail.blocks, detail.events, steps
         self.end = detail.end
         self.categories = [categories.of(block) for block in detail.blocks]

@@ -121,9 +121,9 @@ class Fit(Shown):
     def _gpus_as_text(self) -> list[list[str]]:
         if self.enough is None:
             return []
-        rows = [(*row[1:4], row[0]) for row in (HEADINGS, *self.enough.rows)]
+        rows = [(memory, outcome, peak, names) for names, memory, outcome, peak, _ in (HEADINGS, *self.enough.rows)]
         table = text.table(rows, right=[0, 2]) if self.enough.rows else []
-        remedies = {row[4]: row[1] for row in self.enough.rows[::-1] if row[4]}
+        remedies = {words: memory for _, memory, _, _, words in reversed(self.enough.rows) if words}
         lines = [line for words, memory in remedies.items() for line in text.paragraph(f"From {memory} up: {words}")]
         return [text.paragraph(self.enough.verdict) if self.options else [], table, lines]
 

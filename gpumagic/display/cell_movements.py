@@ -9,7 +9,7 @@ from gpumagic.record.live import CellMovement, Movement
 from gpumagic.record.units import signed, size
 
 
-class CellLine(Shown):
+class CellSummary(Shown):
     def __init__(self, movements: Sequence[Movement]) -> None:
         self._words = " · ".join(map(_in_words, movements))
 

@@ -78,7 +78,9 @@ class Pair(NamedTuple):
 class Comparison(Shown):
     def __init__(self, before: Record, after: Record, name: str) -> None:
         self._name, self._records = name, (before, after)
-        self.labels = [label + " (predicted)" * record.simulated for label, record in ((name, before), ("now", after))]
+        self.labels = [
+            f"{label} (predicted)" if record.simulated else label for label, record in ((name, before), ("now", after))
+        ]
         earlier, later = Outline(before), Outline(after)
         known = {focus.name: focus for focus in earlier.devices}
         ordered = sorted(later.devices, key=lambda focus: focus is not later.main)
@@ -128,7 +130,8 @@ class Comparison(Shown):
                 for row in (*pair.origins, *pair.categories, *(pair.modules if pair is self.pairs[0] else ()))
             ]
             rows += [
-                (row.name, size(row.before), size(row.after), row.change * self.is_fair) for row in (pair.peak, *inside)
+                (row.name, size(row.before), size(row.after), row.change if self.is_fair else "")
+                for row in (pair.peak, *inside)
             ]
         findings = [
             f"{word}: {each.code}{f' ({each.holder})' if each.holder else ''}"

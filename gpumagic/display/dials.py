@@ -28,7 +28,7 @@ class Dials(Shown):
 
     def _extend_history(self, dial: Dial) -> str:
         """Returns the points of its polygon."""
-        gpu, history = dial.card, self._history[dial.card.uuid]
+        gpu, history = dial.whole_gpu, self._history[dial.whole_gpu.uuid]
         history.append(gpu.used if gpu.used is not None else (gpu.tensors or 0) + (gpu.cache or 0))
         top, left = max(*history, 1) * 1.15, _HISTORY - len(history)
         points = " ".join(f"{left + x + 1},{100 - 100 * used / top:.0f}" for x, used in enumerate(history))
@@ -45,7 +45,7 @@ class Dials(Shown):
 
 
 def _parts(dial: Dial) -> list[tuple[str, str, int | None]]:
-    gpu = dial.card
+    gpu = dial.whole_gpu
     if dial.name != HOST:
         return gpu_parts(gpu)
     return [

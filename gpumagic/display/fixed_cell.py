@@ -18,7 +18,7 @@ _PROOFS = {
 }
 
 
-class Step(NamedTuple):
+class ShownChange(NamedTuple):
     change: Change
     lines: tuple[str, ...]
     """The lines that go and come, each with its sign."""
@@ -38,7 +38,7 @@ class Fix(Shown):
     cell: str
     fits: bool | None
     peak: int | None
-    steps: tuple[Step, ...] = ()
+    steps: tuple[ShownChange, ...] = ()
     gpus: str = ""
     room: int | None = None
     peak_before: int | None = None

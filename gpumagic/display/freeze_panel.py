@@ -11,7 +11,7 @@ from gpumagic.control.freeze import flags, panel_actions, schedules
 from gpumagic.control.freeze.panel_rows import NO_OPTIMIZER, Row
 from gpumagic.control.module_tree import ControlError, between_backward_passes
 from gpumagic.display import html
-from gpumagic.display.freeze_tree import LOOKS, FreezeTree, More
+from gpumagic.display.freeze_tree import STATE_LABELS, FreezeTree, More
 from gpumagic.display.message import Message
 from gpumagic.display.widgets import Panel, button
 from gpumagic.record.gaps import faults_ignored
@@ -123,7 +123,7 @@ class FreezePanel(Panel):
         if line.shown != (shown := (row, is_open, name, activations, view.outcome(row))):
             line.shown = shown
             with line.toggle.hold_sync(), line.opener.hold_sync():
-                line.toggle.description, line.toggle.disabled = LOOKS[row.state], row.state == "empty"
+                line.toggle.description, line.toggle.disabled = STATE_LABELS[row.state], row.state == "empty"
                 line.toggle.tooltip = f"{_TIPS[row.state]}: {row.path}"
                 line.toggle._dom_classes = ("gm-toggle", f"gm-{row.state}")
                 line.opener.description = ("▾" if is_open else "▸") if row.has_children else ""
@@ -145,10 +145,11 @@ class FreezePanel(Panel):
         return line
 
     def _more_button(self, more: More) -> Any:
-        if more[:2] not in self._more:
-            self._more[more[:2]] = button("", lambda: self._on_more(more), "gm-more")
-        self._more[more[:2]].description = f"{more.hidden:,} more…"
-        return self._more[more[:2]]
+        key = more.parent, more.position
+        if key not in self._more:
+            self._more[key] = button("", lambda: self._on_more(more), "gm-more")
+        self._more[key].description = f"{more.hidden:,} more…"
+        return self._more[key]
 
     def _on_open(self, index: int) -> None:
         self._view.opened ^= {index}

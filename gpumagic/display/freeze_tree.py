@@ -18,7 +18,7 @@ from gpumagic.display.message import Message
 from gpumagic.display.shown import Shown
 from gpumagic.record.units import amount, percent, size
 
-LOOKS = {"trainable": "● trainable", "frozen": "❄ frozen", "mixed": "◐ mixed", "empty": "–"}  # noqa: RUF001
+STATE_LABELS = {"trainable": "● trainable", "frozen": "❄ frozen", "mixed": "◐ mixed", "empty": "–"}  # noqa: RUF001
 _PAGE, _NEAR_THE_TOP = 24, 12
 _MATCHES = -1
 """The parent under which the filter's matches are paged."""
@@ -171,13 +171,11 @@ class FreezeTree(Shown):
         return 0 if self.wanted else min(row.depth, 9)
 
     def cost(self, row: Row) -> str:
-        if row.state != "frozen":
-            return (
-                f"{size(row.gradient_bytes)}{f' + {size(row.optimizer_bytes)}' * bool(row.optimizer_bytes)}"
-                if row.parameters
-                else ""
-            )
-        return f"{size(row.saved_bytes)} saved" + (f", {size(row.held_bytes)} held" if row.held_bytes else "")
+        if row.state == "frozen":
+            return f"{size(row.saved_bytes)} saved" + (f", {size(row.held_bytes)} held" if row.held_bytes else "")
+        if not row.parameters:
+            return ""
+        return size(row.gradient_bytes) + (f" + {size(row.optimizer_bytes)}" if row.optimizer_bytes else "")
 
     def outcome(self, row: Row) -> str:
         """What the last measured cell did to its weights."""
@@ -233,4 +231,4 @@ class FreezeTree(Shown):
         return state, name, row.kind, *figures, ", ".join(filter(None, (*row.alerts, *row.marks, self.outcome(row))))
 
     def _repr_html_(self) -> str:
-        return html.render("freeze_static.html", view=self, looks=LOOKS)
+        return html.render("freeze_static.html", view=self, labels=STATE_LABELS)

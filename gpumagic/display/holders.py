@@ -23,12 +23,12 @@ class Holders(Shown, Sequence[Holder]):
     ) -> None:
         self._holders, self.host_holders = holders, host_holders
         """Who holds host memory outside tensors."""
-        self._gpus = [each for each in gpus if _is_much(each, _used(each) - (each.card.tensors or 0))]
+        self._gpus = [each for each in gpus if _is_much(each, _used(each) - (each.whole_gpu.tensors or 0))]
         caches = [
-            f"{size(each.card.cache)} on {each.name} is PyTorch's cache of freed blocks. This process can use it "
+            f"{size(each.whole_gpu.cache)} on {each.name} is PyTorch's cache of freed blocks. This process can use it "
             "again, and `%gpufree` gives it back to other processes."
             for each in self._gpus
-            if _is_much(each, each.card.cache or 0)
+            if _is_much(each, each.whole_gpu.cache or 0)
         ]
         self._remarks = [*caches, *gaps]
 
@@ -64,14 +64,18 @@ class Holders(Shown, Sequence[Holder]):
 
 
 def _used(gpu: Dial) -> int:
-    return gpu.card.used if gpu.card.used is not None else (gpu.card.tensors or 0) + (gpu.card.cache or 0)
+    return (
+        gpu.whole_gpu.used
+        if gpu.whole_gpu.used is not None
+        else (gpu.whole_gpu.tensors or 0) + (gpu.whole_gpu.cache or 0)
+    )
 
 
 def _is_much(gpu: Dial, count: int) -> bool:
-    return count > _NOTEWORTHY_SHARE * (gpu.card.total or 0)
+    return count > _NOTEWORTHY_SHARE * (gpu.whole_gpu.total or 0)
 
 
 def _whole(gpu: Dial) -> str:
-    parts = ", ".join(f"{name} {size(count)}" for _, name, count in gpu_parts(gpu.card) if count != 0)
-    others = "".join(f" Process {each.pid} holds {size(each.bytes)}." for each in gpu.card.others[:4])
+    parts = ", ".join(f"{name} {size(count)}" for _, name, count in gpu_parts(gpu.whole_gpu) if count != 0)
+    others = "".join(f" Process {each.pid} holds {size(each.bytes)}." for each in gpu.whole_gpu.others[:4])
     return f"All of {gpu.name}: {parts}.{others}"

@@ -40,7 +40,7 @@ class ModelFit(Shown):
         return [("job", "bits", "peak with 1 row", "largest batch"), *map(self._row, self.jobs)]
 
     def _row(self, job: Job) -> tuple[str, ...]:
-        bits = f"{job.bits}{' (optimizer)' * (job.task == 'full training' and job.bits < 16)}"
+        bits = f"{job.bits} (optimizer)" if job.task == "full training" and job.bits < 16 else str(job.bits)
         if job.peak is None:
             return job.task, bits, "unknown" if job.obstacle else "…", ""
         short = f"{size(job.peak - self.room)} short" if job.peak > self.room else "just too large"

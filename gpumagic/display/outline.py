@@ -148,7 +148,8 @@ class Outline:
         if name.startswith("cuda") and device.capacity and (device.peak or 0) > device.capacity:
             room = size(device.capacity)
             return f"Peak {self.main.peak} on {name}, which has only {room}. The rest spilled into host memory"
-        return f"{opening} {self.main.peak}{capacity} on {name}{split}{', ' * bool(where)}{' '.join(where)}"
+        words = f"{opening} {self.main.peak}{capacity} on {name}{split}"
+        return f"{words}, {' '.join(where)}" if where else words
 
     @property
     def verdict_code(self) -> str:
@@ -252,8 +253,9 @@ class Outline:
         for share in focus.lines:
             if share.source and (share.source.file != cell.file or share.source.line != share.line):
                 made[share.source].append(share.parts)
-        rows = [(label_of(source), source, _sum(shares)) for source, shares in made.items()]
-        return sorted(rows, key=lambda row: -row[2].total)
+        sums = {source: _sum(shares) for source, shares in made.items()}
+        largest_first = sorted(sums, key=lambda source: -sums[source].total)
+        return [(label_of(source), source, sums[source]) for source in largest_first]
 
 
 def shortened(code: str, most: int) -> str:
@@ -262,13 +264,15 @@ def shortened(code: str, most: int) -> str:
 
 
 def _shape_of(form: Shaped) -> str:
-    return f"{f'{form.count:,} x ' * (form.count > 1)}{shape(form.shape)} {form.dtype}"
+    one = f"{shape(form.shape)} {form.dtype}"
+    return f"{form.count:,} x {one}" if form.count > 1 else one
 
 
 def _shape_of_group(group: Group) -> str:
     if group.shape is None:
         return plural(group.count, "copy", "copies") if group.is_copy else plural(group.count, "tensor")
-    return f"{f'{group.count:,} x ' * (group.count > 1)}{shape(group.shape)} {group.dtype}"
+    one = f"{shape(group.shape)} {group.dtype}"
+    return f"{group.count:,} x {one}" if group.count > 1 else one
 
 
 def label_of(source: Source) -> str:

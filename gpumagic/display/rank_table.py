@@ -66,4 +66,4 @@ class RankTable:
 
 def _ranks(ranks: list[int]) -> str:
     ranks = sorted(set(ranks))
-    return f"Rank{'s' * (len(ranks) > 1)} {listing(list(map(str, ranks)), 8)}"
+    return f"{'Ranks' if len(ranks) > 1 else 'Rank'} {listing(list(map(str, ranks)), 8)}"

@@ -19,7 +19,7 @@ from gpumagic.dryrun import machine, trial
 from gpumagic.dryrun.files import downloads, native_calls, python_calls
 from gpumagic.dryrun.files.overlay import Overlay
 from gpumagic.dryrun.gpu.simulated_meter import SimulatedMeter
-from gpumagic.dryrun.job import Result, Setting, Trial
+from gpumagic.dryrun.job import Result, SimulationSetup, Trial
 from gpumagic.dryrun.outside import confinement, processes, sockets
 from gpumagic.dryrun.outside.notebook_process import notebook_process
 from gpumagic.dryrun.shared_imports import SharedImports, import_all
@@ -39,17 +39,17 @@ def main() -> None:
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)  # OpenMP does not survive a fork.
     imports = SharedImports(scratch / "imported")
-    setting = pickle.load(requests)
+    setup = pickle.load(requests)
     import_all(["torch._dynamo"])  # Most meta kernels need it, and it checks that PyTorch is as it expects.
     overlay = Overlay(scratch)
     notices = _seal(scratch, overlay)
     gc.freeze()  # No scan of the heap need look at PyTorch's own objects, and no fork need copy them.
     gc.enable()
     try:
-        meter = machine.install(setting)
+        meter = machine.install(setup)
     except Exception as error:
         _answer(0, _not_with_this_pytorch(error))
-    import_all(setting.imports)
+    import_all(setup.imports)
     with contextlib.suppress(EOFError):
         while True:
             asked = pickle.load(requests)
@@ -57,11 +57,11 @@ def main() -> None:
             for number, one in enumerate(asked):
                 if sys.platform != "linux" or os.fork() == 0:
                     overlay.start_afresh()
-                    result = _try(setting, one, meter)
+                    result = _try(setup, one, meter)
                     resident = psutil.Process().memory_info().rss
                     _answer(number, replace(result, notices=(*result.notices, *notices), resident=resident))
             is_a_search = asked[0].is_numbered  # Then more trials follow, and this process can prepare for them.
-            if is_a_search and not setting.cells[-1].text.is_script:
+            if is_a_search and not setup.cells[-1].text.is_script:
                 import_all(_FOR_REMEDIES)
             _wait_for(len(asked), imports.catch_up if is_a_search else lambda: None)
             imports.catch_up()
@@ -95,9 +95,9 @@ def _seal(scratch: Path, overlay: Overlay) -> list[str]:
     ]
 
 
-def _try(setting: Setting, asked: Trial, meter: SimulatedMeter) -> Result:
+def _try(setup: SimulationSetup, asked: Trial, meter: SimulatedMeter) -> Result:
     try:
-        return trial.run(setting, asked, meter)
+        return trial.run(setup, asked, meter)
     except Exception as error:
         return _not_with_this_pytorch(error)
 

@@ -18,7 +18,7 @@ import psutil
 
 from gpumagic.dryrun import janitor
 from gpumagic.dryrun.flow import courses
-from gpumagic.dryrun.job import Result, Setting, Trial
+from gpumagic.dryrun.job import Result, SimulationSetup, Trial
 from gpumagic.dryrun.outside.notebook_process import Errand
 from gpumagic.dryrun.sending import arrays
 from gpumagic.internals.host_limit import host_room
@@ -46,8 +46,8 @@ _ENVIRONMENT = {
 class Simulator:
     """Where it can, one child forks for each trial, which saves importing PyTorch again."""
 
-    def __init__(self, setting: Setting, on_wait: Callable[[], object]) -> None:
-        self._setting, self._on_wait = setting, on_wait
+    def __init__(self, setup: SimulationSetup, on_wait: Callable[[], object]) -> None:
+        self._setup, self._on_wait = setup, on_wait
         self._child: Any = None
         self._cleanup = ExitStack()
         self._results: dict[str, Result] = {}
@@ -96,7 +96,7 @@ class Simulator:
         messages: list[object] = [trials]
         if self._child is None:
             self._start()
-            messages.insert(0, replace(self._setting, arrays=()))
+            messages.insert(0, replace(self._setup, arrays=()))
         results: dict[int, Result] = {}
         seconds_left = max(trial.seconds for trial in trials) + _GRACE_SECONDS
         while len(results) < len(trials):
@@ -133,7 +133,7 @@ class Simulator:
         self._cleanup.callback(self._kill)
         cleaner.stdin.write(b"%d" % self._child.pid)
         cleaner.stdin.flush()
-        arrays.store(self._setting.arrays, scratch)
+        arrays.store(self._setup.arrays, scratch)
 
     def _kill(self) -> None:
         child, self._child = self._child, None

@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple
 from gpumagic.dryrun.gpu_models import GpuModel
 from gpumagic.record.census import Census
 from gpumagic.record.report import CellText
-from gpumagic.record.trace import ScriptOption, Settings, SourceFile, Trace
+from gpumagic.record.trace import LibraryState, ScriptOption, SourceFile, Trace
 
 Segment = tuple[int, tuple[tuple[int | None, int], ...]]
 """A GPU, and the address and size of each block. A free one has no address."""
@@ -37,12 +37,12 @@ class Cell:
 class Libraries(NamedTuple):
     """Functions of `libraries`, which builds on this package."""
 
-    read: Callable[[Sequence[FrameType], Mapping[str, object]], Settings]
+    read: Callable[[Sequence[FrameType], Mapping[str, object]], LibraryState]
     prepare: Callable[[], None]
 
 
 @dataclass(frozen=True)
-class Setting:
+class SimulationSetup:
     """What stays the same for every trial."""
 
     gpus: tuple[GpuModel, ...]
@@ -137,6 +137,9 @@ class Value(NamedTuple):
     """Its type or shape. For a read, what it is in words."""
     number: int
     text: str = ""
+
+    def is_plain(self, type_name: str) -> bool:
+        return self.kind == "plain" and self.form == type_name
 
 
 @dataclass

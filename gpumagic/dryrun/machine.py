@@ -18,7 +18,7 @@ from gpumagic.dryrun.gpu import cuda_api, parallel, parameters, placement, ranks
 from gpumagic.dryrun.gpu.allocator import Allocator
 from gpumagic.dryrun.gpu.simulated_meter import SimulatedMeter
 from gpumagic.dryrun.gpu.tensor import Simulated
-from gpumagic.dryrun.job import Setting
+from gpumagic.dryrun.job import SimulationSetup
 from gpumagic.dryrun.outside import web
 from gpumagic.dryrun.world import world
 from gpumagic.internals import user_code
@@ -28,10 +28,10 @@ from gpumagic.record.gaps import Gaps
 from gpumagic.record.trace import SourceFile
 
 
-def show_sources(setting: Setting) -> None:
+def show_sources(setup: SimulationSetup) -> None:
     """For tracebacks and notes."""
-    sources = setting.sources | {
-        cell.text.file: SourceFile(cell.number, cell.text.lines) for cell in setting.cells if cell.text.first == 1
+    sources = setup.sources | {
+        cell.text.file: SourceFile(cell.number, cell.text.lines) for cell in setup.cells if cell.text.first == 1
     }
     for file, source in sources.items():
         linecache.cache[file] = (0, None, [f"{line}\n" for line in source.lines], file)
@@ -39,7 +39,7 @@ def show_sources(setting: Setting) -> None:
     def name_place(file: str, line: int) -> str:
         number = sources[file].cell if file in sources else None
         where = f" of {PureWindowsPath(file).name}" if number is None else f" of cell {number}"
-        return f"line {line}{'' if file == setting.cells[-1].text.file else where}"
+        return f"line {line}{'' if file == setup.cells[-1].text.file else where}"
 
     world.name_place = name_place
 
@@ -67,10 +67,10 @@ def _call_without_drawing(_writer: Any, model: Any, input_to_model: Any = None, 
         model(input_to_model)
 
 
-def install(setting: Setting) -> SimulatedMeter:
+def install(setup: SimulationSetup) -> SimulatedMeter:
     meter = SimulatedMeter(Gaps())
-    world.models = setting.gpus
-    world.gpus = [Allocator(index, gpu.room) for index, gpu in enumerate(setting.gpus)]
+    world.models = setup.gpus
+    world.gpus = [Allocator(index, gpu.room) for index, gpu in enumerate(setup.gpus)]
     mode = Mode()
 
     def run_in_mode(function: Any, *args: Any, **kwargs: Any) -> Any:
@@ -97,10 +97,10 @@ def install(setting: Setting) -> SimulatedMeter:
         rewriting,
     ):
         part.install()
-    ranks.install(setting.ranks)
-    setting.libraries.prepare()
-    texts = [*(cell.python for cell in setting.cells), *("\n".join(each.lines) for each in setting.sources.values())]
-    web.program_text += [setting.variables, *(text.encode(errors="replace") for text in texts)]
+    ranks.install(setup.ranks)
+    setup.libraries.prepare()
+    texts = [*(cell.python for cell in setup.cells), *("\n".join(each.lines) for each in setup.sources.values())]
+    web.program_text += [setup.variables, *(text.encode(errors="replace") for text in texts)]
     replace(torch, compile=ignore_compile)
     replace(torch.jit, trace=functools.partial(torch.jit.trace, check_trace=False))  # The check compares values.
     wrap_on_import("torch.utils.tensorboard.writer", "SummaryWriter.add_graph", lambda _: _call_without_drawing)

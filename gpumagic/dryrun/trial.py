@@ -27,7 +27,7 @@ from gpumagic.dryrun.flow import conditions, loaders, rewriting
 from gpumagic.dryrun.gpu import fragmentation, layout
 from gpumagic.dryrun.gpu.simulated_meter import SimulatedMeter, live_blocks
 from gpumagic.dryrun.gpu_models import GpuModel
-from gpumagic.dryrun.job import FUNCTION, NO_LIMIT, SPARE, Cell, Result, Setting, Trial, Work
+from gpumagic.dryrun.job import FUNCTION, NO_LIMIT, SPARE, Cell, Result, SimulationSetup, Trial, Work
 from gpumagic.dryrun.proof import results
 from gpumagic.dryrun.sending import transfer
 from gpumagic.dryrun.world import OutOfTime, world
@@ -39,7 +39,7 @@ from gpumagic.record.trace import SourceFile
 from gpumagic.record.units import listing, size
 from gpumagic.retention import roots
 from gpumagic.retention.loss_graph import read_loss_graph
-from gpumagic.retention.observers import Looks
+from gpumagic.retention.observers import VariableScanner
 from gpumagic.retention.take_census import take_census
 from gpumagic.retention.walk import Walk
 
@@ -49,25 +49,25 @@ _OVERFLOW = 3
 """On GPUs without a limit, a loop ends once it keeps so many times what the real ones have."""
 
 
-def run(setting: Setting, trial: Trial, meter: SimulatedMeter) -> Result:
+def run(setup: SimulationSetup, trial: Trial, meter: SimulatedMeter) -> Result:
     changed = {file: SourceFile(None, lines) for file, lines in trial.files.items()}
-    cells = (*setting.cells[:-1], *(trial.cells or setting.cells[-1:]))
-    setting = dataclasses.replace(setting, cells=cells, sources=setting.sources | changed)
-    setting = dataclasses.replace(setting, gpus=trial.gpus or setting.gpus)
-    machine.show_sources(setting)
+    cells = (*setup.cells[:-1], *(trial.cells or setup.cells[-1:]))
+    setup = dataclasses.replace(setup, cells=cells, sources=setup.sources | changed)
+    setup = dataclasses.replace(setup, gpus=trial.gpus or setup.gpus)
+    machine.show_sources(setup)
     machine.import_from(trial.files)
-    gaps, cell = meter.gaps, setting.cells[-1]
-    _set_limits(setting, trial)
+    gaps, cell = meter.gaps, setup.cells[-1]
+    _set_limits(setup, trial)
     try:
-        namespace, at_start = _set_the_scene(setting, trial)
+        namespace, at_start = _set_the_scene(setup, trial)
     except (Exception, OutOfTime) as error:
         return _obstacle(error, "while bringing in what the cell needs")
-    code = MeasuredCode(cell.text, 0, cell.number, lambda file: setting.sources.get(file) or read_file(file))
-    looks = Looks(lambda: roots.variables(namespace))
+    code = MeasuredCode(cell.text, 0, cell.number, lambda file: setup.sources.get(file) or read_file(file))
+    scanner = VariableScanner(lambda: roots.variables(namespace))
     observers = Observers(
-        looks.while_running, read_loss_graph, lambda frames: setting.libraries.read(frames, namespace)
+        scanner.while_running, read_loss_graph, lambda frames: setup.libraries.read(frames, namespace)
     )
-    reassigned = _gpus_only(looks.before(_assigned_in(cell))) if trial.explain else Census()
+    reassigned = _gpus_only(scanner.before(_assigned_in(cell))) if trial.explain else Census()
     recording = Recording(code, Budget(trial.steps_in_detail), [meter], gaps, observers if trial.explain else None)
     world.steps, world.work = recording.steps, Work(host_peak=world.host_bytes)
     recording.start()
@@ -89,7 +89,7 @@ def run(setting: Setting, trial: Trial, meter: SimulatedMeter) -> Result:
             found += [] if stopped and not has_exited else roots.of_finished([main.frame])
             census = take_census(found, live_blocks(), 0, recording.steps.optimized) if trial.explain else census
         trace = dataclasses.replace(
-            recording.trace(census.modules, census.storages), reassigned=reassigned, earlier=setting.earlier
+            recording.trace(census.modules, census.storages), reassigned=reassigned, earlier=setup.earlier
         )
     if refusal and any(each.startswith("Guessed the largest") for each in world.notes):
         world.notes["Because of those guesses this is an upper bound, and the real run may need less"] = Counter()
@@ -109,7 +109,7 @@ def run(setting: Setting, trial: Trial, meter: SimulatedMeter) -> Result:
         rows=_rows_in_one_batch(trial),
         results=left,
         work=world.work,
-        finds_room=not trial.is_unlimited or _finds_room(setting),
+        finds_room=not trial.is_unlimited or _finds_room(setup),
         histories=tuple(gpu.history for gpu in world.gpus) if trial.values and not failed else (),
         fits_in={model.name: _fits_in(model) for model in trial.candidates},
         options=tuple(command_line.options.values()),
@@ -126,8 +126,8 @@ def _fits_in(model: GpuModel) -> bool | None:
     return True if world.unchecked_need <= model.room else None
 
 
-def _finds_room(setting: Setting) -> bool:
-    return all(fragmentation.finds_room(gpu, model.room) for gpu, model in zip(world.gpus, setting.gpus, strict=True))
+def _finds_room(setup: SimulationSetup) -> bool:
+    return all(fragmentation.finds_room(gpu, model.room) for gpu, model in zip(world.gpus, setup.gpus, strict=True))
 
 
 def _check_what_was_left_out(trial: Trial) -> None:
@@ -164,53 +164,53 @@ def _rows_in_one_batch(trial: Trial) -> int | None:
     return max(sizes, default=None) if trial.values else None
 
 
-def _set_limits(setting: Setting, trial: Trial) -> None:
-    world.models = setting.gpus
-    for gpu, model in zip(world.gpus, setting.gpus, strict=True):
+def _set_limits(setup: SimulationSetup, trial: Trial) -> None:
+    world.models = setup.gpus
+    for gpu, model in zip(world.gpus, setup.gpus, strict=True):
         gpu.room = NO_LIMIT if trial.is_unlimited else model.room - int(model.capacity * trial.spare)
     world.notes.clear()
     world.skipped_writes.clear()
     world.course, world.script, world.ignores_growth = trial.course, trial.script, trial.ignores_growth
     world.deadline = time.monotonic() + trial.seconds
     world.may_skip, world.most_operators = trial.course.may_skip, trial.most_operators
-    world.most_bytes = _OVERFLOW * max(each.capacity for each in setting.gpus) if trial.is_unlimited else math.inf
+    world.most_bytes = _OVERFLOW * max(each.capacity for each in setup.gpus) if trial.is_unlimited else math.inf
     world.pinned = {name: value for name, value in trial.values.items() if value is not None}
     for seed in (random.seed, torch.manual_seed, getattr(sys.modules.get("numpy.random"), "seed", int)):
         seed(0)  # The same cell gets the same answer.
 
 
-def _set_the_scene(setting: Setting, trial: Trial) -> tuple[dict[str, Any], dict[str, int]]:
+def _set_the_scene(setup: SimulationSetup, trial: Trial) -> tuple[dict[str, Any], dict[str, int]]:
     """The variables, and which objects some of them were before the trial's own cells."""
     if trial.is_numbered:
         results.watch()
-    layout.copy_segments(setting.segments)
-    namespace, blocks = transfer.unpack(setting.variables), defaultdict[str, list[torch.Tensor]](list)
-    for name, *block in setting.bystanders:
+    layout.copy_segments(setup.segments)
+    namespace, blocks = transfer.unpack(setup.variables), defaultdict[str, list[torch.Tensor]](list)
+    for name, *block in setup.bystanders:
         blocks[name].append(transfer.stand_in(*block))
     for name in list(blocks):
         _stand_in(namespace, name, blocks.pop(name))
     layout.adopt_workspaces()
     for gpu in world.gpus:
         gpu.reserved_at_start = gpu.reserved
-    dtype, device, torch.backends.cudnn.benchmark = setting.defaults
+    dtype, device, torch.backends.cudnn.benchmark = setup.defaults
     torch.set_default_dtype(getattr(torch, dtype))
     if device != "cpu":
         torch.set_default_device(device)
     vars(sys.modules["__main__"])["__getattr__"] = functools.partial(_variable, namespace)  # Pickle looks there.
     for path in world.pinned:
         pinning.pin(path, namespace)
-    if any("get_ipython()" in cell.python for cell in setting.cells):
+    if any("get_ipython()" in cell.python for cell in setup.cells):
         shell.start(namespace)
     if trial.at_first_call:
         first_call.install(trial.at_first_call)
     own = max(1, len(trial.cells))
-    _execute_all(setting.cells[:-own], namespace, trial)
+    _execute_all(setup.cells[:-own], namespace, trial)
     at_start = results.identities(namespace) if trial.is_numbered else {}
-    _execute_all(setting.cells[-own:-1], namespace, trial)
-    if setting.cells[-1].text.is_script:
+    _execute_all(setup.cells[-own:-1], namespace, trial)
+    if setup.cells[-1].text.is_script:
         sys.argv += trial.arguments
         command_line.watch()
-    if None in trial.values.values() and _assigned_in(setting.cells[-1]) & trial.values.keys():
+    if None in trial.values.values() and _assigned_in(setup.cells[-1]) & trial.values.keys():
         world.pinned.clear()  # The cell's own value comes before an earlier cell's.
     return namespace, at_start
 
@@ -283,7 +283,8 @@ def _obstacle(error: BaseException, when: str) -> Result:
         cause += f". It got no real answer to {list(world.held_back)[-1]}, since a simulation sends nothing"
     elif isinstance(error, PermissionError) or "permission denied" in " ".join(map(str, error.args)).lower():
         cause += ". A simulation may not change your files or reach other programs, so leave that line out of it"
-    last_line = linecache.getline(*frames[-1][:2]).strip() if frames and user_code.is_user_file(frames[-1][0]) else ""
+    file, line, *_ = frames[-1] if frames else ("", 0)
+    last_line = linecache.getline(file, line).strip() if file and user_code.is_user_file(file) else ""
     return Result(
         None,
         Census(),
@@ -303,15 +304,18 @@ def _gpus_only(census: Census) -> Census:
 
 
 def _notices() -> tuple[str, ...]:
-    skipped = [f"{rounds:,} {what}{f' at {place}' * bool(place)}" for (what, place), rounds in world.skipped.items()]
+    skipped = [
+        f"{rounds:,} {what} at {place}" if place else f"{rounds:,} {what}"
+        for (what, place), rounds in world.skipped.items()
+    ]
     notes = [f"Skipped {listing(skipped, 6)}, which looked like those that were simulated."] if skipped else []
     if writes := [_first_of(list(each), place) for place, each in world.skipped_writes.items()]:
         notes.append(f"Skipped {listing(writes, 12)}.")
     if world.held_back:
         notes.append(f"Held back, although the cell saw them succeed: {listing(list(world.held_back), 8)}.")
     for what, places in world.notes.items():
-        where = [f"{place}{f' ({times:,} times)' * (times > 1)}" for place, times in places.items() if place]
-        notes.append(f"{what}{': ' * bool(where)}{listing(where, 12)}.")
+        where = [f"{place} ({times:,} times)" if times > 1 else place for place, times in places.items() if place]
+        notes.append(f"{what}: {listing(where, 12)}." if where else f"{what}.")
     return (
         *notes[:_MOST_NOTES],
         *([f"And {len(notes) - _MOST_NOTES:,} more of these."] if notes[_MOST_NOTES:] else []),
@@ -319,4 +323,5 @@ def _notices() -> tuple[str, ...]:
 
 
 def _first_of(writes: list[str], place: str) -> str:
-    return f"{writes[0]}{f' and {len(writes) - 1:,} more' * (len(writes) > 1)} ({place})"
+    first, *others = writes
+    return f"{first} and {len(others):,} more ({place})" if others else f"{first} ({place})"

@@ -9,6 +9,7 @@ from gpumagic.diagnose.cause import Cause
 from gpumagic.diagnose.evidence import Evidence
 from gpumagic.fixes import remedies
 from gpumagic.fixes.advice import Advice
+from gpumagic.fixes.memory_peak import MemoryPeak, peak_of
 from gpumagic.fixes.patching import overlap
 from gpumagic.fixes.rules import (
     batches,
@@ -22,7 +23,6 @@ from gpumagic.fixes.rules import (
     precision,
     release,
 )
-from gpumagic.fixes.strain import Strain, strain_of
 from gpumagic.fixes.wording import sentence
 from gpumagic.record.gaps import Gaps
 from gpumagic.record.report import HOST, Finding, Record
@@ -119,7 +119,7 @@ def _advice(evidence: Evidence, causes: Sequence[Cause], gaps: Gaps) -> list[Adv
     for cause in causes:
         advice = Advice()
         with gaps.guard(f"the fix for {cause.finding.code}"):
-            answers = (each.fix(evidence, cause) for each in evidence.setups)
+            answers = (each.fix(evidence, cause) for each in evidence.library_objects)
             general = RULES.get(cause.kind, lambda *_: Advice())
             advice = next(filter(None, answers), None) or general(evidence, cause)
         found.append(advice)
@@ -127,59 +127,57 @@ def _advice(evidence: Evidence, causes: Sequence[Cause], gaps: Gaps) -> list[Adv
 
 
 def _for_the_failure(evidence: Evidence, causes: Sequence[Cause], advice: Sequence[Advice]) -> Advice:
-    if (strain := strain_of(evidence)) is None:
+    if (peak := peak_of(evidence)) is None:
         return Advice()
     enough = [
         (cause.kind in _ONLY_WHERE_IT_RAN_OUT, each)
         for cause, each in zip(causes, advice, strict=True)
-        if (cause.finding.device, cause.finding.severity) == (strain.device, "problem")
+        if (cause.finding.device, cause.finding.severity) == (peak.device, "problem")
         and cause.kind not in _NO_ANSWER
-        and not _is_a_small_leftover(strain, cause)
+        and not _is_a_small_leftover(peak, cause)
         and ((cause.finding.bytes or 0) >= evidence.shortfall or cause.kind in _ALWAYS_ENOUGH)
     ]
     options = [
-        *(remedy(strain) for remedy in _BEFORE_CAUSES),
-        *(each for is_late, each in enough if not is_late and not strain.is_hopeless),
-        *(remedy(strain) for remedy in remedies.AGAINST_WASTE),
+        *(remedy(peak) for remedy in _BEFORE_CAUSES),
+        *(each for is_late, each in enough if not is_late and not peak.is_hopeless),
+        *(remedy(peak) for remedy in remedies.AGAINST_WASTE),
         *(each for is_late, each in enough if is_late),
-        *remedies.that_can_be_enough(strain),
+        *remedies.that_can_be_enough(peak),
         *(each for cause, each in zip(causes, advice, strict=True) if cause.kind == "device-imbalance"),
-        Advice(words="This one tensor is larger than the device, so check its shape." if strain.is_hopeless else ""),
+        Advice(words="This one tensor is larger than the device, so check its shape." if peak.is_hopeless else ""),
     ]
     options += [each for cause, each in zip(causes, advice, strict=True) if cause.kind == "stale-variables"]
     best = next(filter(any, options), Advice())
     words = [
         best.words,
-        _second_cause(
-            strain, best, [each for cause, each in zip(causes, advice, strict=True) if cause.kind == "graphs"]
-        ),
-        batches.smaller_images(strain).words,
-        other_gpus.idle_gpu(strain).words,
+        _second_cause(peak, best, [each for cause, each in zip(causes, advice, strict=True) if cause.kind == "graphs"]),
+        batches.smaller_images(peak).words,
+        other_gpus.idle_gpu(peak).words,
         *_further_settings(options, best),
     ]
     return Advice(best.changes, " ".join(filter(None, dict.fromkeys(words))))
 
 
-def _is_a_small_leftover(strain: Strain, cause: Cause) -> bool:
+def _is_a_small_leftover(peak: MemoryPeak, cause: Cause) -> bool:
     """The run that left it behind failed without it."""
-    is_small = (cause.finding.bytes or 0) < thresholds.STALE_SHARE * strain.demand
-    return cause.kind == "stale-variables" and strain.evidence.trace.follows_shortage and is_small
+    is_small = (cause.finding.bytes or 0) < thresholds.STALE_SHARE * peak.demand
+    return cause.kind == "stale-variables" and peak.evidence.trace.follows_shortage and is_small
 
 
-def _second_cause(strain: Strain, best: Advice, for_leaks: Sequence[Advice]) -> str:
+def _second_cause(peak: MemoryPeak, best: Advice, for_leaks: Sequence[Advice]) -> str:
     """What a failed run left behind is in the way of the next one, but it is seldom why the first one failed."""
-    if not strain.evidence.trace.follows_shortage or [each.kind for each in best.changes[:1]] != ["release-first"]:
+    if not peak.evidence.trace.follows_shortage or [each.kind for each in best.changes[:1]] != ["release-first"]:
         return ""
     others = (each for each in remedies.AGAINST_WASTE if each is not release.unused_variables)
-    if (seen := next(filter(any, (*for_leaks, *(remedy(strain) for remedy in others))), None)) is None:
-        if pile := next((each for each in strain.groups[:1] if each.holder and each.count >= _PILE), None):
+    if (seen := next(filter(any, (*for_leaks, *(remedy(peak) for remedy in others))), None)) is None:
+        if pile := next((each for each in peak.groups[:1] if each.holder and each.count >= _PILE), None):
             return (
                 f"An earlier run filled `{pile.holder}` until it failed. Keep those tensors on the CPU, or keep fewer."
             )
-        if any(each.next_read == "backward" and 2 * each.bytes > strain.demand for each in strain.groups):
+        if any(each.next_read == "backward" and 2 * each.bytes > peak.demand for each in peak.groups):
             return "An earlier run failed with that much saved for backward, so it may need `%recompute` as well."
         return "An earlier run ran out of memory too, so there may be a second cause. The next report would name it."
-    first = [sentence(each, strain.evidence.trace.cell.is_script) for each in seen.changes[:1]]
+    first = [sentence(each, peak.evidence.trace.cell.is_script) for each in seen.changes[:1]]
     return " ".join(["An earlier run ran out of memory too, so this may not be enough.", *first, seen.words]).strip()
 
 
@@ -190,8 +188,6 @@ def _further_settings(options: Sequence[Advice], best: Advice) -> list[str]:
     others = [each for each in settings[::-1] if each.kind not in [one.kind for one in best.changes[:1]]]
     replaced = [edit for each in best.changes[:1] for edit in each.edits if edit.form == "replace"]
     others = [each for each in others if not any(overlap(one, two) for one in each.edits for two in replaced)]
-    said = list(map(sentence, others[:2]))
-    return [
-        *(f"If that is not enough, {each[0].lower()}{each[1:]}" for each in said[:1]),
-        *(f"Or {each[0].lower()}{each[1:]}" for each in said[1:]),
-    ]
+    openings = ("If that is not enough, ", "Or ")
+    sentences = zip(openings, map(sentence, others), strict=False)
+    return [opening + words[0].lower() + words[1:] for opening, words in sentences]

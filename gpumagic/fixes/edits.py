@@ -167,7 +167,7 @@ class Editor:
         critical = self._evidence.call_at(device) if device else None
         calls = [critical] if critical else self._trace.activity.calls
         called = {place for call in calls if call.weight for place in call.stack}
-        ran = {site[1:3] for site in self._trace.activity.sites}
+        ran = {site.source_line for site in self._trace.activity.sites}
         executed = [each for each in statements if (each.source.file, each.node.lineno) in ran] or statements
         earlier = [
             each

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from gpumagic.diagnose.cause import Cause
 from gpumagic.diagnose.evidence import Evidence
 from gpumagic.fixes.advice import Advice
+from gpumagic.fixes.memory_peak import MemoryPeak, peak_of
 from gpumagic.fixes.rules import (
     batches,
     copies,
@@ -18,10 +19,9 @@ from gpumagic.fixes.rules import (
     release,
     submodules,
 )
-from gpumagic.fixes.strain import Strain, strain_of
 from gpumagic.record.changes import Change
 
-Remedy = Callable[[Strain], Advice]
+Remedy = Callable[[MemoryPeak], Advice]
 AGAINST_WASTE: tuple[Remedy, ...] = (
     library_settings.own,
     copies.in_pieces,
@@ -57,31 +57,31 @@ FOR_HEALTHY_CODE: tuple[Remedy, ...] = (
 """The cheapest first."""
 
 
-def changes(strain: Strain) -> list[Change]:
-    return [change for remedy in (*AGAINST_WASTE, *FOR_HEALTHY_CODE) for change in remedy(strain).changes]
+def changes(peak: MemoryPeak) -> list[Change]:
+    return [change for remedy in (*AGAINST_WASTE, *FOR_HEALTHY_CODE) for change in remedy(peak).changes]
 
 
-def that_can_be_enough(strain: Strain) -> list[Advice]:
+def that_can_be_enough(peak: MemoryPeak) -> list[Advice]:
     """For where no simulation finds out. Those that keep the results and can free what is missing come first."""
 
     def rank(advice: Advice) -> tuple[bool, bool]:
         first = next(iter(advice.changes), None)
-        is_too_little = first is not None and first.saves is not None and first.saves < strain.evidence.shortfall
+        is_too_little = first is not None and first.saves is not None and first.saves < peak.evidence.shortfall
         return is_too_little, first is not None and first.cost == "numbers"
 
-    return sorted(filter(any, (remedy(strain) for remedy in FOR_HEALTHY_CODE)), key=rank)
+    return sorted(filter(any, (remedy(peak) for remedy in FOR_HEALTHY_CODE)), key=rank)
 
 
 def for_a_module(evidence: Evidence, cause: Cause) -> Advice:
-    strain = strain_of(evidence, cause.finding.device)
-    if strain is None:
+    peak = peak_of(evidence, cause.finding.device)
+    if peak is None:
         return Advice()
     options = (
-        library_settings.own(strain),
-        operators.known(strain),
-        intermediates.known_shapes(strain),
-        *that_can_be_enough(strain),
+        library_settings.own(peak),
+        operators.known(peak),
+        intermediates.known_shapes(peak),
+        *that_can_be_enough(peak),
     )
     best = next(filter(any, options), Advice())
     others = [change for each in options if each is not best for change in each.changes] if best.changes else []
-    return Advice([*best.changes, *others], f"{best.words} {submodules.about_weights(strain, cause)}".strip())
+    return Advice([*best.changes, *others], f"{best.words} {submodules.about_weights(peak, cause)}".strip())

@@ -4,7 +4,7 @@ import math
 import re
 from collections.abc import Iterator, Sequence
 
-from gpumagic.fixes.strain import Strain
+from gpumagic.fixes.memory_peak import MemoryPeak
 from gpumagic.record.changes import Change, Cost, Edit
 from gpumagic.record.trace import ScriptOption
 
@@ -16,22 +16,22 @@ _SWITCHES: dict[Cost, str] = {
 _BATCHES = r"batch|chunk|(?<![a-z])bs\b"
 
 
-def changes(strain: Strain, options: Sequence[ScriptOption]) -> Iterator[Change]:
+def changes(peak: MemoryPeak, options: Sequence[ScriptOption]) -> Iterator[Change]:
     for option in options:
         if option.value is False:
             words = f"{option.flag} {option.help}".lower().replace("_", " ")
             for cost in [cost for cost, pattern in _SWITCHES.items() if re.search(pattern, words)][-1:]:
                 yield _passing(option.flag, cost, f"The script has the option `{option.flag}` for this.")
         elif option.value > 1 and re.search(_BATCHES, option.flag.lower()) and not _is_accumulation(option):
-            yield from _smaller(strain, option, next(filter(_is_accumulation, options), None))
+            yield from _smaller(peak, option, next(filter(_is_accumulation, options), None))
 
 
 def _is_accumulation(option: ScriptOption) -> bool:
     return "accum" in option.flag and type(option.value) is int
 
 
-def _smaller(strain: Strain, batch: ScriptOption, accumulation: ScriptOption | None) -> Iterator[Change]:
-    share = max(0.01, 1 - strain.evidence.shortfall / max(1, strain.per_batch))
+def _smaller(peak: MemoryPeak, batch: ScriptOption, accumulation: ScriptOption | None) -> Iterator[Change]:
+    share = max(0.01, 1 - peak.evidence.shortfall / max(1, peak.per_batch))
     fewest = 2 ** max(1, math.ceil(math.log2(1 / share)))
     for parts in dict.fromkeys(min(count, batch.value) for count in (fewest, 2 * fewest, 4 * fewest)):
         code = f"{batch.flag} {batch.value // parts}"

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import torch.utils.checkpoint
 
-from gpumagic.record.trace import Deed
+from gpumagic.record.trace import TorchAction
 
 _C: Any = torch._C
 
@@ -70,9 +70,9 @@ def backward_code() -> CodeType:
 
 
 @functools.cache
-def deed_codes() -> dict[int, Deed]:
+def action_codes() -> dict[int, TorchAction]:
     """By the id of a function's code: what a line that calls it does."""
-    functions: dict[Any, Deed] = {
+    functions: dict[Any, TorchAction] = {
         torch.nn.Module.register_parameter: "builds",
         torch.nn.Module._apply: "moves",
         torch.serialization._is_zipfile: "loads",
@@ -83,7 +83,7 @@ def deed_codes() -> dict[int, Deed]:
         torch.optim.Optimizer.zero_grad: "clears",
         torch.utils.checkpoint.CheckpointFunction.forward: "checkpoints",
     }
-    return {id(inspect.unwrap(function).__code__): deed for function, deed in functions.items()}
+    return {id(inspect.unwrap(function).__code__): action for function, action in functions.items()}
 
 
 @functools.cache

@@ -108,8 +108,12 @@ def tensors_in(value: Any) -> list[Any]:
     """It runs several times for each simulated operator, so it copies nothing, as `map_tensors` would."""
     if isinstance(value, torch.Tensor):
         return [value]
+    if isinstance(value, dict):
+        value = value.values()
+    elif not isinstance(value, _SEQUENCES):
+        return []
     found: list[Any] = []
-    for item in value if isinstance(value, _SEQUENCES) else value.values() if isinstance(value, dict) else ():
+    for item in value:
         if isinstance(item, torch.Tensor):
             found.append(item)
         elif type(item) not in _PLAIN:

@@ -82,10 +82,10 @@ def tree(root: nn.Module) -> Iterator[tuple[nn.Module | None, str, nn.Module]]:
     seen = set()
     pending: list[tuple[nn.Module | None, str, nn.Module]] = [(None, "", root)]
     while pending:
-        entry = pending.pop()
-        if id(module := entry[2]) not in seen:
+        parent, own_step, module = pending.pop()
+        if id(module) not in seen:
             seen.add(id(module))
-            yield entry
+            yield parent, own_step, module
             pending += [(module, key, child) for key, child in reversed(members(module, "_modules"))]
 
 
@@ -95,7 +95,8 @@ def trainable_ids(root: nn.Module) -> frozenset[int]:
 
 def naming_rank(module: nn.Module) -> int:
     """Sorts the best name first: the largest tree, but a model before its compiled wrapper."""
-    return -sum(1 for _ in tree(module)) + 2 * ("_orig_mod" in dict(table(module, "_modules")))
+    count, is_compiled = sum(1 for _ in tree(module)), "_orig_mod" in dict(table(module, "_modules"))
+    return 2 - count if is_compiled else -count
 
 
 def identity(module: nn.Module) -> Any:

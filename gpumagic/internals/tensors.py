@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from gpumagic.internals import clock
+from gpumagic.record.census import Location
 from gpumagic.record.report import Shaped
 from gpumagic.record.trace import Sighting
 
@@ -69,21 +70,21 @@ def storages(tensor: Any) -> list[torch.UntypedStorage]:
         return [_storage(getattr(_Base, part)(tensor)) for part in parts]
 
 
-def locate(storage: torch.UntypedStorage) -> tuple[str, int, int] | None:
-    """Device, address and size. None for one without memory: empty, meta, fake, or a wrapper around other tensors."""
+def locate(storage: torch.UntypedStorage) -> Location | None:
+    """None for one without memory: empty, meta, fake, or a wrapper around other tensors."""
     device = storage.device
     name = _device_names.get(device) or _device_names.setdefault(device, "cpu" if device.type == "cpu" else str(device))
     if name == "meta":
-        place: tuple[str, int, int] | None = getattr(getattr(storage, SIMULATED, None), "place", None)
-        return place
+        place = getattr(getattr(storage, SIMULATED, None), "place", None)
+        return Location(*place) if place else None
     try:
         address, count = storage.data_ptr(), storage.nbytes()
     except RuntimeError:
         return None
-    return (name, address, count) if address and count else None
+    return Location(name, address, count) if address and count else None
 
 
-def places(tensor: Any) -> list[tuple[str, int, int]]:
+def places(tensor: Any) -> list[Location]:
     return [place for storage in storages(tensor) if (place := locate(storage))]
 
 
@@ -163,8 +164,8 @@ def element_bytes(tensor: Any) -> int:
 def sighting(tensor: Any) -> Sighting | None:
     """None for a view of a part of its storage."""
     found, form = places(tensor), shaped(tensor)
-    is_whole = form is not None and len(found) == 1 and found[0][2] == form.bytes
-    return Sighting(clock.now(), *found[0][:2], form) if form and is_whole else None
+    is_whole = form is not None and len(found) == 1 and found[0].size == form.bytes
+    return Sighting(clock.now(), found[0].device, found[0].address, form) if form and is_whole else None
 
 
 def copy_on_write(tensor: torch.Tensor) -> torch.Tensor:

@@ -11,8 +11,8 @@ from torch.torch_version import TorchVersion
 from gpumagic.diagnose.program import calls_in, receiver_of
 from gpumagic.fixes.advice import Advice, change
 from gpumagic.fixes.arguments import Maker, set_arguments
-from gpumagic.fixes.setup import Setup
-from gpumagic.fixes.strain import Strain
+from gpumagic.fixes.library_object import LibraryObject
+from gpumagic.fixes.memory_peak import MemoryPeak
 from gpumagic.internals import modules
 from gpumagic.libraries.running import Running, half_precision
 from gpumagic.record.changes import Change, Edit
@@ -23,7 +23,7 @@ _OFFLOADS = ("enable_model_cpu_offload", "enable_sequential_cpu_offload")
 
 
 @dataclass(frozen=True)
-class Model(Setup):
+class Model(LibraryObject):
     can_slice: bool
     """And does not yet. The same goes for the next two."""
     can_tile: bool
@@ -31,34 +31,33 @@ class Model(Setup):
     is_checkpointed: bool
     kind: str
 
-    def first(self, strain: Strain) -> Advice | None:
-        if strain.is_training or 4 * strain.per_batch < strain.demand:
+    def first(self, peak: MemoryPeak) -> Advice | None:
+        if peak.is_training or 4 * peak.per_batch < peak.demand:
             return None
         changes: list[Change] = []
-        if self.can_slice and (strain.batch or 0) > 1:
-            reason = f"The autoencoder took {strain.batch:,} images at once. With slicing it takes one at a time."
-            changes += change("vae-slicing", "slower", reason, self._call(strain, "enable_slicing"))
+        if self.can_slice and (peak.batch or 0) > 1:
+            reason = f"The autoencoder took {peak.batch:,} images at once. With slicing it takes one at a time."
+            changes += change("vae-slicing", "slower", reason, self._call(peak, "enable_slicing"))
         if self.can_tile:
             reason = "The autoencoder took each image whole. Now it takes overlapping tiles."
             caveat = "It then works on overlapping tiles, which changes the pixels a little."
-            changes += change("vae-tiling", "numbers", reason, self._call(strain, "enable_tiling"), caveat=caveat)
-        sliced = "With slicing, the autoencoder takes one image at a time." * (
-            self.can_slice and (strain.batch or 0) > 1
-        )
+            changes += change("vae-tiling", "numbers", reason, self._call(peak, "enable_tiling"), caveat=caveat)
+        would_slice = self.can_slice and (peak.batch or 0) > 1
+        sliced = "With slicing, the autoencoder takes one image at a time." if would_slice else ""
         return Advice(changes, sliced) if changes else None
 
     def has_layer(self, kind: str) -> bool:
         return kind == self.kind
 
-    def recompute(self, strain: Strain) -> Advice | None:
+    def recompute(self, peak: MemoryPeak) -> Advice | None:
         if not self.can_checkpoint_layers or not self.name:
             return Advice() if self.is_checkpointed else None
         reason = "Every block kept its activations for backward. They are now recomputed."
-        edit = self._call(strain, "enable_gradient_checkpointing")
+        edit = self._call(peak, "enable_gradient_checkpointing")
         return Advice(change("recompute", "slower", reason, edit), "It then keeps fewer activations.")
 
-    def _call(self, strain: Strain, method: str) -> Edit | None:
-        return strain.editor.before_use(self.name, f"{self.name}.{method}()")
+    def _call(self, peak: MemoryPeak, method: str) -> Edit | None:
+        return peak.editor.before_use(self.name, f"{self.name}.{method}()")
 
 
 class Twin(NamedTuple):
@@ -79,7 +78,7 @@ class Twin(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Pipeline(Setup):
+class Pipeline(LibraryObject):
     loader: Maker
     parts: tuple[int, ...]
     """The bytes of each model's weights."""
@@ -91,16 +90,16 @@ class Pipeline(Setup):
     dtype_argument: str
     places_the_model = True
 
-    def first(self, strain: Strain) -> Advice | None:
-        return self._without_moving(strain) or self._shared(strain)
+    def first(self, peak: MemoryPeak) -> Advice | None:
+        return self._without_moving(peak) or self._shared(peak)
 
-    def _without_moving(self, strain: Strain) -> Advice | None:
+    def _without_moving(self, peak: MemoryPeak) -> Advice | None:
         """The cell would have offloaded it, had the move before that not failed."""
-        if not strain.is_building or (statement := strain.statement) is None:
+        if not peak.is_building or (statement := peak.statement) is None:
             return None
         later = (
             each
-            for each in strain.evidence.program.simple
+            for each in peak.evidence.program.simple
             if each.source.file == statement.source.file and each.node.lineno > statement.last_line
         )
         offloads = [call for each in later for call in calls_in(each.node, *_OFFLOADS)]
@@ -111,31 +110,31 @@ class Pipeline(Setup):
         names = {ast.unparse(each) for each in (receiver, *targets)}
         if ast.unparse(receiver_of(offloads[0])) not in names:
             return None
-        edit = strain.editor.replace(statement, statement.rewritten({moves[0]: statement.code(receiver)}))
-        edit = strain.editor.remove(statement) if len(names) == 1 else edit
+        edit = peak.editor.replace(statement, statement.rewritten({moves[0]: statement.code(receiver)}))
+        edit = peak.editor.remove(statement) if len(names) == 1 else edit
         reason = f"`.to(...)` puts all weights on the GPU before `{ast.unparse(offloads[0])}` can keep them off it."
         is_plain = len(moves[0].args + moves[0].keywords) == 1
         changes = change("no-move", "none", reason, edit if is_plain else None)
         return Advice(changes, f"{reason} Leave the move out: offloading moves each part when it is needed.")
 
-    def _shared(self, strain: Strain) -> Advice | None:
-        twin, statement = self.twin, strain.statement if strain.is_building else None
-        if twin is None or 3 * strain.weights < strain.demand:
+    def _shared(self, peak: MemoryPeak) -> Advice | None:
+        twin, statement = self.twin, peak.statement if peak.is_building else None
+        if twin is None or 3 * peak.weights < peak.demand:
             return None
-        if any(twin.name in stored_names(each.node) for each in strain.evidence.program.simple if each.in_cell):
+        if any(twin.name in stored_names(each.node) for each in peak.evidence.program.simple if each.in_cell):
             return None  # It is left from an earlier run of this cell.
         cause = f"`{twin.name}` was loaded from the same checkpoint, so this is a second copy of the weights."
         loads = calls_in(statement.node, *self.loader.callees) if statement and twin.is_named else []
         if statement and len(loads) == 1:
             given = [statement.code(each) for each in loads[0].keywords if each.arg in twin.components]
-            edit = strain.editor.replace(statement, statement.rewritten({loads[0]: twin.sharing(*given)}))
+            edit = peak.editor.replace(statement, statement.rewritten({loads[0]: twin.sharing(*given)}))
             caveat = f"{cause} With this change they share their models, and so also any adapter that you load."
             reason = f"`{twin.name}` already had these weights. Now they are shared."
             if changes := change("share-pipeline", "variables", reason, edit, caveat=caveat):
                 return Advice(changes)
         return Advice(words=f"{cause} To share them, make this pipeline with `{twin.sharing()}`.")
 
-    def offload_weights(self, strain: Strain) -> Advice:
+    def offload_weights(self, peak: MemoryPeak) -> Advice:
         if self.is_offloaded_by_layer:
             return Advice()
         total, largest = sum(self.parts), max(self.parts, default=0)
@@ -148,36 +147,35 @@ class Pipeline(Setup):
         changes = [
             each
             for method, caveat in forms
-            for each in change(
-                "offload-parts", "slower", reason, self._instead_of_moving(strain, method), caveat=caveat
-            )
+            for each in change("offload-parts", "slower", reason, self._instead_of_moving(peak, method), caveat=caveat)
         ]
         return Advice(
             changes, "" if changes else f"Call `{forms[0][0]}()` on the pipeline, in place of moving it to the GPU."
         )
 
-    def _instead_of_moving(self, strain: Strain, method: str) -> Edit | None:
+    def _instead_of_moving(self, peak: MemoryPeak, method: str) -> Edit | None:
         """Moving all of it to the GPU may be what fails."""
-        statement = strain.statement if strain.is_building else None
+        statement = peak.statement if peak.is_building else None
         name = self.name or next(
             (ast.unparse(each) for each in getattr(statement and statement.node, "targets", ())), ""
         )
         code = f"{name}.{method}()"
-        own = [each for each in strain.evidence.program.simple if each.in_cell]
-        for each in [statement] if statement else own:
+        own = [each for each in peak.evidence.program.simple if each.in_cell]
+        candidates = [statement] if statement else own
+        for each in candidates:
             for call in calls_in(each.node, "to"):
                 receiver = receiver_of(call)
                 names = [ast.unparse(one) for one in (receiver, *getattr(each.node, "targets", ()))]
                 if name in names and call is getattr(each.node, "value", None) and len(call.args + call.keywords) == 1:
                     kept = "" if names[0] == name else each.rewritten({call: each.code(receiver)}) + "\n"
-                    return strain.editor.replace(each, kept + code)
-        return strain.editor.before_use(name, code)
+                    return peak.editor.replace(each, kept + code)
+        return peak.editor.before_use(name, code)
 
-    def half_weights(self, strain: Strain) -> Advice:
+    def half_weights(self, peak: MemoryPeak) -> Advice:
         if 2 * self.float32_bytes < sum(self.parts):
             return Advice()
         facts = f"The weights take {size(self.float32_bytes)} in float32, and half of that in {self.half}."
-        edits = set_arguments(strain.evidence, (self.loader, {self.dtype_argument: f"torch.{self.half}"}))
+        edits = set_arguments(peak.evidence, (self.loader, {self.dtype_argument: f"torch.{self.half}"}))
         caveat = "That changes the numbers." + (
             " Some pipelines then give black images." if self.half == "float16" else ""
         )
@@ -185,7 +183,7 @@ class Pipeline(Setup):
         return Advice(changes, facts) if changes else Advice()  # Offloading needs no new pipeline.
 
 
-def read(running: Running) -> list[Setup]:
+def read(running: Running) -> list[LibraryObject]:
     pipelines = [each for each in running.objects("diffusers", "DiffusionPipeline") if "_internal_dict" in vars(each)]
     models = running.objects("diffusers", "ModelMixin")[:1]
     return [*(_model(running, each) for each in models), *(_pipeline(running, each) for each in pipelines[:1])]

@@ -14,8 +14,8 @@ from gpumagic.diagnose.evidence import Evidence
 from gpumagic.diagnose.program import calls_in
 from gpumagic.fixes.advice import Advice, change
 from gpumagic.fixes.arguments import Maker, set_arguments
-from gpumagic.fixes.setup import Setup, setups_of
-from gpumagic.fixes.strain import Strain, strain_of
+from gpumagic.fixes.library_object import LibraryObject, library_objects_of
+from gpumagic.fixes.memory_peak import MemoryPeak, peak_of
 from gpumagic.libraries.running import Running, is_a
 from gpumagic.record.changes import Change
 from gpumagic.record.report import Stage
@@ -38,7 +38,7 @@ def in_parts(generate, rows, padding):
 
 
 @dataclass(frozen=True)
-class Generation(Setup):
+class Generation(LibraryObject):
     prompts: int
     rows: int
     """With beams and repeats."""
@@ -62,64 +62,64 @@ class Generation(Setup):
         """One layer's keys and values are there twice while they grow."""
         return self.cache_bytes(rows, length) * (1 + 2 / len(self.layers)) + rows * self.row_bytes
 
-    def _fitting(self, strain: Strain) -> tuple[int, int]:
+    def _fitting(self, peak: MemoryPeak) -> tuple[int, int]:
         """The prompts that fit at this length, and the new tokens that fit with all prompts."""
-        evidence = strain.evidence
-        fixed = max(strain.parts.parameters, evidence.trace.devices[strain.device].start or 0)
-        room = thresholds.CACHE_HEADROOM * ((evidence.capacity(strain.device) or 0) - fixed)
+        evidence = peak.evidence
+        fixed = max(peak.parts.parameters, evidence.trace.devices[peak.device].start or 0)
+        room = thresholds.CACHE_HEADROOM * ((evidence.capacity(peak.device) or 0) - fixed)
         lengths = range(self.length, self.prompt_length, -max(1, self.length // 500))
         length = next((each for each in lengths if self._needed(self.rows, each) <= room), self.prompt_length)
         return max(0, int(self.prompts * room / self._needed(self.rows, self.length))), length - self.prompt_length
 
     def explain(self, evidence: Evidence, causes: list[Cause]) -> list[Cause]:
         places = tuple(f" (in {each})" for each in self.functions)
-        own = [each for each in causes if (each.finding.holder or "").endswith(places) and each.setup is None]
+        own = [each for each in causes if (each.finding.holder or "").endswith(places) and each.library_object is None]
         device = evidence.short_device or next((each.finding.device for each in own), None)
-        strain, count = strain_of(evidence, device) if device else None, self.cache_bytes(self.rows, self.length)
-        if strain is None or not count or self not in setups_of(strain):
+        peak, count = peak_of(evidence, device) if device else None, self.cache_bytes(self.rows, self.length)
+        if peak is None or not count or self not in library_objects_of(peak):
             return [each for each in causes if each not in own] if count else causes
-        is_short = evidence.is_short(strain.device)
-        if is_short and self._fitting(strain)[0] >= self.prompts:  # Something else is too large.
+        is_short = evidence.is_short(peak.device)
+        if is_short and self._fitting(peak)[0] >= self.prompts:  # Something else is too large.
             return [each for each in causes if each not in own]
         message = (
             f"The key-value cache of `generate()` takes {size(self.cache_bytes(1, 1))} for each token of each row. "
             f"With {plural(self.rows, 'row')} of up to {self.length:,} tokens, that is {size(count)}. It is released "
             "when `generate()` returns."
         )
-        severity, site = "problem" if is_short else "note", strain.site
-        finding = evidence.finding("key-value-cache", severity, message, device=strain.device, site=site, count=count)  # type: ignore[arg-type]
+        severity, site = "problem" if is_short else "note", peak.site
+        finding = evidence.finding("key-value-cache", severity, message, device=peak.device, site=site, count=count)  # type: ignore[arg-type]
         others = [each for each in causes if each not in own and each.kind != "oversized-temporary"]
-        return [Cause("library", finding, site, setup=self), *others]
+        return [Cause("library", finding, site, library_object=self), *others]
 
     def fix(self, evidence: Evidence, cause: Cause) -> Advice | None:
-        strain = strain_of(evidence, cause.finding.device) if cause.setup is self else None
-        if strain is None:
+        peak = peak_of(evidence, cause.finding.device) if cause.library_object is self else None
+        if peak is None:
             return None
         if cause.finding.severity != "problem":
             return Advice(words="This is normal. It is smaller with fewer prompts at a time, or fewer new tokens.")
-        prompts, tokens = self._fitting(strain)
+        prompts, tokens = self._fitting(peak)
         fits = [f"about {plural(prompts, 'prompt')} at a time at this length"] if prompts else []
         fits += [f"about `max_new_tokens={tokens}` with {plural(self.prompts, 'prompt')}"] if tokens else []
         words = (
-            f"After {strain.editor.written('%gpufree')}, there is room for {', or for '.join(fits)}."
+            f"After {peak.editor.written('%gpufree')}, there is room for {', or for '.join(fits)}."
             if fits
             else "There is no room for this length."
         )
         counts = [max(1, prompts * share // 4) for share in (4, 3, 2, 1, 0)] if prompts else []
-        asked = (each.fewer_rows(strain, counts) for each in setups_of(strain) if counts)
+        asked = (each.fewer_rows(peak, counts) for each in library_objects_of(peak) if counts)
         smaller = next((each for each in asked if each is not None), Advice())
-        offloaded = self._offloaded(strain) if not smaller.changes else []
+        offloaded = self._offloaded(peak) if not smaller.changes else []
         return Advice([*smaller.changes, *offloaded], f"{smaller.words} {words}".strip())
 
-    def fewer_rows(self, strain: Strain, sizes: Sequence[int]) -> Advice | None:
-        statement, changes = strain.statement, list[Change]()
+    def fewer_rows(self, peak: MemoryPeak, sizes: Sequence[int]) -> Advice | None:
+        statement, changes = peak.statement, list[Change]()
         calls = calls_in(statement.node, "generate") if statement else []
         keywords = (
             [each for each in ast.walk(statement.node) if getattr(each, "arg", "") == "batch_size"] if statement else []
         )
-        if any(getattr(each, "stage", self.stage) != self.stage for each in setups_of(strain)):
+        if any(getattr(each, "stage", self.stage) != self.stage for each in library_objects_of(peak)):
             return None  # A trainer makes the batches.
-        scale = self.prompts / max(self.prompts, sizes[0], strain.batch or 1) if sizes[0] >= self.prompts else 1
+        scale = self.prompts / max(self.prompts, sizes[0], peak.batch or 1) if sizes[0] >= self.prompts else 1
         counts = [math.ceil(self.prompts / math.ceil(self.prompts / max(1, int(each * scale)))) for each in sizes]
         counts = [each for each in dict.fromkeys(counts) if each < self.prompts]
         if statement:
@@ -128,20 +128,20 @@ class Generation(Setup):
                 reason = f"`generate()` had {self.prompts:,} prompts at once. Now it takes {rows:,} at a time."
                 if len(calls) == 1 and self.padding is not None:
                     parts = f"in_parts({statement.code(calls[0].func)}, {rows}, {self.padding})"
-                    call = strain.editor.replace(statement, statement.rewritten({calls[0].func: parts}))
-                    edits = [strain.editor.at_top(_IN_PARTS), call]
+                    call = peak.editor.replace(statement, statement.rewritten({calls[0].func: parts}))
+                    edits = [peak.editor.at_top(_IN_PARTS), call]
                 elif len(keywords) == 1:  # A pipeline.
-                    edits = [strain.editor.replace(statement, statement.rewritten({keywords[0].value: str(rows)}))]  # type: ignore[attr-defined]
+                    edits = [peak.editor.replace(statement, statement.rewritten({keywords[0].value: str(rows)}))]  # type: ignore[attr-defined]
                 else:
                     break
                 caveat = "Sampling then draws other random numbers." if self.is_sampled else ""
                 changes += change("in-pieces", "slower" if len(edits) > 1 else "numbers", reason, *edits, caveat=caveat)
         return Advice(changes, f"Generate for {counts[0]:,} prompts at a time." if counts and not changes else "")
 
-    def _offloaded(self, strain: Strain) -> list[Change]:
+    def _offloaded(self, peak: MemoryPeak) -> list[Change]:
         wanted = (Maker(("generate",)), {"cache_implementation": '"offloaded"'})
         reason = "The cache now waits on the CPU, and one layer at a time comes to the GPU."
-        edits = set_arguments(strain.evidence, wanted) if self.is_plain_cache and strain.on_gpu else [None]
+        edits = set_arguments(peak.evidence, wanted) if self.is_plain_cache and peak.on_gpu else [None]
         return change("offload-cache", "slower", reason, *edits, caveat="That keeps the cache on the CPU, and is slow.")
 
 
@@ -157,7 +157,8 @@ def read(running: Running) -> list[Generation]:
     encoded = layers_of(getattr(cache, "cross_attention_cache", None))
     row_bytes = sum((each.keys.nbytes + each.values.nbytes) // len(each.keys) for each in filled(encoded))
     vocabulary = getattr(outer["self"].config.get_text_config(decoder=True), "vocab_size", 0)
-    kept = config.max_length * bool(config.return_dict_in_generate and (config.output_scores or config.output_logits))
+    keeps_scores = config.return_dict_in_generate and (config.output_scores or config.output_logits)
+    kept = config.max_length if keeps_scores else 0
     tensors = [each for each in outer.get("kwargs", {}).values() if torch.is_tensor(each)]
     is_split = not config.return_dict_in_generate and all(each.shape[:1] == (len(prompts),) for each in tensors)
     padding = config.pad_token_id if config.pad_token_id is not None else config.eos_token_id

@@ -7,7 +7,7 @@ from types import FrameType
 from typing import Any
 
 from gpumagic.dryrun.job import Libraries
-from gpumagic.fixes.setup import Setup
+from gpumagic.fixes.library_object import LibraryObject
 from gpumagic.internals.on_import import wrap_on_import
 from gpumagic.libraries import (
     accelerate,
@@ -28,7 +28,7 @@ from gpumagic.libraries import (
     uploads,
 )
 from gpumagic.libraries.running import Running, is_a
-from gpumagic.record.trace import Settings
+from gpumagic.record.trace import LibraryState
 
 _LOOK_FOR_A_GPU = (
     "TrainingArguments",
@@ -39,7 +39,7 @@ _LOOK_FOR_A_GPU = (
     "Pipeline",
     "DataLoaders",
 )
-_READERS: tuple[tuple[tuple[str, ...], Callable[[Running], Sequence[Setup]]], ...] = (
+_READERS: tuple[tuple[tuple[str, ...], Callable[[Running], Sequence[LibraryObject]]], ...] = (
     (("transformers",), generate.read),
     (("transformers",), trainer.read),
     (("trl",), trl.read),
@@ -52,14 +52,16 @@ _READERS: tuple[tuple[tuple[str, ...], Callable[[Running], Sequence[Setup]]], ..
 """Of two that answer a question, the earlier is heard."""
 
 
-def read(frames: Sequence[FrameType], variables: Mapping[str, object]) -> Settings:
+def read(frames: Sequence[FrameType], variables: Mapping[str, object]) -> LibraryState:
     """`frames` are outermost first."""
     readers = [reader for packages, reader in _READERS if any(name in sys.modules for name in packages)]
     if not readers:
-        return Settings()
+        return LibraryState()
     running = Running(frames, variables)
-    setups = tuple(each for reader in readers for each in reader(running))
-    return Settings(next(filter(None, (getattr(each, "stage", None) for each in setups)), None), setups)
+    library_objects = tuple(each for reader in readers for each in reader(running))
+    return LibraryState(
+        next(filter(None, (getattr(each, "stage", None) for each in library_objects)), None), library_objects
+    )
 
 
 def for_simulations() -> Libraries:

@@ -12,9 +12,9 @@ from gpumagic.diagnose.cause import Cause
 from gpumagic.diagnose.evidence import Evidence
 from gpumagic.fixes.advice import Advice, change
 from gpumagic.fixes.arguments import Maker, in_words, set_arguments
+from gpumagic.fixes.library_object import LibraryObject
+from gpumagic.fixes.memory_peak import MemoryPeak
 from gpumagic.fixes.rules import graphs, keep_less
-from gpumagic.fixes.setup import Setup
-from gpumagic.fixes.strain import Strain
 from gpumagic.libraries.batch_sizes import accumulated
 from gpumagic.libraries.running import Running, half_precision
 from gpumagic.record.changes import Change, Edit
@@ -32,7 +32,7 @@ _STAGES: dict[str, tuple[Stage, str]] = {
 
 
 @dataclass(frozen=True)
-class Trainer(Setup):
+class Trainer(LibraryObject):
     stage: Stage | None
     maker: Maker
     loader: Maker | None
@@ -46,7 +46,7 @@ class Trainer(Setup):
     has_schedule: bool
     places_the_model = True
 
-    def accumulate(self, strain: Strain, sizes: Sequence[int]) -> Advice | None:
+    def accumulate(self, peak: MemoryPeak, sizes: Sequence[int]) -> Advice | None:
         loader, steps = self.loader, self.accumulation
         if loader is None or steps is None:
             return None
@@ -54,9 +54,9 @@ class Trainer(Setup):
         def setting(rows: int) -> tuple[list[Edit | None], str]:
             total = str(steps * self.batch // rows)
             wanted = [(loader, {"batch_size": str(rows)}), (self.maker, {"accumulate_grad_batches": total})]
-            edits: list[Edit | None] = [None] if self.has_schedule else set_arguments(strain.evidence, *wanted)
+            edits: list[Edit | None] = [None] if self.has_schedule else set_arguments(peak.evidence, *wanted)
             if not all(edits) and not self.has_schedule and loader.variables and self.name:
-                name, editor = loader.variables[0], strain.editor
+                name, editor = loader.variables[0], peak.editor
                 edits = [
                     editor.before_use(name, f"{name}.batch_sampler.batch_size = {rows}"),
                     editor.before_use(self.name, f"{self.name}.accumulate_grad_batches = {total}"),
@@ -64,25 +64,25 @@ class Trainer(Setup):
             return edits, " ".join(in_words(*each) for each in wanted)
 
         also = "A schedule that counts batches must count optimizer steps instead." if self.has_schedule else ""
-        return accumulated(strain, self.batch, self.batch * steps, sizes, setting, also)
+        return accumulated(peak, self.batch, self.batch * steps, sizes, setting, also)
 
-    def fewer_rows(self, strain: Strain, sizes: Sequence[int]) -> Advice | None:
+    def fewer_rows(self, peak: MemoryPeak, sizes: Sequence[int]) -> Advice | None:
         if self.stage == "training" or self.loader is None:
-            return self.accumulate(strain, sizes)
+            return self.accumulate(peak, sizes)
         changes: list[Change] = []
         counts = [each for each in sizes if each < self.batch]
         for rows in counts:
             reason = f"The {self.stage} took {self.batch:,} rows at once. Now it takes {rows:,}."
-            edits = set_arguments(strain.evidence, (self.loader, {"batch_size": str(rows)}))
+            edits = set_arguments(peak.evidence, (self.loader, {"batch_size": str(rows)}))
             changes += change("in-pieces", "numbers", reason, *edits)
         return Advice(changes, in_words(self.loader, {"batch_size": counts[0]}) if counts and not changes else "")
 
-    def mixed_precision(self, strain: Strain) -> Advice:
+    def mixed_precision(self, peak: MemoryPeak) -> Advice:
         if not self.precision.startswith("32"):
             return Advice()
         values = {"precision": '"bf16-mixed"' if self.half == "bfloat16" else '"16-mixed"'}
         reason = f"The activations were float32. With mixed precision most are {self.half}."
-        edits = set_arguments(strain.evidence, (self.maker, values))
+        edits = set_arguments(peak.evidence, (self.maker, values))
         changes = change("mixed-precision", "numbers", reason, *edits, caveat="That changes the numbers.")
         return Advice(changes, "" if changes else f"{in_words(self.maker, values)} That changes the numbers.")
 
@@ -93,7 +93,7 @@ class Trainer(Setup):
         if self.stage != "prediction" or cause.kind != "pile" or ".predict_loop" not in (cause.finding.holder or ""):
             return cause
         message = f"`predict` keeps the result of every batch, to return them all at the end. {cause.finding.message}"
-        return Cause("library", dataclasses.replace(cause.finding, message=message), cause.site, setup=self)
+        return Cause("library", dataclasses.replace(cause.finding, message=message), cause.site, library_object=self)
 
     def fix(self, evidence: Evidence, cause: Cause) -> Advice | None:
         holder = cause.finding.holder or ""
@@ -111,7 +111,7 @@ class Trainer(Setup):
                 f"Otherwise call `self.{holder.removeprefix(f'{self.module}.')}.clear()` at the epoch's end."
             )
             return Advice(changes, f"{words} {logged}".strip())
-        if cause.setup is not self:
+        if cause.library_object is not self:
             return None
         wanted = (Maker(("predict",)), {"return_predictions": "False"})
         is_unused = all(

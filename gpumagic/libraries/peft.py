@@ -7,11 +7,11 @@ from typing import Any
 
 from gpumagic.diagnose.cause import Cause
 from gpumagic.diagnose.evidence import Evidence
-from gpumagic.diagnose.findings.nothing_trained import Idle
+from gpumagic.diagnose.findings.nothing_trained import IdleOptimizer
 from gpumagic.diagnose.program import calls_in
 from gpumagic.fixes.advice import Advice, change
 from gpumagic.fixes.arguments import Maker, set_arguments
-from gpumagic.fixes.setup import Setup
+from gpumagic.fixes.library_object import LibraryObject
 from gpumagic.internals import modules
 from gpumagic.libraries.running import Running, is_a
 from gpumagic.record.units import listing
@@ -20,15 +20,15 @@ _NEW_HEAD = "The checkpoint had no such head, so it keeps its random weights."
 
 
 @dataclass(frozen=True)
-class FrozenAdapter(Setup):
+class FrozenAdapter(LibraryObject):
     """A model in which nothing requires a gradient, with an adapter that was loaded for inference."""
 
     loaders: tuple[Maker, ...]
 
     def explain(self, evidence: Evidence, causes: list[Cause]) -> list[Cause]:
-        trace, idle = evidence.trace, [each for each in causes if each.details == Idle("frozen")]
+        trace, idle = evidence.trace, [each for each in causes if each.details == IdleOptimizer("frozen")]
         is_refused = trace.error_site is not None and trace.error_site.phase == "backward" and not trace.shortage
-        called = [each for each in trace.activity.calls if self in each.setups and each.with_grad]
+        called = [each for each in trace.activity.calls if self in each.library_objects and each.with_grad]
         if not called or not (idle or is_refused) or any(each.idle_steps < each.steps for each in trace.optimizers):
             return causes
         message = (
@@ -37,10 +37,10 @@ class FrozenAdapter(Setup):
         )
         site = idle[0].site if idle else trace.error_site
         finding = evidence.finding("nothing-trained", "problem", message, site=site, holder=self.name or None)
-        return [Cause("library", finding, site, setup=self), *(each for each in causes if each not in idle)]
+        return [Cause("library", finding, site, library_object=self), *(each for each in causes if each not in idle)]
 
     def fix(self, evidence: Evidence, cause: Cause) -> Advice | None:
-        if cause.setup is not self:
+        if cause.library_object is not self:
             return None
         options = (set_arguments(evidence, (each, {"is_trainable": "True"})) for each in self.loaders)
         edits = next(filter(all, options), [None])
@@ -49,7 +49,7 @@ class FrozenAdapter(Setup):
 
 
 @dataclass(frozen=True)
-class Adapter(Setup):
+class Adapter(LibraryObject):
     """One that trains. PEFT has frozen everything else, also the parts that may be new."""
 
     head: tuple[str, ...]
@@ -59,7 +59,7 @@ class Adapter(Setup):
     is_head_new: bool = False
 
     def explain(self, evidence: Evidence, causes: list[Cause]) -> list[Cause]:
-        is_trained = any(self in each.setups and each.with_grad for each in evidence.trace.activity.calls)
+        is_trained = any(self in each.library_objects and each.with_grad for each in evidence.trace.activity.calls)
         if not is_trained or not evidence.trace.optimizer_steps:
             return causes
         statements = (*evidence.program.simple, *(each for each in evidence.earlier if each.is_simple))
@@ -78,11 +78,11 @@ class Adapter(Setup):
             finding = evidence.finding(
                 "not-trained", "problem" if effect == _NEW_HEAD else "note", message, holder=self.name or None
             )
-            causes = [*causes, Cause("library", finding, paths=layers, setup=self)]
+            causes = [*causes, Cause("library", finding, paths=layers, library_object=self)]
         return causes
 
     def fix(self, evidence: Evidence, cause: Cause) -> Advice | None:
-        if cause.setup is not self:
+        if cause.library_object is not self:
             return None
         layers = json.dumps(cause.paths)
         edits = set_arguments(evidence, (Maker(("LoraConfig",)), {"modules_to_save": layers}))
@@ -92,7 +92,7 @@ class Adapter(Setup):
         return Advice(changes, "" if changes else f"{words} Then load the base model again, and wrap it again.")
 
 
-def read(running: Running) -> list[Setup]:
+def read(running: Running) -> list[LibraryObject]:
     called = running.objects("torch", "Module")[:1]
     parts = [each for root in called for _, _, each in modules.tree(root)]
     model = next((each for each in parts if "peft_config" in vars(each) or is_a(each, "peft", "PeftModel")), None)

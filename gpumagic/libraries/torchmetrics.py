@@ -11,8 +11,8 @@ from gpumagic.diagnose.evidence import Evidence
 from gpumagic.fixes.advice import Advice, change
 from gpumagic.fixes.arguments import Maker, set_arguments
 from gpumagic.fixes.edits import Editor
-from gpumagic.fixes.setup import Setup
-from gpumagic.fixes.strain import Strain
+from gpumagic.fixes.library_object import LibraryObject
+from gpumagic.fixes.memory_peak import MemoryPeak
 from gpumagic.libraries.running import Running
 from gpumagic.record.changes import Change
 from gpumagic.record.report import HOST
@@ -23,7 +23,7 @@ _THRESHOLDS = {"thresholds": "200"}
 
 
 @dataclass(frozen=True)
-class Metric(Setup):
+class Metric(LibraryObject):
     maker: Maker
     takes_thresholds: bool
     is_on_cpu: bool
@@ -54,14 +54,14 @@ class Metric(Setup):
             count=count,
             growth=evidence.growth_of(whole) if whole else None,
         )
-        own = Cause("library", finding, site, holding, setup=self)
+        own = Cause("library", finding, site, holding, library_object=self)
         return [own, *(each for each in causes if each not in piles)]
 
     def _has(self, path: str) -> bool:
         return path.startswith(f"{self.name}.")
 
     def fix(self, evidence: Evidence, cause: Cause) -> Advice | None:
-        if cause.setup is not self or cause.holding is None:
+        if cause.library_object is not self or cause.holding is None:
             return None
         editor, changes, words = Editor(evidence), self._reset(evidence), []
         if cause.finding.device != HOST and not self.is_on_cpu:
@@ -106,14 +106,14 @@ class Metric(Setup):
 
 
 @dataclass(frozen=True)
-class ClassCounts(Setup):
+class ClassCounts(LibraryObject):
     """A metric at work that counts for each class."""
 
     classes: int
     has_average: bool
 
-    def first(self, strain: Strain) -> Advice | None:
-        requested = (strain.evidence.shortage and strain.evidence.shortage.requested) or 0
+    def first(self, peak: MemoryPeak) -> Advice | None:
+        requested = (peak.evidence.shortage and peak.evidence.shortage.requested) or 0
         if not 0.99 * requested <= self.classes**2 * _COUNT_BYTES <= 1.01 * requested:
             return None
         fix = 'With `average="micro"` it needs no matrix, but frequent classes then weigh more in the result.'
@@ -123,7 +123,7 @@ class ClassCounts(Setup):
         )
 
 
-def read(running: Running) -> Sequence[Setup]:
+def read(running: Running) -> Sequence[LibraryObject]:
     if running.objects("torch", "Module"):  # Lists are read at the end, and not at each call of a model.
         return [
             ClassCounts(running.name_of(each), each.num_classes, "average" in vars(each))

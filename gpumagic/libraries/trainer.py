@@ -13,8 +13,8 @@ from gpumagic.diagnose.evidence import Evidence
 from gpumagic.fixes.advice import Advice, change
 from gpumagic.fixes.arguments import Maker, in_words, set_arguments
 from gpumagic.fixes.edits import Editor
-from gpumagic.fixes.setup import Setup, setups_of
-from gpumagic.fixes.strain import Strain
+from gpumagic.fixes.library_object import LibraryObject, library_objects_of
+from gpumagic.fixes.memory_peak import MemoryPeak
 from gpumagic.internals.host_limit import host_room
 from gpumagic.libraries.batch_sizes import accumulated
 from gpumagic.libraries.running import Running, half_precision
@@ -43,7 +43,7 @@ NOT_REENTRANT = '{"use_reentrant": False}'
 
 
 @dataclass(frozen=True)
-class Trainer(Setup):
+class Trainer(LibraryObject):
     stage: Stage | None
     values: dict[str, Any]
     """Those of its arguments that the installed version has."""
@@ -65,9 +65,9 @@ class Trainer(Setup):
     places_the_model = True
 
     def setting(
-        self, strain: Strain, kind: str, cost: Cost, reason: str, values: dict[str, str], caveat: str = ""
+        self, peak: MemoryPeak, kind: str, cost: Cost, reason: str, values: dict[str, str], caveat: str = ""
     ) -> Advice:
-        changes = change(kind, cost, reason, *self._set(strain.evidence, values), caveat=caveat)
+        changes = change(kind, cost, reason, *self._set(peak.evidence, values), caveat=caveat)
         return Advice(changes, "" if changes else f"{in_words(self.arguments, values)} {caveat}".strip())
 
     def _set(self, evidence: Evidence, values: dict[str, str]) -> list[Edit | None]:
@@ -79,60 +79,61 @@ class Trainer(Setup):
         lines += [f"{self.name}._train_batch_size = {self.name}.args.train_batch_size"] if _BATCH in values else []
         return [Editor(evidence).before_use(self.name, "\n".join(lines))]
 
-    def accumulate(self, strain: Strain, sizes: Sequence[int]) -> Advice:
+    def accumulate(self, peak: MemoryPeak, sizes: Sequence[int]) -> Advice:
         batch, steps = self.values[_BATCH], self.values["gradient_accumulation_steps"]
         divide = f"{self.name or 'trainer'}.model_accepts_loss_kwargs = False"
 
         def setting(rows: int) -> tuple[list[Edit | None], str]:
             values = {_BATCH: str(rows), "gradient_accumulation_steps": str(steps * batch // rows)}
-            edits, words = self._set(strain.evidence, values), in_words(self.arguments, values)
+            edits, words = self._set(peak.evidence, values), in_words(self.arguments, values)
             if not self.adds_losses_up:
                 return edits, words
-            return [*edits, strain.editor.before_use(self.name, divide)], f"{words} Then set `{divide}`."
+            return [*edits, peak.editor.before_use(self.name, divide)], f"{words} Then set `{divide}`."
 
         also = "KTO estimates its KL term from those rows alone." if self.maker.callees[0] == "KTOTrainer" else ""
-        also += "Without the last line, it would add this model's losses up, not average them." * self.adds_losses_up
-        return accumulated(strain, batch, batch * steps * max(1, self.values["n_gpu"]), sizes, setting, also)
+        if self.adds_losses_up:
+            also += "Without the last line, it would add this model's losses up, not average them."
+        return accumulated(peak, batch, batch * steps * max(1, self.values["n_gpu"]), sizes, setting, also)
 
-    def fewer_rows(self, strain: Strain, sizes: Sequence[int]) -> Advice | None:
+    def fewer_rows(self, peak: MemoryPeak, sizes: Sequence[int]) -> Advice | None:
         if self.stage == "training":  # Such as the pass of a reference model.
-            return self.accumulate(strain, sizes)
-        if self._gathers_too_much(strain.evidence):
+            return self.accumulate(peak, sizes)
+        if self._gathers_too_much(peak.evidence):
             return Advice()
         name, changes = "per_device_eval_batch_size", list[Change]()
         batch = self.values[name]
-        counts = [rows for each in sizes if (rows := max(1, each * batch // (strain.batch or batch))) < batch]
+        counts = [rows for each in sizes if (rows := max(1, each * batch // (peak.batch or batch))) < batch]
         for rows in dict.fromkeys(counts):
             reason = f"The {self.stage} took {batch:,} rows at once. Now it takes {rows:,}."
-            changes += change("in-pieces", "numbers", reason, *self._set(strain.evidence, {name: str(rows)}))
+            changes += change("in-pieces", "numbers", reason, *self._set(peak.evidence, {name: str(rows)}))
         return Advice(changes, in_words(self.arguments, {name: counts[0]}) if counts and not changes else "")
 
-    def recompute(self, strain: Strain) -> Advice | None:
+    def recompute(self, peak: MemoryPeak) -> Advice | None:
         name = next(each for each in _CHECKPOINTING if each in self.values)
-        models = [each for each in setups_of(strain) if getattr(each, "can_checkpoint", False)]
+        models = [each for each in library_objects_of(peak) if getattr(each, "can_checkpoint", False)]
         if not models:
             return None
         if self.values[name] or any(getattr(each, "is_checkpointing", False) for each in models):
             return Advice()
         reason = "Every layer kept its activations for backward. They are now recomputed."
         values = {name: "True"} | ({f"{name}_kwargs": NOT_REENTRANT} if self.is_reentrant else {})
-        changes, words = self.setting(strain, "recompute", "slower", reason, values)
+        changes, words = self.setting(peak, "recompute", "slower", reason, values)
         older = f" Older versions call it `{_CHECKPOINTING[1]}`." if name != _CHECKPOINTING[1] else ""
         return Advice(changes, f"{words} It then keeps fewer activations.{older}".strip())
 
-    def mixed_precision(self, strain: Strain) -> Advice:
+    def mixed_precision(self, peak: MemoryPeak) -> Advice:
         if self.values["fp16"] or self.values["bf16"]:
             return Advice()
         reason = f"The activations were float32. With mixed precision most are {self.half}."
         values = {"bf16" if self.half == "bfloat16" else "fp16": "True"}
-        advice = self.setting(strain, "mixed-precision", "numbers", reason, values, "That changes the numbers.")
-        if not self.model or any(self.model in stored_names(each.node) for each in strain.evidence.program.simple):
+        advice = self.setting(peak, "mixed-precision", "numbers", reason, values, "That changes the numbers.")
+        if not self.model or any(self.model in stored_names(each.node) for each in peak.evidence.program.simple):
             return advice
         # Accelerate sets the precision when it prepares a model, and never prepares one twice.
         code = f"{self.model}._is_accelerate_prepared = False"
         if not advice.changes:
             return Advice(words=f"{advice.words} Run `{code}` before you make the trainer again.")
-        edit = strain.editor.at_top(code)
+        edit = peak.editor.at_top(code)
         return Advice([dataclasses.replace(each, edits=(*each.edits, edit)) for each in advice.changes])
 
     @property
@@ -141,7 +142,7 @@ class Trainer(Setup):
         name = self.values["optim"]
         return self.makes_optimizer and name.startswith("adamw") and "bit" not in name
 
-    def lighter_optimizer(self, strain: Strain) -> Advice | None:
+    def lighter_optimizer(self, peak: MemoryPeak) -> Advice | None:
         if not self.has_adam:
             return Advice() if self.makes_optimizer else None
         values = {"optim": '"adamw_bnb_8bit"'}
@@ -149,13 +150,13 @@ class Trainer(Setup):
         if importlib.util.find_spec("bitsandbytes") is None:
             return Advice(words=f"Install bitsandbytes. {in_words(self.arguments, values)} {caveat}")
         reason = "Adam kept two full-size numbers for each weight. Now each takes 8 bits."
-        return self.setting(strain, "8-bit-optimizer", "numbers", reason, values, caveat)
+        return self.setting(peak, "8-bit-optimizer", "numbers", reason, values, caveat)
 
-    def loss_in_pieces(self, strain: Strain) -> Advice | None:
+    def loss_in_pieces(self, peak: MemoryPeak) -> Advice | None:
         is_in_pieces = self.values.get("use_liger_kernel") or self.values.get("loss_type") == "chunked_nll"
         return Advice() if is_in_pieces else None
 
-    def shorter_inputs(self, strain: Strain, length: int) -> Advice | None:
+    def shorter_inputs(self, peak: MemoryPeak, length: int) -> Advice | None:
         name = next((each for each in _LENGTH if each in self.values), None)
         if name is None or self.stage != "training":
             return None
@@ -165,7 +166,7 @@ class Trainer(Setup):
 
     def _gathers_too_much(self, evidence: Evidence) -> bool:
         capacity = evidence.capacity(evidence.short_device) if evidence.short_device else None
-        is_gathering = self.values["eval_accumulation_steps"] is None and self in evidence.setups_at(
+        is_gathering = self.values["eval_accumulation_steps"] is None and self in evidence.library_objects_at(
             evidence.short_device or ""
         )
         return capacity is not None and is_gathering and 4 * (self.logit_bytes or 0) > capacity
@@ -188,10 +189,10 @@ class Trainer(Setup):
         finding = evidence.finding(
             "tensors-retained", severity, message, device=device, site=site, holder=self.name or None, count=count
         )
-        return [Cause("library", finding, site, setup=self), *(each for each in causes if each not in piles)]
+        return [Cause("library", finding, site, library_object=self), *(each for each in causes if each not in piles)]
 
     def fix(self, evidence: Evidence, cause: Cause) -> Advice | None:
-        if cause.setup is not self:
+        if cause.library_object is not self:
             return None
         total, device = self.logit_bytes or 0, cause.finding.device or HOST
         less = []

@@ -12,8 +12,8 @@ from gpumagic.diagnose.cause import Cause
 from gpumagic.diagnose.evidence import Evidence
 from gpumagic.fixes.advice import Advice, change
 from gpumagic.fixes.arguments import Maker, in_words, set_arguments
-from gpumagic.fixes.setup import Setup, setups_of
-from gpumagic.fixes.strain import Strain, strain_of
+from gpumagic.fixes.library_object import LibraryObject, library_objects_of
+from gpumagic.fixes.memory_peak import MemoryPeak, peak_of
 from gpumagic.internals import modules
 from gpumagic.libraries.language_model_jobs import RANK
 from gpumagic.libraries.running import Running, half_precision, is_a, parameters_of
@@ -28,7 +28,7 @@ _CACHE_ENTRY = re.compile(r"\.layers\[\d+\]\.(keys|values)$|\.(key|value)_cache\
 
 
 @dataclass(frozen=True)
-class Sizes:
+class WeightCounts:
     """Counts of weights, and their bytes as they are now."""
 
     count: int
@@ -43,9 +43,9 @@ class Sizes:
 
 
 @dataclass(frozen=True)
-class Model(Setup):
+class Model(LibraryObject):
     loader: Maker
-    sizes: Sizes
+    sizes: WeightCounts
     half: str
     dtype_argument: str
     can_checkpoint: bool
@@ -68,80 +68,85 @@ class Model(Setup):
     def has_layer(self, kind: str) -> bool:
         return kind in self.layers
 
-    def recompute(self, strain: Strain) -> Advice | None:
+    def recompute(self, peak: MemoryPeak) -> Advice | None:
         if self.skips_checkpointing:
-            return self._train_mode(strain)
+            return self._train_mode(peak)
         if self.is_checkpointing or not self.can_checkpoint or not self.name:
             return Advice() if self.is_checkpointing else None
-        call = strain.call
+        call = peak.call
         needs_mode = call is not None and not call.training
-        code = f"{self.name}.{self.enable_checkpointing}" + f"\n{self.name}.train()" * needs_mode
+        code = f"{self.name}.{self.enable_checkpointing}"
+        if needs_mode:
+            code += f"\n{self.name}.train()"
         reason = "Every layer kept its activations for backward. They are now recomputed."
         caveat = "That is gradient checkpointing, which only works in training mode."
         if needs_mode and self.has_dropout:  # `%recompute` works in either mode.
             return None
-        return Advice(change("recompute", "slower", reason, strain.editor.before_use(self.name, code), caveat=caveat))
+        return Advice(change("recompute", "slower", reason, peak.editor.before_use(self.name, code), caveat=caveat))
 
-    def _last_logits(self, strain: Strain) -> Advice | None:
+    def _last_logits(self, peak: MemoryPeak) -> Advice | None:
         """The logits of a single long row, which no smaller batch would shrink."""
-        shape, names = strain.request.shape if strain.request else (), {each.name for each in strain.inputs}
-        is_logits = len(shape) == 3 and shape[0] == 1 and shape[1] > 1 and shape[2] == self.vocabulary
-        if not (is_logits and self.can_skip_logits and strain.is_training is False and "labels" not in names):
+        shape, names = peak.request.shape if peak.request else (), {each.name for each in peak.inputs}
+        is_logits = len(shape) == 3 and shape[0] == 1 and shape[1] > 1 and shape[-1] == self.vocabulary
+        if not (is_logits and self.can_skip_logits and peak.is_training is False and "labels" not in names):
             return None
         return Advice(
             words=f"The model computes logits for all {shape[1]:,} positions. If you need only those of the last one, "
             "call it with `logits_to_keep=1`."
         )
 
-    def _train_mode(self, strain: Strain) -> Advice:
-        code, stack = f"{self.name or 'model'}.train()", strain.call.stack if strain.call else ()
-        statements = [each for place in stack if (each := strain.evidence.program.at(*place))]
+    def _train_mode(self, peak: MemoryPeak) -> Advice:
+        code, stack = f"{self.name or 'model'}.train()", peak.call.stack if peak.call else ()
+        statements = [each for place in stack if (each := peak.evidence.program.at(*place))]
         # Evaluation may switch the mode back in every epoch.
         looped = next((each for each in statements[::-1] if each.loops and not each.function), None)
-        before = strain.evidence.program.of(looped.loops[-1]) if looped else next(iter(statements), None)
-        edit = strain.editor.insert(before, code, "before") if before and self.name else None
-        reason, caveat = "Checkpointing was on, but the model was in eval mode.", "That also turns dropout on."
-        cost = "numbers" if self.has_dropout else "slower"
-        changes = change("train-mode", cost, reason, edit, caveat=caveat * self.has_dropout)  # type: ignore[arg-type]
+        before = peak.evidence.program.of(looped.loops[-1]) if looped else next(iter(statements), None)
+        edit = peak.editor.insert(before, code, "before") if before and self.name else None
+        reason = "Checkpointing was on, but the model was in eval mode."
+        caveat = "That also turns dropout on." if self.has_dropout else ""
+        changes = change("train-mode", "numbers" if self.has_dropout else "slower", reason, edit, caveat=caveat)
         return Advice(changes, "" if changes else f"Call `{code}` before the training.")
 
-    def fused_attention(self, strain: Strain) -> Advice | None:
+    def fused_attention(self, peak: MemoryPeak) -> Advice | None:
         if not self.can_use_sdpa or any(
-            "output_attentions" in each.source.text for each in strain.evidence.program.simple
+            "output_attentions" in each.source.text for each in peak.evidence.program.simple
         ):
             return None
-        edits = set_arguments(strain.evidence, (self.loader, {"attn_implementation": '"sdpa"'}))
+        edits = set_arguments(peak.evidence, (self.loader, {"attn_implementation": '"sdpa"'}))
         if not all(edits) and self.can_switch_attention:
-            edits = [strain.editor.before_use(self.name, f'{self.name}.set_attn_implementation("sdpa")')]
+            edits = [peak.editor.before_use(self.name, f'{self.name}.set_attn_implementation("sdpa")')]
         reason = "Eager attention built a score for every pair of positions. `sdpa` does not."
         changes = change("sdpa", "none", reason, *edits)
         return Advice(changes, "" if changes else in_words(self.loader, {"attn_implementation": '"sdpa"'}))
 
-    def shorter_inputs(self, strain: Strain, length: int) -> Advice:
+    def shorter_inputs(self, peak: MemoryPeak, length: int) -> Advice:
         return Advice(words=f"To cut long rows, pass `truncation=True, max_length={length}` to the tokenizer.")
 
-    def half_weights(self, strain: Strain) -> Advice:
+    def half_weights(self, peak: MemoryPeak) -> Advice:
         wide, sizes = self.sizes.float32_bytes, self.sizes
-        if 2 * wide < sizes.bytes or (strain.is_training and 10 * sizes.trained > sizes.count):
+        if 2 * wide < sizes.bytes or (peak.is_training and 10 * sizes.trained > sizes.count):
             return Advice()
         values = {self.dtype_argument: f"torch.{self.half}"}
-        edits = set_arguments(strain.evidence, (self.loader, values))
+        edits = set_arguments(peak.evidence, (self.loader, values))
         facts = f"The weights take {size(wide)} in float32, and half of that in {self.half}."
         changes = change("half-weights", "numbers", facts, *edits, saves=wide // 2, caveat="That changes the numbers.")
         return Advice(
             changes, facts if changes else f"{facts} {in_words(self.loader, values)} That changes the numbers."
         )
 
-    def first(self, strain: Strain) -> Advice | None:
-        return self._last_logits(strain) or self._train_fewer_weights(strain)
+    def first(self, peak: MemoryPeak) -> Advice | None:
+        return self._last_logits(peak) or self._train_fewer_weights(peak)
 
-    def _train_fewer_weights(self, strain: Strain) -> Advice | None:
+    def _train_fewer_weights(self, peak: MemoryPeak) -> Advice | None:
         """When the weights, their gradients and the optimizer's state cannot fit, whatever the batch."""
-        trainer, sizes = next((each for each in setups_of(strain) if isinstance(each, Trainer)), None), self.sizes
-        has_adam, room = trainer.has_adam if trainer else self.has_adam, strain.evidence.capacity(strain.device)
-        needed = sizes.bytes + sizes.trained_bytes * (1 + 2 * has_adam)
-        trains = strain.is_training or (trainer and trainer.stage in (None, "training"))
-        if not (trains and strain.on_gpu and room and needed > thresholds.HEADROOM * room) or self.has_adapter:
+        trainer, sizes = (
+            next((each for each in library_objects_of(peak) if isinstance(each, Trainer)), None),
+            self.sizes,
+        )
+        has_adam, room = trainer.has_adam if trainer else self.has_adam, peak.evidence.capacity(peak.device)
+        needed = sizes.bytes + sizes.trained_bytes * (3 if has_adam else 1)
+        trains = peak.is_training or (trainer and trainer.stage in (None, "training"))
+        if not (trains and peak.on_gpu and room and needed > thresholds.HEADROOM * room) or self.has_adapter:
             return None
         in_8_bits = sizes.bytes + sizes.trained_bytes + 2 * sizes.trained
         lora = min(sizes.bytes, 2 * sizes.count) + 16 * sizes.adapters
@@ -152,7 +157,7 @@ class Model(Setup):
             + (f"With an 8-bit optimizer it takes about {size(in_8_bits)}. " if has_adam else "")
             + f"With LoRA on 16-bit weights it takes about {size(lora)}, and with QLoRA about {size(qlora)}."
         )
-        lighter = trainer.lighter_optimizer(strain) if trainer and in_8_bits < 0.8 * room else None
+        lighter = trainer.lighter_optimizer(peak) if trainer and in_8_bits < 0.8 * room else None
         config = f'peft.LoraConfig(r={RANK}, target_modules="all-linear")'
         return Advice(
             lighter.changes if lighter else (),
@@ -163,31 +168,31 @@ class Model(Setup):
         causes = [
             _as_cache(each) if each.holding and _CACHE_ENTRY.search(each.holding.example) else each for each in causes
         ]
-        strains = (strain_of(evidence, name) for name in evidence.histories) if self.skips_checkpointing else ()
-        strain = max(filter(None, strains), key=lambda each: each.parts.activations, default=None)
-        if strain is None or not strain.is_training or self not in setups_of(strain):
+        strains = (peak_of(evidence, name) for name in evidence.histories) if self.skips_checkpointing else ()
+        peak = max(filter(None, strains), key=lambda each: each.parts.activations, default=None)
+        if peak is None or not peak.is_training or self not in library_objects_of(peak):
             return causes
-        count, name = strain.parts.activations, f"`{self.name}`" if self.name else "the model"
+        count, name = peak.parts.activations, f"`{self.name}`" if self.name else "the model"
         message = (
             f"Gradient checkpointing is on, but {name} is in eval mode, where it is skipped. `from_pretrained` leaves "
             f"a model in that mode. Its activations take {size(count)}."
         )
         finding = evidence.finding(
             "checkpointing-skipped",
-            evidence.severity(strain.device, count),
+            evidence.severity(peak.device, count),
             message,
-            device=strain.device,
-            site=strain.site,
+            device=peak.device,
+            site=peak.site,
             holder=self.name or None,
             count=count,
         )
-        return [Cause("library", finding, strain.site, setup=self), *causes]
+        return [Cause("library", finding, peak.site, library_object=self), *causes]
 
     def fix(self, evidence: Evidence, cause: Cause) -> Advice | None:
-        if cause.finding.code == "key-value-cache" and cause.setup is None:
+        if cause.finding.code == "key-value-cache" and cause.library_object is None:
             return Advice(words="Generate for fewer rows at a time, or fewer tokens, and drop the cache afterwards.")
-        strain = strain_of(evidence, cause.finding.device) if cause.setup is self else None
-        return self._train_mode(strain) if strain else None
+        peak = peak_of(evidence, cause.finding.device) if cause.library_object is self else None
+        return self._train_mode(peak) if peak else None
 
 
 def _as_cache(cause: Cause) -> Cause:
@@ -242,12 +247,12 @@ def _read(running: Running, model: Any, wrapper: object) -> Model:
     )
 
 
-def _sizes(model: Any, parts: list[Any]) -> Sizes:
+def _sizes(model: Any, parts: list[Any]) -> WeightCounts:
     weights, head = list(model.parameters()), model.get_output_embeddings()
     trained = [each for each in weights if each.requires_grad]
     layers = (each for each in parts if isinstance(each, nn.Linear) or is_a(each, "transformers", "Conv1D"))
     shapes = [each.weight.shape for each in layers if each is not head]
-    return Sizes(
+    return WeightCounts(
         sum(each.numel() for each in weights),
         sum(each.nbytes for each in weights),
         sum(each.numel() for each in trained),

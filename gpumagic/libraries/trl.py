@@ -4,22 +4,22 @@ from dataclasses import dataclass
 
 from gpumagic.fixes.advice import Advice
 from gpumagic.fixes.arguments import Maker, in_words
-from gpumagic.fixes.setup import Setup
-from gpumagic.fixes.strain import Strain
+from gpumagic.fixes.library_object import LibraryObject
+from gpumagic.fixes.memory_peak import MemoryPeak
 from gpumagic.internals import modules
 from gpumagic.libraries.running import Running, is_a
 from gpumagic.record.units import size
 
 
 @dataclass(frozen=True)
-class SpareReference(Setup):
+class SpareReference(LibraryObject):
     """A reference model beside a model with an adapter, which is its own reference when that is switched off."""
 
     maker: Maker
     weights: int
 
-    def first(self, strain: Strain) -> Advice | None:
-        if not strain.on_gpu or 5 * self.weights < strain.demand:
+    def first(self, peak: MemoryPeak) -> Advice | None:
+        if not peak.on_gpu or 5 * self.weights < peak.demand:
             return None
         return Advice(
             words=f"The reference model takes {size(self.weights)}. {in_words(self.maker, {'ref_model': None})} The "

@@ -164,15 +164,15 @@ def _optimizer(around: "Surroundings", path: str) -> Any:
 
 
 def _show_every_model(shell: Any, around: "Surroundings", options: argparse.Namespace) -> None:
-    from gpumagic.api.model_parts import Change
+    from gpumagic.api.model_parts import ModelChange
     from gpumagic.control.module_tree import descendants, weights_of
 
     models = [each for each in around.models if weights_of(descendants([each.value]))]
     _show_panels(shell, options, models[:_MOST_PANELS], set())
     if rest := listing([f"`{each.path}`" for each in models[_MOST_PANELS:]], 20):
-        deliver(shell, options, Change(f"Not shown: {rest}."))
+        deliver(shell, options, ModelChange(f"Not shown: {rest}."))
     elif not models or options.variable:
-        deliver(shell, options, Change("Nothing was changed." if models else "No variable holds a model yet."))
+        deliver(shell, options, ModelChange("Nothing was changed." if models else "No variable holds a model yet."))
 
 
 def _show_panels(shell: Any, options: argparse.Namespace, models: list[Any], reveal: set[int]) -> None:

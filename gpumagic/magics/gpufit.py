@@ -20,7 +20,7 @@ from gpumagic.record.option_values import positive
 if TYPE_CHECKING:
     from collections.abc import Generator
 
-    from gpumagic.dryrun.job import Setting
+    from gpumagic.dryrun.job import SimulationSetup
 
 FIT = Parser(
     "%%gpufit",
@@ -32,7 +32,7 @@ FIT = Parser(
 %%gpufit cfg.patch --on T4 --step 16        a part of a variable, in multiples of 16
 %%gpufit                                    which GPUs are enough
 %%gpufit --on 2x11GiB --context 300MiB      that, and the table of remedies for these GPUs
-%%gpufit n --on L4 --after setup            after the cell behind the simulated report `setup`
+%%gpufit n --on L4 --after setup            after the cell behind the simulated report `library_object`
 %%gpufit n --on L4 --time-limit 300         allow each simulation more time
 %gpufit org/model --on T4 --tokens 2048     inference, LoRA and full training of a model on the hub, or in a folder
 """,
@@ -82,11 +82,11 @@ def _for_a_cell(shell: Any, options: argparse.Namespace, line: str, cell: str) -
     from gpumagic.planner.simulation import DEFAULT_SECONDS
 
     options.on, has_gpus = gpus_to_start_from(options.on, path)
-    setting = setting_for(shell, options, lines_as_shown(shell, f"%%gpufit {line}", cell), cell, path)
+    setup = setting_for(shell, options, lines_as_shown(shell, f"%%gpufit {line}", cell), cell, path)
     if path:
-        _check_value(shell, path, setting)
+        _check_value(shell, path, setup)
     question = Question(path, step=options.step, has_gpus=has_gpus)
-    yield from answers(Notebook(shell), setting, question, options.time_limit or DEFAULT_SECONDS, options.quiet)
+    yield from answers(Notebook(shell), setup, question, options.time_limit or DEFAULT_SECONDS, options.quiet)
 
 
 def _for_a_model(shell: Any, options: argparse.Namespace) -> "Generator[object]":
@@ -116,10 +116,10 @@ def _checked_path(text: str) -> str:
     return ast.unparse(whole)
 
 
-def _check_value(shell: Any, path: str, setting: "Setting") -> None:
+def _check_value(shell: Any, path: str, setup: "SimulationSetup") -> None:
     """Its value in the cell is found by running that."""
     name = root_of(path)
-    if any(name in stored_names(ast.parse(cell.python)) for cell in setting.cells):
+    if any(name in stored_names(ast.parse(cell.python)) for cell in setup.cells):
         return
     value = shell.user_ns.get(name)
     if value is None or (path == name and (type(value) is not int or value < 1)):

@@ -83,7 +83,7 @@ class GpuWatch:
             self._running.append(CellCounters())
 
     def _after(self, result: Any) -> None:
-        from gpumagic.display.cell_movements import CellLine
+        from gpumagic.display.cell_movements import CellSummary
         from gpumagic.record.live import CellMovement
 
         with faults_ignored():
@@ -91,4 +91,4 @@ class GpuWatch:
                 self._cells.append(
                     CellMovement(result.execution_count, result.info.raw_cell.strip().partition("\n")[0], movements)
                 )
-                display(CellLine(movements))
+                display(CellSummary(movements))

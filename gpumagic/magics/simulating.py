@@ -10,7 +10,7 @@ from gpumagic.magics.options import Parser, as_usage_error, interrupted_in_one_l
 from gpumagic.record.option_values import seconds
 
 if TYPE_CHECKING:
-    from gpumagic.dryrun.job import Setting
+    from gpumagic.dryrun.job import SimulationSetup
 
 
 def add_options(parser: Parser, with_after: bool = True) -> None:
@@ -33,12 +33,12 @@ def add_options(parser: Parser, with_after: bool = True) -> None:
 
 def setting_for(
     shell: Any, options: argparse.Namespace, lines: tuple[str, ...], body: str, variable: str | None = None
-) -> "Setting":
+) -> "SimulationSetup":
     """`lines` are the cell as the editor shows it, and `body` is what follows the magic."""
     from gpumagic.api.report import Report
     from gpumagic.dryrun.job import Cell
     from gpumagic.magics.notebook import Notebook
-    from gpumagic.planner.setting import make_setting
+    from gpumagic.planner.setup import make_setup
     from gpumagic.record.report import CellText
 
     earlier = shell.user_ns.get(options.after) if options.after else None
@@ -54,7 +54,7 @@ def setting_for(
     number = running.execution_count if running else None
     cells = [*before, Cell(CellText(f"<ipython-input-{number or 0}-simulated{len(before)}>", 1, lines), python, number)]
     with as_usage_error(ValueError):
-        return make_setting(Notebook(shell), cells, options.on, options.context, variable=variable)
+        return make_setup(Notebook(shell), cells, options.on, options.context, variable=variable)
 
 
 def predict(shell: Any, options: argparse.Namespace, lines: tuple[str, ...], body: str) -> Any:

@@ -3,8 +3,8 @@
 import dataclasses
 from collections.abc import Callable, Sequence
 
-from gpumagic.display.fixed_cell import Fix, Step
-from gpumagic.dryrun.job import Setting
+from gpumagic.display.fixed_cell import Fix, ShownChange
+from gpumagic.dryrun.job import SimulationSetup
 from gpumagic.fixes import patching
 from gpumagic.fixes.diffs import unified
 from gpumagic.fixes.patching import Patched
@@ -35,7 +35,7 @@ def correct_cell(trials: Trials, text: CellText, findings: Sequence[Finding], li
     left = [each for each in seen if not each.changes or each.changes[0].kind not in kinds]
     if on_host:
         return _checked_on_host(workspace, search, seen, left)
-    fixed = _checked_on_gpus(trials.setting, search, limit)
+    fixed = _checked_on_gpus(trials.setup, search, limit)
     advice = (*left, *fixed.advice) or (() if fixed.steps else reported(findings, with_failure=not fixed.fits))
     return dataclasses.replace(fixed, advice=advice, diffs=_diffs(workspace, search.best.version))
 
@@ -46,7 +46,7 @@ def correct_script(trials: Trials, limit: int | None) -> tuple[Fix, Patched]:
         return Fix("", None, None, obstacle=f"{start.result.obstacle}.", is_script=True), start.version
     search = Search(trials, start)
     search.run()
-    fixed = _checked_on_gpus(trials.setting, search, limit)
+    fixed = _checked_on_gpus(trials.setup, search, limit)
     return dataclasses.replace(fixed, is_script=True, arguments=search.best.version.words), search.best.version
 
 
@@ -64,12 +64,12 @@ def _start(trials: Trials, limit: int | None) -> Outcome:
     return start if start.result.trace else trials.explore(start)  # The other side of a guess may run.
 
 
-def _checked_on_gpus(setting: Setting, search: Search, limit: int | None) -> Fix:
+def _checked_on_gpus(setup: SimulationSetup, search: Search, limit: int | None) -> Fix:
     best, result = search.best, search.best.result
     has_fitted, uses_gpu = best.excess <= 0, bool(result.trace and result.trace.devices)
     assumptions = simulation.assumptions_of(result) if has_fitted and result.is_complete else ()
     fits = (True if result.is_complete and not assumptions else None) if has_fitted else False
-    notes = [*replay.in_words([each.text for each in setting.cells]), *result.notices, *search.unused.values()]
+    notes = [*replay.in_words([each.text for each in setup.cells]), *result.notices, *search.unused.values()]
     advice = [each for each in best.findings if each.device != HOST and (each.severity == "problem" or not has_fitted)]
     has_run_out = search.first.excess > 0
     notes = [*_about_the_peak(search), *notes] if has_run_out else notes
@@ -79,8 +79,8 @@ def _checked_on_gpus(setting: Setting, search: Search, limit: int | None) -> Fix
         fits if uses_gpu else None,
         best.peak if uses_gpu else None,
         search.steps,
-        gpus=simulation.gpus_in_words(setting),
-        room=limit or min(gpu.room for gpu in setting.gpus),
+        gpus=simulation.gpus_in_words(setup),
+        room=limit or min(gpu.room for gpu in setup.gpus),
         peak_before=search.first.peak,
         advice=tuple(advice),
         notes=(*notes, *([] if uses_gpu else [simulation.NO_GPU_USED])),
@@ -91,7 +91,7 @@ def _checked_on_gpus(setting: Setting, search: Search, limit: int | None) -> Fix
 
 def _about_the_peak(search: Search) -> list[str]:
     """What is left to try, and if nothing fits, why not."""
-    first, last = search.first.strain, search.best.strain
+    first, last = search.first.at_peak, search.best.at_peak
     notes = [other_gpus.idle_gpu(first).words] if first else []
     blocks = [block for block, _ in last.instant.blocks] if last and last.instant else []
     newest = max(blocks, key=lambda block: (bool(block.origin and block.origin.operator), block.born), default=None)
@@ -137,11 +137,11 @@ def _lines(workspace: Workspace, text: CellText, edits: Sequence[Edit]) -> tuple
 
 def unchecked(workspace: Workspace, text: CellText, findings: Sequence[Finding], why: str) -> Fix:
     """Unknown is not "the same results", so each change counts as one that alters the numbers."""
-    versions, steps = [patching.patched(text, [], workspace.read) or Patched(text.lines)], list[Step]()
+    versions, steps = [patching.patched(text, [], workspace.read) or Patched(text.lines)], list[ShownChange]()
 
     def take(change: Change, version: Patched, lines: tuple[str, ...], _: bool) -> bool:
         versions.append(version)
-        steps.append(Step(dataclasses.replace(change, cost="numbers"), lines))
+        steps.append(ShownChange(dataclasses.replace(change, cost="numbers"), lines))
         return True
 
     _take_changes(workspace, text, reported(findings), take)

@@ -8,10 +8,10 @@ import torch
 
 from gpumagic.display.batch_table import Fit, Option
 from gpumagic.dryrun.gpu import forecast
-from gpumagic.dryrun.job import SPARE, Course, Result, Setting, Trial
+from gpumagic.dryrun.job import SPARE, Course, Result, SimulationSetup, Trial
 from gpumagic.dryrun.largest import Largest, Load, Refused
 from gpumagic.planner import which_gpu
-from gpumagic.planner.remedy_rows import Row, rows
+from gpumagic.planner.remedy_rows import RemedyRow, rows
 from gpumagic.planner.simulation import assumptions_of, gpus_in_words, record_of, simulator
 from gpumagic.planner.trials import Trials
 from gpumagic.workspace import Workspace
@@ -137,10 +137,12 @@ def gpus_to_start_from(on: str | None, variable: str | None) -> tuple[str | None
     return on, True
 
 
-def answers(workspace: Workspace, setting: Setting, question: Question, seconds: float, quiet: bool) -> Iterator[Fit]:
+def answers(
+    workspace: Workspace, setup: SimulationSetup, question: Question, seconds: float, quiet: bool
+) -> Iterator[Fit]:
     """Ever more complete ones. The first has the largest value, or says whether the code fits as it is."""
-    with simulator(setting, quiet) as (running, tell):
-        trials = Trials(workspace, setting, running, seconds, tell)
+    with simulator(setup, quiet) as (running, tell):
+        trials = Trials(workspace, setup, running, seconds, tell)
         fit = Fit(None, 0, None, "", (), (), is_complete=True)
         if question.has_gpus:
             for fit in _on_these_gpus(trials, question):
@@ -151,7 +153,7 @@ def answers(workspace: Workspace, setting: Setting, question: Question, seconds:
 
 def _on_these_gpus(trials: Trials, question: Question) -> Iterator[Fit]:
     plain = _Values(trials, question, Trial(trials.seconds, spare=SPARE))
-    name, gpus = question.label or question.variable, gpus_in_words(trials.setting)
+    name, gpus = question.label or question.variable, gpus_in_words(trials.setup)
     try:
         start = plain.begin()
         largest = plain.search.find(start, _PRECISION) if name else None
@@ -162,7 +164,7 @@ def _on_these_gpus(trials: Trials, question: Question) -> Iterator[Fit]:
         return
     last = plain.results[largest or max(plain.results)]
     as_it_is = Option("as it is", "", plain.peak(start), largest)
-    notices = (*_about_refusals(plain.search), *record_of(trials.setting, last).notices)
+    notices = (*_about_refusals(plain.search), *record_of(trials.setup, last).notices)
     uses_gpu, all_rows = bool(last.trace and last.trace.devices), last.rows if largest is None else None
     fit = Fit(name, start, largest, gpus, (as_it_is,), notices, uses_gpu, all_rows, plain.assumptions)
     fit = dataclasses.replace(fit, peak=None if last.has_run_out else last.peak)
@@ -206,7 +208,7 @@ def _about_refusals(search: Largest) -> list[str]:
 class _Remedy:
     """The search for what one remedy allows. Its `option` stays None if it buys nothing."""
 
-    def __init__(self, values: _Values, row: Row, start: int, plain: Option) -> None:
+    def __init__(self, values: _Values, row: RemedyRow, start: int, plain: Option) -> None:
         self.values, self._row, self._start, self._plain = values, row, start, plain
         self.option: Option | None = None
         self.tries = self._tries()

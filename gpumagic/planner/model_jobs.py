@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from gpumagic.display.model_table import Job, ModelFit
 from gpumagic.dryrun.job import SPARE, Cell, Trial
 from gpumagic.libraries import language_model_jobs
-from gpumagic.planner.setting import make_setting
+from gpumagic.planner.setup import make_setup
 from gpumagic.planner.simulation import simulator
 from gpumagic.record.report import CellText
 from gpumagic.record.units import listing, size
@@ -35,15 +35,15 @@ def fit_model(name: str, on: str | None, context: str | None, tokens: int, secon
         raise ValueError(
             f"There is no folder {name}. Give the folder that has the model's config.json, or its name on the hub."
         )
-    setting = make_setting(Workspace({}), [_cell("pass")], on, context)
-    if on is not None and len(setting.gpus) > 1:
+    setup = make_setup(Workspace({}), [_cell("pass")], on, context)
+    if on is not None and len(setup.gpus) > 1:
         raise ValueError("This table is for one GPU. For several, use `%%gpufit` on a cell that spreads the model.")
-    setting = dataclasses.replace(setting, gpus=setting.gpus[:1], imports=_LOADED_ONCE, bystanders=(), segments=())
-    gpu = setting.gpus[0]
+    setup = dataclasses.replace(setup, gpus=setup.gpus[:1], imports=_LOADED_ONCE, bystanders=(), segments=())
+    gpu = setup.gpus[0]
     room = gpu.room - int(gpu.capacity * SPARE)
     basis = f"There is room for {size(room)}, after {size(gpu.context)} for the CUDA context and a small margin."
     fit = ModelFit(name, gpu.name, room, tokens, tuple(_JOBS), (basis, *_RECIPES))
-    with simulator(setting, True) as (running, _):
+    with simulator(setup, True) as (running, _):
         for at, job in enumerate(_JOBS):
             obstacle = _missing(*(["peft"] if job.task == "LoRA" else []), *(["bitsandbytes"] if job.bits < 16 else []))
             if not obstacle:

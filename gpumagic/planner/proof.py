@@ -74,7 +74,7 @@ class Prover:
             return Verdict("differs", f"fails ({new.obstacle})", loses_work=True)
         paths = _differing(old.results, new.results, is_equivalence)
         if changed.arguments != version.arguments:  # The switch itself is no result, wherever the script keeps it.
-            paths = [path for path in paths if old.results.values[path][:2] != ("plain", "bool")]
+            paths = [path for path in paths if not old.results.values[path].is_plain("bool")]
         if paths:  # What differs between two runs of the same cell, such as the date, is no result.
             twin = self._trials.compare(version, old.course, old).results or old.results
             unsteady = set(_differing(old.results, twin, False))
@@ -82,7 +82,7 @@ class Prover:
                 return Verdict(None, "two runs of the cell itself give different results")
             # Of several timings in one dictionary, some agree by chance. A float from a tensor also counts as a read.
             timed = {path.rpartition("[")[0] for path in unsteady if path.endswith("']")}
-            floats = (path for path in paths if old.results.values[path][:2] == ("plain", "float"))
+            floats = (path for path in paths if old.results.values[path].is_plain("float"))
             unsteady |= {path for path in floats if path.rpartition("[")[0] in timed}
             paths = [path for path in paths if path not in unsteady]
         if lost := self._lost(old.results, new.results):

@@ -24,7 +24,7 @@ _NAMES = {
 _SET_THE_BATCH = ("rows", "accumulate", "in-pieces")
 
 
-class Row(NamedTuple):
+class RemedyRow(NamedTuple):
     option: Option
     trial: Trial
     result: Result
@@ -33,7 +33,7 @@ class Row(NamedTuple):
     """No largest value is looked for then."""
 
 
-def rows(trials: Trials) -> Iterator[Row]:
+def rows(trials: Trials) -> Iterator[RemedyRow]:
     start = trials.run(trials.versions.original, "looking for remedies")
     trials.tighten(start.peak / 2)
     start = trials.judged(start)
@@ -47,10 +47,10 @@ def rows(trials: Trials) -> Iterator[Row]:
         name = _NAMES.get(change.kind, change.kind.replace("-", " "))
         where = "once the model is built" if is_function and change.edits[0].form == "command" else where
         option = Option(name, line, None, None, numbers, where=where, caveat=change.caveat)
-        yield Row(option, trials.with_limit(outcome.version), outcome.result, change.kind in _SET_THE_BATCH)
+        yield RemedyRow(option, trials.with_limit(outcome.version), outcome.result, change.kind in _SET_THE_BATCH)
 
 
 def _is_about_the_batch(trials: Trials, start: Outcome) -> bool:
     """Whether the searched variable, if there is one, is the batch of one GPU or of them all."""
-    batch = start.strain.batch if start.strain else None
-    return all(value and batch in (value, value * len(trials.setting.gpus)) for value in trials.values.values())
+    batch = start.at_peak.batch if start.at_peak else None
+    return all(value and batch in (value, value * len(trials.setup.gpus)) for value in trials.values.values())

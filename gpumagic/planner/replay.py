@@ -62,7 +62,7 @@ def _chooses_device(workspace: Workspace, statement: Statement) -> bool:
     values = [workspace.namespace.get(name) for name in binds(statement.node)]
     devices = [str(each) for each in values if type(each) in (str, torch.device)]
     return any(map(known.chooses_device, values)) or (
-        not is_fixed and any(each[:3] in ("cpu", "mps") for each in devices)
+        not is_fixed and any(each.startswith(("cpu", "mps")) for each in devices)
     )
 
 
@@ -81,5 +81,5 @@ def in_words(cells: Sequence[CellText]) -> list[str]:
         if code != "pass"
     ]
     numbers = [each.file.split("-")[2] for each in replayed]
-    where = f"cell{'s' * (len(numbers) > 1)} {listing(numbers, 8)}"
+    where = f"{'cells' if len(numbers) > 1 else 'cell'} {listing(numbers, 8)}"
     return [f"The simulation first repeated these statements of {where}: {listing(shown, 8)}."] if shown else []

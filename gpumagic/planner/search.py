@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from gpumagic.display.fixed_cell import Step
+from gpumagic.display.fixed_cell import ShownChange
 from gpumagic.fixes import patching
 from gpumagic.fixes.patching import Patched
 from gpumagic.fixes.script_options import COMMAND_LINE
@@ -37,11 +37,13 @@ class _Taken(NamedTuple):
         return costs.slowdown(self.before, self.after)
 
     @property
-    def step(self) -> Step:
+    def step(self) -> ShownChange:
         saves = max(0, self.before.peak - self.after.peak) if self.before.peak else self.change.saves
         change = self.verdict.applied_to(self.change)
         price = costs.in_words(self.before, self.after) if change.cost == "slower" else ""
-        return Step(dataclasses.replace(change, saves=saves, caveat=f"{price} {change.caveat}".strip()), self.lines)
+        return ShownChange(
+            dataclasses.replace(change, saves=saves, caveat=f"{price} {change.caveat}".strip()), self.lines
+        )
 
 
 class Search:
@@ -58,11 +60,11 @@ class Search:
         self._needed: set[tuple[str, int]] = set()
 
     @property
-    def steps(self) -> tuple[Step, ...]:
+    def steps(self) -> tuple[ShownChange, ...]:
         return tuple(each.step for each in self._taken)
 
     @property
-    def stages(self) -> list[tuple[Step, Outcome]]:
+    def stages(self) -> list[tuple[ShownChange, Outcome]]:
         return [(taken.step, taken.after) for taken in self._taken]
 
     def each_alone(self) -> Iterator[tuple[Change, Outcome]]:

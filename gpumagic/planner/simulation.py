@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from gpumagic.control.freeze import schedules
 from gpumagic.diagnose.assemble import diagnose
 from gpumagic.dryrun.client import Simulator
-from gpumagic.dryrun.job import OPERATORS_AT_FIRST, Result, Setting, Trial
+from gpumagic.dryrun.job import OPERATORS_AT_FIRST, Result, SimulationSetup, Trial
 from gpumagic.fixes.advise import advise
 from gpumagic.internals.progress_bar import progress_bar
 from gpumagic.planner import replay
@@ -27,24 +27,24 @@ def checked_seconds(seconds: float) -> float:
 
 
 @contextmanager
-def simulator(setting: Setting, quiet: bool) -> Iterator[tuple[Simulator, Callable[[str], None]]]:
+def simulator(setup: SimulationSetup, quiet: bool) -> Iterator[tuple[Simulator, Callable[[str], None]]]:
     """With a function that says what is being tried."""
-    label = f"Simulating on {gpus_in_words(setting)}"
+    label = f"Simulating on {gpus_in_words(setup)}"
     progress = progress_bar(desc=label, bar_format="{desc}{postfix} · {elapsed}", delay=1, disable=quiet)
-    with progress as bar, Simulator(setting, bar.update) as running:
+    with progress as bar, Simulator(setup, bar.update) as running:
         yield running, lambda doing: bar.set_postfix_str(doing, refresh=False)
 
 
-def gpus_in_words(setting: Setting) -> str:
-    if setting.ranks:
-        return f"each {setting.gpus[0].name} of {plural(setting.ranks, 'rank')}"
-    counts = Counter(gpu.name for gpu in setting.gpus)
+def gpus_in_words(setup: SimulationSetup) -> str:
+    if setup.ranks:
+        return f"each {setup.gpus[0].name} of {plural(setup.ranks, 'rank')}"
+    counts = Counter(gpu.name for gpu in setup.gpus)
     return listing([name if times == 1 else f"{times} x {name}" for name, times in counts.items()], 16)
 
 
-def predicted(setting: Setting, trial: Trial, quiet: bool) -> Result:
+def predicted(setup: SimulationSetup, trial: Trial, quiet: bool) -> Result:
     """After an out-of-memory error, a run without a limit shows how much the code needs."""
-    with simulator(setting, quiet) as (running, _):
+    with simulator(setup, quiet) as (running, _):
         result = running.explore(trial)
         if not (result.trace and (shortage := result.trace.shortage)):
             return result
@@ -54,18 +54,18 @@ def predicted(setting: Setting, trial: Trial, quiet: bool) -> Result:
     return dataclasses.replace(result, trace=dataclasses.replace(result.trace, needed=needed))
 
 
-def record_of(setting: Setting, result: Result) -> Record:
+def record_of(setup: SimulationSetup, result: Result) -> Record:
     basis = (
-        f"Simulated on {gpus_in_words(setting)}, allowing "
-        f"{listing(list(dict.fromkeys(size(each.context) for each in setting.gpus)))} a GPU for the CUDA context."
+        f"Simulated on {gpus_in_words(setup)}, allowing "
+        f"{listing(list(dict.fromkeys(size(each.context) for each in setup.gpus)))} a GPU for the CUDA context."
     )
     notices = (
         basis,
-        *replay.in_words([each.text for each in setting.cells]),
+        *replay.in_words([each.text for each in setup.cells]),
         *result.notices,
     )
     if result.trace is None:
-        text = setting.cells[-1].text
+        text = setup.cells[-1].text
         return Record(
             FORMAT,
             True,

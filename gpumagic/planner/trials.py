@@ -7,11 +7,11 @@ from dataclasses import dataclass, field
 
 from gpumagic.diagnose.assemble import diagnose
 from gpumagic.dryrun.client import Simulator
-from gpumagic.dryrun.job import OPERATORS_AT_FIRST, SPARE, Course, Result, Setting, Trial
+from gpumagic.dryrun.job import OPERATORS_AT_FIRST, SPARE, Course, Result, SimulationSetup, Trial
 from gpumagic.fixes import remedies, script_options
 from gpumagic.fixes.advise import advise
+from gpumagic.fixes.memory_peak import MemoryPeak, peak_of
 from gpumagic.fixes.patching import Patched
-from gpumagic.fixes.strain import Strain, strain_of
 from gpumagic.planner.versions import OfFunction, versions_of
 from gpumagic.record.changes import COSTS, Change
 from gpumagic.record.gaps import Gaps
@@ -36,7 +36,7 @@ class Outcome:
     """By how much the fullest GPU is over its goal."""
     findings: tuple[Finding, ...] = ()
     remedies: tuple[Change, ...] = ()
-    strain: Strain | None = field(default=None, repr=False, compare=False)
+    at_peak: MemoryPeak | None = field(default=None, repr=False, compare=False)
     """Of the GPU that is over its goal, if one is."""
     goal: dict[str, int] | None = None
     is_explored: bool = False
@@ -45,13 +45,18 @@ class Outcome:
 
 class Trials:
     def __init__(
-        self, workspace: Workspace, setting: Setting, simulator: Simulator, seconds: float, tell: Callable[[str], None]
+        self,
+        workspace: Workspace,
+        setup: SimulationSetup,
+        simulator: Simulator,
+        seconds: float,
+        tell: Callable[[str], None],
     ) -> None:
-        self.workspace, self.setting, self.simulator = workspace, setting, simulator
+        self.workspace, self.setup, self.simulator = workspace, setup, simulator
         self.seconds, self.tell = seconds, tell
-        self.versions = versions_of(workspace, setting)
-        self.rooms = {f"cuda:{index}": gpu.room - int(gpu.capacity * SPARE) for index, gpu in enumerate(setting.gpus)}
-        self._whole = {f"cuda:{index}": gpu.room for index, gpu in enumerate(setting.gpus)}
+        self.versions = versions_of(workspace, setup)
+        self.rooms = {f"cuda:{index}": gpu.room - int(gpu.capacity * SPARE) for index, gpu in enumerate(setup.gpus)}
+        self._whole = {f"cuda:{index}": gpu.room for index, gpu in enumerate(setup.gpus)}
         self.goal = dict(self.rooms)
         self.values: dict[str, int | None] = {}
         self.are_long = False
@@ -61,7 +66,7 @@ class Trials:
         self._steps_in_detail: float = 3
 
     def afresh(self) -> "Trials":
-        return Trials(self.workspace, self.setting, self.simulator, self.seconds, self.tell)
+        return Trials(self.workspace, self.setup, self.simulator, self.seconds, self.tell)
 
     def with_limit(self, version: Patched) -> Trial:
         trial = self.trial(version, "")
@@ -82,7 +87,7 @@ class Trials:
 
     def _looks_closer(self, outcome: Outcome) -> bool:
         """From now on, if the peak came after the steps that were followed line by line."""
-        is_unexplained = outcome.strain is not None and outcome.strain.demand < _EXPLAINED * outcome.peak
+        is_unexplained = outcome.at_peak is not None and outcome.at_peak.demand < _EXPLAINED * outcome.peak
         if not is_unexplained or self._steps_in_detail == math.inf:
             return False
         self._steps_in_detail = math.inf
@@ -120,18 +125,18 @@ class Trials:
         cell = dataclasses.replace(trace.cell, is_script=True) if isinstance(self.versions, OfFunction) else trace.cell
         trace = dataclasses.replace(trace, goal=goal, cell=cell, is_fragmented=not outcome.result.finds_room)
         diagnosis = diagnose(trace, outcome.result.census, gaps)
-        findings, strain = advise(diagnosis, gaps).findings, None
+        findings, at_peak = advise(diagnosis, gaps).findings, None
         changes = [change for finding in findings if finding.bytes for change in finding.changes]
         with gaps.guard("the remedies"):
-            if strain := diagnosis.evidence and strain_of(diagnosis.evidence):
-                changes += [*remedies.changes(strain), *script_options.changes(strain, outcome.result.options)]
+            if at_peak := diagnosis.evidence and peak_of(diagnosis.evidence):
+                changes += [*remedies.changes(at_peak), *script_options.changes(at_peak, outcome.result.options)]
         return dataclasses.replace(
             outcome,
             peak=max(peaks.values(), default=0),
             excess=max((peak - goal[name] for name, peak in peaks.items()), default=0),
             findings=findings,
             remedies=tuple(sorted(dict.fromkeys(changes), key=lambda change: COSTS.index(change.cost))),
-            strain=strain or None,
+            at_peak=at_peak or None,
             goal=self.goal,
         )
 

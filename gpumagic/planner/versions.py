@@ -3,11 +3,11 @@
 import dataclasses
 from collections.abc import Sequence
 
-from gpumagic.dryrun.job import FUNCTION, Cell, Setting, Trial
+from gpumagic.dryrun.job import FUNCTION, Cell, SimulationSetup, Trial
 from gpumagic.fixes import patching
 from gpumagic.fixes.patching import RELEASES, Patched
 from gpumagic.fixes.script_options import COMMAND_LINE
-from gpumagic.planner.setting import cell_of
+from gpumagic.planner.setup import cell_of
 from gpumagic.record.changes import Edit
 from gpumagic.record.report import CellText
 from gpumagic.record.trace import SourceFile
@@ -15,9 +15,9 @@ from gpumagic.workspace import Workspace
 
 
 class OfCell:
-    def __init__(self, workspace: Workspace, setting: Setting) -> None:
-        self._workspace, self._text = workspace, setting.cells[-1].text
-        self._texts = {cell.text.file: cell.text for cell in setting.cells[:-1]}
+    def __init__(self, workspace: Workspace, setup: SimulationSetup) -> None:
+        self._workspace, self._text = workspace, setup.cells[-1].text
+        self._texts = {cell.text.file: cell.text for cell in setup.cells[:-1]}
         self._by_lines: dict[tuple[str, ...], CellText] = {}
         self.defined = {root.path for root in workspace.variables()}
         """The variables that exist before it runs."""
@@ -86,7 +86,7 @@ class OfScript(OfCell):
         return dataclasses.replace(base, cells=cells, files=version.files, arguments=version.words)
 
 
-def versions_of(workspace: Workspace, setting: Setting) -> OfCell:
-    last = setting.cells[-1]
+def versions_of(workspace: Workspace, setup: SimulationSetup) -> OfCell:
+    last = setup.cells[-1]
     kind = OfFunction if FUNCTION in last.python else OfScript if last.text.is_script else OfCell
-    return kind(workspace, setting)
+    return kind(workspace, setup)

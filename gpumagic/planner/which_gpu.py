@@ -68,7 +68,7 @@ def _trial(trials: Trials, version: Patched, gpus: list[GpuModel]) -> Trial:
     largest = dataclasses.replace(gpus[0], capacity=max(gpu.capacity for gpu in known_gpus()))
     return dataclasses.replace(
         trials.trial(version, f"the kernels of {gpus[0].name}"),
-        gpus=(largest,) * len(trials.setting.gpus),
+        gpus=(largest,) * len(trials.setup.gpus),
         candidates=tuple(gpus),
         explain=False,
         is_numbered=False,

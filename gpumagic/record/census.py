@@ -45,6 +45,12 @@ Kind = Literal[
 """`fresh` is what IPython or an exception holds of the measured cell itself."""
 
 
+class Location(NamedTuple):
+    device: str
+    address: int
+    size: int
+
+
 class Storage(NamedTuple):
     device: str
     address: int
@@ -56,6 +62,11 @@ class Storage(NamedTuple):
     """The address and size of each storage that lies inside this one. `size` leaves them out."""
     form: Shaped | None = None
     """The shape of a tensor that fills it. Only large ones have it."""
+
+    @property
+    def identity(self) -> tuple[str, int]:
+        """The same in every census, for as long as it lives."""
+        return self.device, self.address
 
     @property
     def whole_size(self) -> int:

@@ -10,7 +10,7 @@ class Dial:
     """The host is described as a GPU with no tensors, cache or context."""
 
     name: str
-    card: WholeGpu
+    whole_gpu: WholeGpu
     utilisation: int | None
 
 

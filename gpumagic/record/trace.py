@@ -25,6 +25,14 @@ class Site(NamedTuple):
     phase: Phase | None = None
     in_replica: bool = False
 
+    @property
+    def source_line(self) -> tuple[str | None, int]:
+        return self.file, self.file_line
+
+    @property
+    def lines_only(self) -> "Site":
+        return Site(self.line, self.file, self.file_line)
+
 
 class Label(NamedTuple):
     category: Category
@@ -86,11 +94,11 @@ class LossGraph(NamedTuple):
     saved: Sequence[Sighting]
 
 
-class Settings(NamedTuple):
-    """What the libraries were doing. Each setup is a `fixes.setup.Setup`."""
+class LibraryState(NamedTuple):
+    """What the libraries were doing. Each object is a `fixes.library_object.LibraryObject`."""
 
     stage: Stage | None = None
-    setups: tuple[Any, ...] = ()
+    library_objects: tuple[Any, ...] = ()
 
 
 class Call(NamedTuple):
@@ -114,7 +122,7 @@ class Call(NamedTuple):
     mixes_rows: bool = False
     """Whether it has BatchNorm in training mode."""
     stage: Stage | None = None
-    setups: tuple[Any, ...] = ()
+    library_objects: tuple[Any, ...] = ()
 
 
 class Boundary(NamedTuple):
@@ -195,10 +203,11 @@ class Scene(NamedTuple):
     """The tensors of the innermost frames, innermost first."""
     dtype: str = ""
     """The one that a new layer was getting."""
-    settings: Settings = Settings()
+    libraries: LibraryState = LibraryState()
 
 
-Deed = Literal["builds", "moves", "loads", "copies", "restores", "packs", "clears", "checkpoints"]
+TorchAction = Literal["builds", "moves", "loads", "copies", "restores", "packs", "clears", "checkpoints"]
+"""What a line had PyTorch do, apart from computing."""
 """What a line did: made weights, moved them, read a file, made a deep copy, called `load_state_dict`, set hooks on
 saved tensors, called `zero_grad`, or used reentrant checkpointing."""
 
@@ -246,7 +255,7 @@ class DeviceTrace:
     reserved_peak: int | None = None
     capacity: int | None = None
     exact: bool = True
-    card: WholeGpu | None = None
+    whole_gpu: WholeGpu | None = None
     rss: Resident | None = None
     detail: Detail | None = None
     later: Sequence[Sample] = ()
@@ -325,8 +334,11 @@ class Activity:
     time_first: frozenset[tuple[int, ...]] = frozenset()
     """The length and the batch of each sequence that a layer without `batch_first` was given."""
     sightings: Sequence[Sighting] = ()
-    deeds: frozenset[tuple[Deed, Site]] = frozenset()
+    actions: frozenset[tuple[TorchAction, Site]] = frozenset()
     freeze_faults: Sequence[FreezeFault] = ()
+
+    def sites_where(self, *actions: TorchAction) -> list[Site]:
+        return [site for action, site in self.actions if action in actions]
 
 
 class DataObjects(NamedTuple):
@@ -357,7 +369,7 @@ class HostTrace(NamedTuple):
     site: Site | None = None
     """Where the resident set rose most."""
     children: Sequence[ChildTrace] = ()
-    looks: Sequence[Reading] = ()
+    readings: Sequence[Reading] = ()
     """Taken by the clock, so also in loops that are not followed."""
 
 
@@ -401,7 +413,7 @@ class Trace:
     """For such a simulation: whether some block would have found no room there."""
     earlier: Sequence[SourceFile] = ()
     """The notebook's earlier cells, oldest first."""
-    settings: Settings = field(default_factory=Settings)
+    libraries: LibraryState = field(default_factory=LibraryState)
     """Of the user's variables at the end."""
     allocator_function: str = ""
     """How code changes the allocator's settings in this PyTorch."""

@@ -20,7 +20,7 @@ _MARK = "gpumagic"
 _LARGE = 256 << 10
 _CASTS = ("ToCopyBackward0", "TBackward0")
 
-Place = tuple[str, int, int]
+Place = Location
 
 
 @dataclass(frozen=True)
@@ -144,7 +144,7 @@ class _Walker:
         held += self._tensors_in([*objects, vars(node)] if autograd.is_custom(node) else objects)
         located = [(place, tensor) for tensor in held if tensor is not None for place in tensors.places(tensor)]
         places = [place for place, _ in located]
-        self._forms |= {place: form for place, tensor in located if (form := large_form(tensor, place[2]))}
+        self._forms |= {place: form for place, tensor in located if (form := large_form(tensor, place.size))}
         facts = _Facts(node, children, places, leaf, bool(kept), saved.can_save(node) and not kept, set(map(id, kept)))
         self._facts[id(node)] = facts
         return facts

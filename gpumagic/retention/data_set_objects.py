@@ -12,7 +12,7 @@ _MANY, _FEW, _DEEPEST, _MOST_OBJECTS = 500, 16, 6, 2000
 
 def largest_container(dataset: object) -> DataObjects | None:
     """It looks through wrappers, such as `Subset`, and only samples the entries."""
-    shapes, seen = object_layout.Shapes(), {id(dataset)}
+    shapes, seen = object_layout.ClassShapes(), {id(dataset)}
     pending: list[tuple[str, Any, int]] = [(object_layout.name_of(type(dataset)), dataset, 0)]
     found = []
     for path, value, depth in pending:

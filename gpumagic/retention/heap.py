@@ -87,7 +87,7 @@ def survey(frozen: set[int] | None = None) -> list[Storage]:
         )
         storages += (bucket for wrapper in wrappers for bucket in host_buckets(wrapper))
     storages.sort(key=lambda storage: storage.size)  # Two may borrow the same memory: keep the larger.
-    return counted_once(list({storage[:2]: storage for storage in storages}.values()))
+    return counted_once(list({storage.identity: storage for storage in storages}.values()))
 
 
 def garbage() -> list[Any]:

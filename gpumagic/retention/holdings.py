@@ -44,7 +44,7 @@ class StorageTable:
         return [each for each in values if id(each) not in self._by_value and id(each) not in self._storage_objects]
 
     def add(self, storage: Storage) -> int:
-        number = self._numbers.setdefault(storage[:2], len(self.storages))
+        number = self._numbers.setdefault(storage.identity, len(self.storages))
         if number == len(self.storages):
             block = storage.device in self._blocks and self._blocks[storage.device].get(storage.address)
             self.storages.append(storage._replace(size=block, tracked=True) if block else storage)
@@ -60,7 +60,7 @@ class StorageTable:
             for storage in tensors.storages(value) if tensors.is_tensor(value) else (value,):
                 self._storage_objects[id(storage)] = storage
                 if place := tensors.locate(storage):
-                    form = large_form(value, place[2]) if value is not storage else None
+                    form = large_form(value, place.size) if value is not storage else None
                     numbers.append(self.add(Storage(*place, None, tensors.is_from_allocator(storage), form=form)))
         if role:
             for number in numbers:

@@ -81,7 +81,7 @@ class Shape(NamedTuple):
     """Whether a class written in C may hold more than the attributes show."""
 
 
-class Shapes:
+class ClassShapes:
     """By the id of the class, since hashing one may run its metaclass."""
 
     def __init__(self) -> None:

@@ -17,7 +17,7 @@ from gpumagic.retention.take_census import quick_census
 _MOST_OPTIMIZERS = 2
 
 
-class Looks:
+class VariableScanner:
     def __init__(
         self, variables: Callable[[], list[Root]], imported: Callable[[], list[Root]] = list, with_host: bool = False
     ) -> None:

@@ -65,9 +65,9 @@ def break_graph_cycles(roots: Sequence[Root]) -> None:
     if cyclic:
         census = take_census(roots, {})
         named = (each for each in census.holdings if each.kind not in ("unreachable", "garbage"))
-        reached = {census.storages[number][:2] for holding in named for number in holding.reach}
+        reached = {census.storages[number].identity for holding in named for number in holding.reach}
         for tensor in cyclic:
-            if reached.isdisjoint(storage[:2] for storage in heap.storages_of(tensor)):
+            if reached.isdisjoint(storage.identity for storage in heap.storages_of(tensor)):
                 tensor.detach_()
 
 
@@ -111,7 +111,7 @@ def _setters(owner: Any, value: object) -> list[Callable[[], object]]:
         return [functools.partial(owner.__setitem__, key, None) for key, each in pairs if each is value]
     if issubclass(kind, tuple) or owner is None:
         return []
-    shape = object_layout.Shapes().of(kind)
+    shape = object_layout.ClassShapes().of(kind)
     named = object_layout.attributes(owner, shape) if not issubclass(kind, type) else list(vars(owner).items())
     assign: Any = object.__setattr__  # It works for a frozen dataclass too.
     if modules.is_module(owner) or shape.form is object_layout.Form.NAMESPACE:

@@ -24,7 +24,9 @@ class Root(NamedTuple):
 
 
 def variables(namespace: Mapping[str, object]) -> list[Root]:
-    return [Root(name, value) for name, value in list(namespace.items()) if type(name) is str and name[:2] != "__"]
+    return [
+        Root(name, value) for name, value in list(namespace.items()) if type(name) is str and not name.startswith("__")
+    ]
 
 
 def users_modules() -> list[Root]:

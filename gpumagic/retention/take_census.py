@@ -126,7 +126,7 @@ def _is_much_unexplained(table: StorageTable, blocks: dict[str, dict[int, int]],
 
 def _strays(found: Iterable[Any], table: StorageTable) -> list[Any]:
     unseen = heap.with_gradients(table.unknown_among(found))
-    return [value for value in unseen if any(storage[:2] not in table for storage in heap.storages_of(value))]
+    return [value for value in unseen if any(storage.identity not in table for storage in heap.storages_of(value))]
 
 
 def _nameless(table: StorageTable, search_garbage: bool, counts_host: bool) -> list[Holding]:

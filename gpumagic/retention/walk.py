@@ -57,7 +57,7 @@ class Walk:
         """Attributes and variables that are large strings or bytes."""
         self.complete = True
         self._left, self._into_models = limit, into_models
-        self._shapes = object_layout.Shapes()
+        self._shapes = object_layout.ClassShapes()
         self._seen: dict[int, Node | None] = dict.fromkeys(map(id, call_stack.stack(sys._getframe())))
         self._queue: deque[Node] = deque()
         self._later: list[Node] = []

@@ -184,14 +184,14 @@ def generated_loop(seed):
 @pytest.mark.parametrize("seeds", [range(12), range(12, 24)], ids=str)
 def test_skipping_rounds_finds_the_peak_of_the_whole_loop(notebook, seeds):
     from gpumagic.magics.notebook import Notebook
-    from gpumagic.planner.setting import cell_of, make_setting
+    from gpumagic.planner.setup import cell_of, make_setup
     from gpumagic.planner.simulation import simulator
 
     workspace, skipped = Notebook(notebook.shell), 0
     texts = [CellText(f"<ipython-input-0-{seed}>", 1, tuple(generated_loop(seed).split("\n"))) for seed in seeds]
     cells = [cell_of(workspace, text, None) for text in texts]
     mention = Cell(CellText(), "step, use, np, torch")
-    with simulator(make_setting(workspace, [mention], "1GiB", 0), True) as (running, _):
+    with simulator(make_setup(workspace, [mention], "1GiB", 0), True) as (running, _):
         for cell in cells:
             quick = running.explore(Trial(200, cells=(cell,), explain=False))
             whole = running.run(Trial(200, cells=(cell,), explain=False, course=Course(may_skip=False)))
@@ -227,7 +227,7 @@ def test_a_pretrained_model_from_an_earlier_cell(nb, monkeypatch):
 def test_trials_side_by_side_give_what_they_give_alone(notebook, monkeypatch):
     from gpumagic.dryrun.client import Simulator
     from gpumagic.magics.notebook import Notebook
-    from gpumagic.planner.setting import cell_of, make_setting
+    from gpumagic.planner.setup import cell_of, make_setup
     from gpumagic.planner.simulation import simulator
 
     monkeypatch.setattr(Simulator, "_lanes", lambda self: 3)
@@ -236,7 +236,7 @@ def test_trials_side_by_side_give_what_they_give_alone(notebook, monkeypatch):
     lines[1] = "import os; os._exit(3)"
     cells = [cell_of(workspace, CellText("<ipython-input-0-0>", 1, (line,)), None) for line in lines]
     trials = [Trial(60, cells=(cell,), explain=False) for cell in cells]
-    with simulator(make_setting(workspace, cells[:1], "1GiB", 0), True) as (running, _):
+    with simulator(make_setup(workspace, cells[:1], "1GiB", 0), True) as (running, _):
         running.look_ahead(trials)
         monkeypatch.setattr(Simulator, "_side_by_side", None)
         first, crashed, last = map(running.run, trials)

@@ -8,7 +8,7 @@ import torch
 from gpumagic.fixes.patching import Patched
 from gpumagic.magics.notebook import Notebook as Workspace
 from gpumagic.planner.proof import Prover
-from gpumagic.planner.setting import cell_of, make_setting
+from gpumagic.planner.setup import cell_of, make_setup
 from gpumagic.planner.simulation import simulator
 from gpumagic.planner.trials import Trials
 from gpumagic.record.report import CellText
@@ -108,7 +108,7 @@ def test_every_planted_wrong_change_is_caught_and_every_right_one_passes(nb):
     nb.run(SETUP)
     workspace, lines = Workspace(nb.shell), tuple(CELL.split("\n"))
     cell = cell_of(workspace, CellText("<cell>", 1, lines), None)
-    setting = make_setting(workspace, [cell], "T4", None)
+    setting = make_setup(workspace, [cell], "T4", None)
     with simulator(setting, quiet=True) as (running, tell):
         trials = Trials(workspace, setting, running, 300, tell)
         prover, before = Prover(trials), trials.explore(trials.run(Patched(lines), ""))

@@ -14,7 +14,7 @@ from gpumagic.capture.calls import shapes
 from gpumagic.capture.calls.called_modules import Models
 from gpumagic.internals import autograd, call_stack, clock, modules, tensors, user_code
 from gpumagic.record.report import Shaped
-from gpumagic.record.trace import NO_MODULE, Backward, Call, Line, LossGraph, Settings, Sighting, Site
+from gpumagic.record.trace import NO_MODULE, Backward, Call, LibraryState, Line, LossGraph, Sighting, Site
 from gpumagic.record.units import KiB
 
 _LARGE = 256 * KiB
@@ -27,7 +27,7 @@ class CallLog:
         self,
         models: Models,
         read_graph: Callable[[Sequence[Any]], LossGraph | None],
-        read_settings: Callable[[FrameType], Settings],
+        read_library_state: Callable[[FrameType], LibraryState],
     ) -> None:
         self.calls: list[Call] = []
         self.backwards: list[Backward] = []
@@ -35,8 +35,8 @@ class CallLog:
         self.forms: set[tuple[int, Shaped]] = set()
         self.time_first: set[tuple[int, ...]] = set()
         self.sightings: list[Sighting] = []
-        self._models, self._read_graph, self._read_settings = models, read_graph, read_settings
-        self._settings: dict[tuple[Any, ...], tuple[Settings, int, tuple[Shaped, ...]]] = {}
+        self._models, self._read_graph, self._read_library_state = models, read_graph, read_library_state
+        self._library_states: dict[tuple[Any, ...], tuple[LibraryState, int, tuple[Shaped, ...]]] = {}
         self._waiting: list[Call] = []
         """Calls that made a graph which no backward pass has used yet."""
         self._proven: dict[tuple[Any, ...], LossGraph] = {}
@@ -54,7 +54,7 @@ class CallLog:
             inputs = shapes.of_arguments(variables["args"], variables["kwargs"])
             for _, tensor in shapes.tensors_in("", (variables["args"], variables["kwargs"]), 3):
                 self._sight(tensor)
-        settings = self._settings_of(frame, (index, stack, training, with_grad), inputs[:1])
+        libraries = self._library_state_of(frame, (index, stack, training, with_grad), inputs[:1])
         weight, start, first_node = self._models.weight(module, index), clock.now(), autograd.next_node_number()
 
         def end(output: Any, time: int) -> None:
@@ -76,20 +76,22 @@ class CallLog:
                 stack,
                 column,
                 mixes,
-                *settings,
+                *libraries,
             )
             self.calls.append(call)
             self._waiting += [call] if with_grad and nodes else []
 
         return end
 
-    def _settings_of(self, frame: FrameType, key: tuple[Any, ...], first: tuple[Shaped, ...]) -> Settings:
+    def _library_state_of(self, frame: FrameType, key: tuple[Any, ...], first: tuple[Shaped, ...]) -> LibraryState:
         """A loop's calls are alike, so they are read again only at first, and when the input has another shape."""
-        settings, readings, last = self._settings.get(key, (Settings(), 0, ()))
-        if readings < _MOST_LOOKS_AT_A_LINE or (first != last and readings < _MOST_READINGS and settings.setups):
-            settings = self._read_settings(frame)
-            self._settings[key] = (settings, readings + 1, first)
-        return settings
+        libraries, readings, last = self._library_states.get(key, (LibraryState(), 0, ()))
+        if readings < _MOST_LOOKS_AT_A_LINE or (
+            first != last and readings < _MOST_READINGS and libraries.library_objects
+        ):
+            libraries = self._read_library_state(frame)
+            self._library_states[key] = (libraries, readings + 1, first)
+        return libraries
 
     def note_input(self, module: nn.Module, args: tuple[Any, ...]) -> None:
         """Of an inner module. A failure may free it before anything else has seen it."""

@@ -36,7 +36,8 @@ class Window:
         self._undo = ExitStack()
         self._pauses: list[Span] = []
         self._steps_at_reopening: list[int] = []
-        self._spent = (0, 0, 0)
+        self._steps_before = self._events_before = self._marks_before = 0
+        """When the window last opened."""
         """The steps, events and lines when it last opened."""
 
     def open(self, running: Sequence[FrameType]) -> None:
@@ -103,14 +104,15 @@ class Window:
         self._reopenings += 1
         self._pauses.append(Span(self.end, time))
         self._steps_at_reopening.append(steps_so_far)
-        self._budget, self._spent = budget, (len(self.step_times), events, self.tracer.marks)
+        self._budget = budget
+        self._steps_before, self._events_before, self._marks_before = len(self.step_times), events, self.tracer.marks
         self.is_open, self.end, self._calls, self._calls_seen = True, NEVER, 0, 0
         frames = self._running_frames()
         self.tracer.resume(frames)
         self.open(frames)
 
     def reason_to_close(self, events: int) -> str | None:
-        if len(self.step_times) - self._spent[0] >= self._budget.steps:
+        if len(self.step_times) - self._steps_before >= self._budget.steps:
             return f"after step {len(self.step_times)}"
         if self.tracer.has_failed:
             return "at a fault in gpumagic"
@@ -122,7 +124,7 @@ class Window:
             seen, self._calls_seen = self._calls_seen, self._following.calls_seen()
             if not call_stack.is_importing_or_compiling(sys._getframe()):  # That should not use up the window.
                 self._calls += self._calls_seen - seen
-        return self._budget.spent(events - self._spent[1], self.tracer.marks - self._spent[2], self._calls)
+        return self._budget.spent(events - self._events_before, self.tracer.marks - self._marks_before, self._calls)
 
     def close(self, reason: str | None, interrupted: bool = False) -> None:
         self.is_open, self.ended, self.end = False, self.ended or reason, clock.now()
@@ -160,6 +162,6 @@ class Window:
             forms=frozenset(tracer.calls.forms),
             time_first=frozenset(tracer.calls.time_first),
             sightings=tracer.calls.sightings,
-            deeds=frozenset(tracer.deeds),
+            actions=frozenset(tracer.actions),
             freeze_faults=freeze_faults,
         )

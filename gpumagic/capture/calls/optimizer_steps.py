@@ -33,7 +33,7 @@ class _Thread(threading.local):
     had_gradients = True
 
 
-class Steps:
+class OptimizerSteps:
     def __init__(self, sites: Sites, gaps: Gaps, before_step: Listener, on_step: Listener) -> None:
         self.count = 0
         self.nodes = deque([autograd.next_node_number()], maxlen=_REMEMBERED)

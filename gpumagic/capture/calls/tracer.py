@@ -18,10 +18,10 @@ from gpumagic.capture.budget import LINES_PER_FUNCTION, Budget
 from gpumagic.capture.calls.call_log import CallLog
 from gpumagic.capture.calls.sites import Sites
 from gpumagic.capture.weights.flag_lines import FlagLines, may_set_flags
-from gpumagic.capture.weights.untrained import Guest
+from gpumagic.capture.weights.untrained import UnregisteredModule
 from gpumagic.internals import autograd, call_stack, clock, dynamo, modules, tracing
 from gpumagic.record.report import Phase
-from gpumagic.record.trace import NEVER, NO_MODULE, Boundary, Deed, Line, LossGraph, Settings, Site
+from gpumagic.record.trace import NEVER, NO_MODULE, Boundary, LibraryState, Line, LossGraph, Site, TorchAction
 
 _NOWHERE = Site()
 _REPEATS, _MANY_MODULE_CALLS = 12, 800
@@ -38,7 +38,7 @@ class Listeners(NamedTuple):
     on_boundary: Callable[[Boundary], None]
     on_fault: Callable[[Exception], None]
     read_graph: Callable[[Sequence[Any]], LossGraph | None]
-    read_settings: Callable[[FrameType], Settings]
+    read_settings: Callable[[FrameType], LibraryState]
     after_line: Callable[[Site], None] | None
 
 
@@ -76,10 +76,10 @@ class Tracer:
 
     def __init__(self, sites: Sites, budget: Budget, listeners: Listeners) -> None:
         self.calls = CallLog(sites.models, listeners.read_graph, listeners.read_settings)
-        self.deeds: set[tuple[Deed, Site]] = set()
+        self.actions: set[tuple[TorchAction, Site]] = set()
         self.flags = FlagLines(sites.text_of)
         self._flag_codes: set[int] = set()
-        self.guests: dict[int, Guest] = {}
+        self.unregistered: dict[int, UnregisteredModule] = {}
         self.interest: dict[int, int] = {}
         self.listings: set[tuple[Site, int]] = set()
         self.epochs = array("q")
@@ -91,7 +91,7 @@ class Tracer:
         self._opened = (time.thread_time_ns(), 0, 0)
         self._stopped_at: int | None = None
         self._sites, self._models, self._listeners = sites, sites.models, listeners
-        self._deed_codes = autograd.deed_codes()
+        self._action_codes = autograd.action_codes()
         self._loop_heads: dict[int, dict[int, set[int]]] = {}
         self._kept: list[CodeType] = []
         self._lines_left: dict[int, float] = {}
@@ -171,7 +171,7 @@ class Tracer:
         )
         wanted = (
             tracing.CALLS
-            if is_landmark or id(code) in self._deed_codes
+            if is_landmark or id(code) in self._action_codes
             else tracing.LINES
             if sites.is_users(code)
             else tracing.IGNORE
@@ -193,8 +193,8 @@ class Tracer:
         elif code is sites.optimizer_step:
             self._push(code, self._thread.levels[-1].site._replace(phase="optimizer")).finish = self._new_epoch
             self._new_epoch()
-        elif deed := self._deed_codes.get(id(code)):
-            self.deeds.add((deed, self._thread.levels[-1].site))
+        elif action := self._action_codes.get(id(code)):
+            self.actions.add((action, self._thread.levels[-1].site))
         elif code is not sites.listing:
             self._enter_function(code)
         elif (site := self._thread.levels[-1].site).in_replica:
@@ -318,10 +318,10 @@ class Tracer:
         if (
             around.module != NO_MODULE
             and self._models.is_root(index)
-            and index not in self.guests
+            and index not in self.unregistered
             and phase == "forward"
         ):
-            self.guests[index] = Guest(weakref.ref(module), around, modules.trainable_ids(module))
+            self.unregistered[index] = UnregisteredModule(weakref.ref(module), around, modules.trainable_ids(module))
         if is_outermost:
             end = self.calls.begin_call(frame, variables, index, around, self._stack())
             level.finish = lambda output: end(output, self._stopped_at or clock.now())

@@ -14,7 +14,7 @@ from gpumagic.record.gaps import CLOCKS_DIFFER, Gaps
 _SUBJECT = "what the peaks on the GPUs are made of"
 
 
-class History:
+class CudaHistory:
     """Records while the user's history is off, and reads theirs while it is on."""
 
     def __init__(self, gpus: int, gaps: Gaps, earlier: Mapping[str, Ledger], now: int) -> None:

@@ -9,7 +9,7 @@ import torch
 
 from gpumagic.capture.gpu import nvml
 from gpumagic.capture.gpu.counter_meter import CounterMeter
-from gpumagic.capture.gpu.cuda_history import History
+from gpumagic.capture.gpu.cuda_history import CudaHistory
 from gpumagic.capture.gpu.gauge import Gauge
 from gpumagic.internals import cuda
 from gpumagic.record.gaps import Gaps
@@ -30,7 +30,7 @@ class GpuMeter(CounterMeter):
 
     def __init__(self, gaps: Gaps) -> None:
         super().__init__(gaps)
-        self._history: History | None = None
+        self._history: CudaHistory | None = None
         self._events_read = 0
         self._older: dict[str, dict[int, int]] = {}
         self._idle: list[int] = []
@@ -77,7 +77,7 @@ class GpuMeter(CounterMeter):
                 traces[device] = dataclasses.replace(
                     gauge.trace(),
                     capacity=torch.cuda.get_device_properties(gpu).total_memory,
-                    card=nvml.describe(gpu, self.gaps),
+                    whole_gpu=nvml.describe(gpu, self.gaps),
                     pooled=cuda.idle_in_private_pools([each for each in segments if each["device"] == gpu]),
                     tunes_convolutions=bool(torch.backends.cudnn.benchmark),
                     older=frozenset(self._older.get(device, ())),
@@ -115,7 +115,7 @@ class GpuMeter(CounterMeter):
 
     def _follow_history(self, time: int) -> None:
         with self.gaps.guard(_DETAIL):
-            self._history = History(len(self.gauges), self.gaps, self.ledgers, time)
+            self._history = CudaHistory(len(self.gauges), self.gaps, self.ledgers, time)
             self.undo.callback(self._history.close)
 
     def _observe_shortage(self, gpu: int, requested: int, allowed: int, free: int) -> None:

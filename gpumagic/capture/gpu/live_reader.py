@@ -28,7 +28,7 @@ class LiveReader:
         readings = {reading.uuid: reading for reading in nvml.read_all()}
         for uuid, number in numbers.items():
             properties = torch.cuda.get_device_properties(number)
-            readings.setdefault(uuid, nvml.Reading(uuid, properties.name, because="NVML is not available"))
+            readings.setdefault(uuid, nvml.NvmlReading(uuid, properties.name, because="NVML is not available"))
             readings[uuid] = dataclasses.replace(readings[uuid], total=readings[uuid].total or properties.total_memory)
         dials = []
         for position, (uuid, reading) in enumerate(readings.items()):

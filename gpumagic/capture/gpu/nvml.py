@@ -17,7 +17,7 @@ from gpumagic.record.report import Process, WholeGpu
 
 
 @dataclass(frozen=True)
-class Reading:
+class NvmlReading:
     """NVML's answers about one GPU. `because` explains those that it would not give."""
 
     uuid: str
@@ -47,7 +47,7 @@ def keep_open(until: ExitStack) -> None:
         until.enter_context(_library())
 
 
-def read_all() -> list[Reading]:
+def read_all() -> list[NvmlReading]:
     """Every GPU of the machine, in NVML's order. This neither initialises CUDA nor makes a context."""
     try:
         with _library() as nvml:
@@ -60,7 +60,7 @@ def read_all() -> list[Reading]:
         return []
 
 
-def _read(nvml: Any, handle: Any) -> Reading:
+def _read(nvml: Any, handle: Any) -> NvmlReading:
     found: dict[str, Any] = {"uuid": nvml.nvmlDeviceGetUUID(handle), "name": nvml.nvmlDeviceGetName(handle)}
     try:
         try:  # The first version counts what the driver reserves as used, and nvidia-smi does not.
@@ -76,7 +76,7 @@ def _read(nvml: Any, handle: Any) -> Reading:
         found["because"] = "NVML does not report this GPU's memory, as under MIG"
     with suppress(nvml.NVMLError):
         found["utilisation"] = nvml.nvmlDeviceGetUtilizationRates(handle).gpu
-    return Reading(**found)
+    return NvmlReading(**found)
 
 
 def uuid_of(gpu: int) -> str:
@@ -88,11 +88,11 @@ def describe(gpu: int, gaps: Gaps) -> WholeGpu | None:
     """A GPU that CUDA has initialised, now."""
     with gaps.guard(f"the whole-GPU figures of cuda:{gpu}"):
         uuid = uuid_of(gpu)
-        unlisted = Reading(uuid, torch.cuda.get_device_name(gpu), because="NVML is not available for this GPU")
+        unlisted = NvmlReading(uuid, torch.cuda.get_device_name(gpu), because="NVML is not available for this GPU")
         reading = next((reading for reading in read_all() if reading.uuid == uuid), unlisted)
         if reading.used is None and cuda.has_context(gpu):  # Without a context, asking CUDA would make one.
             free, total = torch.cuda.mem_get_info(gpu)
-            reading = Reading(uuid, reading.name, total, total - free, free, because=reading.because)
+            reading = NvmlReading(uuid, reading.name, total, total - free, free, because=reading.because)
         return apportion(reading, cuda.counters(gpu), cuda.has_context(gpu), is_integrated(gpu))
     return None
 
@@ -101,7 +101,7 @@ def is_integrated(gpu: int) -> bool:
     return bool(torch.cuda.get_device_properties(gpu).is_integrated)
 
 
-def apportion(reading: Reading, counters: cuda.Counters, has_context: bool, shares_host: bool = False) -> WholeGpu:
+def apportion(reading: NvmlReading, counters: cuda.Counters, has_context: bool, shares_host: bool = False) -> WholeGpu:
     if shares_host and reading.total:  # The driver counts the page cache as used, though the system gives that back.
         free = max(0, min(host_room()[1], reading.total - counters.reserved))
         reading = dataclasses.replace(reading, used=reading.total - free, free=free)
@@ -129,7 +129,7 @@ def apportion(reading: Reading, counters: cuda.Counters, has_context: bool, shar
     )
 
 
-def _find_ours(reading: Reading, reserved: int) -> tuple[Process | None, str | None]:
+def _find_ours(reading: NvmlReading, reserved: int) -> tuple[Process | None, str | None]:
     processes = reading.processes or ()
     ours = [process for process in processes if process.pid == os.getpid()]
     if not ours:

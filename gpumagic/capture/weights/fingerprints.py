@@ -19,7 +19,8 @@ class Fingerprint(NamedTuple):
     sample: tuple[float, ...]
 
     def differs_from(self, other: "Fingerprint") -> bool:
-        return self[:2] != other[:2] or repr(self.sample) != repr(other.sample)  # NaN is not equal to itself.
+        is_sample_equal = repr(self.sample) == repr(other.sample)  # NaN is not equal to itself.
+        return self.form != other.form or self.sums != other.sums or not is_sample_equal
 
     def distance_from(self, start: "Fingerprint") -> float | None:
         """As a share of the size of the values at the start."""

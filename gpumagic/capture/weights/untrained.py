@@ -12,7 +12,7 @@ from gpumagic.internals import modules
 from gpumagic.record.trace import FreezeFault, Site
 
 
-class Guest(NamedTuple):
+class UnregisteredModule(NamedTuple):
     """A module that ran inside a model, and is not one of its submodules."""
 
     module: weakref.ref[nn.Module]
@@ -21,8 +21,8 @@ class Guest(NamedTuple):
 
 
 class Untrained:
-    def __init__(self, guests: Mapping[int, Guest]) -> None:
-        self._guests = guests
+    def __init__(self, unregistered: Mapping[int, UnregisteredModule]) -> None:
+        self._unregistered = unregistered
         self._optimized: set[int] = set()
 
     def before_step(self, optimizer: torch.optim.Optimizer) -> None:
@@ -33,11 +33,11 @@ class Untrained:
         if not self._optimized:
             return []
         found = []
-        guests = {index: each for index, each in self._guests.items() if each.trainable}
-        gone = Counter(each.site for each in guests.values() if each.module() is None)
-        for index, guest in guests.items():
-            if gone[guest.site] > 1 or (gone[guest.site] and guest.module() is not None):
-                found.append(FreezeFault("made-in-forward", index, site=guest.site))
-            elif guest.module() is not None and guest.trainable.isdisjoint(self._optimized):
-                found.append(FreezeFault("unregistered", index, site=guest.site))
+        unregistered = {index: each for index, each in self._unregistered.items() if each.trainable}
+        gone = Counter(each.site for each in unregistered.values() if each.module() is None)
+        for index, found_module in unregistered.items():
+            if gone[found_module.site] > 1 or (gone[found_module.site] and found_module.module() is not None):
+                found.append(FreezeFault("made-in-forward", index, site=found_module.site))
+            elif found_module.module() is not None and found_module.trainable.isdisjoint(self._optimized):
+                found.append(FreezeFault("unregistered", index, site=found_module.site))
         return found

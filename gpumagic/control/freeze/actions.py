@@ -19,7 +19,7 @@ from gpumagic.record.units import plural, size
 
 
 @dataclass(frozen=True)
-class Outcome:
+class CommandResult:
     headline: str
     details: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
@@ -35,7 +35,9 @@ class Context:
     """Models that contain the selection, though its paths do not pass through them."""
 
 
-def freeze(selection: Selection, context: Context, live_stats: bool = False, rhythm: Rhythm | None = None) -> Outcome:
+def freeze(
+    selection: Selection, context: Context, live_stats: bool = False, rhythm: Rhythm | None = None
+) -> CommandResult:
     models = {model: selection.everything_in(model) for model in selection.models}
     for model in models:
         fixed_graphs.refuse_what_cannot_be_held(model, selection.members, live_stats)
@@ -70,7 +72,7 @@ def freeze(selection: Selection, context: Context, live_stats: bool = False, rhy
     elif ended:
         details.append("Their schedule has ended.")
     flags.notify()
-    return Outcome(headline, tuple(details), tuple(warnings), total, freed)
+    return CommandResult(headline, tuple(details), tuple(warnings), total, freed)
 
 
 def unfreeze(
@@ -79,7 +81,7 @@ def unfreeze(
     everything: bool = False,
     into: Mapping[str, Optimizer] | None = None,
     rate: float | None = None,
-) -> Outcome:
+) -> CommandResult:
     """The weights join an optimizer of `into`. By default, those that thaw join one that has a part of their model."""
     models = [model.value for model in selection.models]
     owners = optimizers.having_part_of(models, context.optimizers) if into is None else into
@@ -127,7 +129,7 @@ def unfreeze(
         remedy = f"Add `--optimizer {next(iter(owners))}` to put them in." if owners else "Create one for them."
         warnings.append(f"No optimizer has {len(absent):,} of these tensors, so they will not learn. {remedy}")
     flags.notify()
-    return Outcome(headline, tuple(details), tuple(warnings), total)
+    return CommandResult(headline, tuple(details), tuple(warnings), total)
 
 
 def undo_for(selection: Selection) -> Callable[[], None]:

@@ -97,7 +97,7 @@ class Watch:
                         for name, each in owner._parameters.items()
                         if _is_frozen(each)
                     ]
-        return [each for each in found if _is_plain(each[3])]
+        return [(owner, table, name, tensor) for owner, table, name, tensor in found if _is_plain(tensor)]
 
     def is_in_a_call(self, module: nn.Module) -> bool:
         return any(key == id(module) for key, _ in _calls.open)

@@ -85,10 +85,10 @@ def alerts_in(model: ModelState, row: int) -> dict[str, list[int]]:
     for part in filter(inside.__contains__, model.holdable):
         if (module := model.module(part)) is not None:
             state = model.state_around(part)
-            moving += [part] * (state == "frozen" and part not in model.held and running_stats.has_statistics(module))
-            held += [part] * (
-                state in ("trainable", "mixed") and model.state(part) != "empty" and running_stats.would_move(module)
-            )
+            if state == "frozen" and part not in model.held and running_stats.has_statistics(module):
+                moving.append(part)
+            if state in ("trainable", "mixed") and model.state(part) != "empty" and running_stats.would_move(module):
+                held.append(part)
     stale = [
         len(model.parts) + each
         for each in model.gradients.keys() & model.needed_state.keys()

@@ -33,8 +33,8 @@ def _lines(model: ModelState, thawed: str, fixed: str, reached: set[int], spares
     covered -= {identity[part] for part in identity if part not in reached and spares_shared}
     wanted = {identity[part] for part in model.held}
     is_live = 2 * len(covered & wanted) < len(covered)
-    lines = [f"%unfreeze {'-q ' * bool(fixed)}{thawed} --all"] if thawed else []
-    lines += [f"%freeze {fixed}{' --live-stats' * is_live}"] if fixed else []
+    lines = [f"%unfreeze {'-q ' if fixed else ''}{thawed} --all"] if thawed else []
+    lines += [f"%freeze {fixed}{' --live-stats' if is_live else ''}"] if fixed else []
     held, too_frozen = set() if is_live else covered, dict[int, None]()
     for part in model.holdable:  # Outer ones first, since a line reaches all that is under its path.
         if (is_held := identity[part] in wanted) != (identity[part] in held):

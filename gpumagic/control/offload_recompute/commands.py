@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 
 from gpumagic.control import paths
 from gpumagic.control.freeze import flags
-from gpumagic.control.freeze.actions import Outcome, state_bytes
+from gpumagic.control.freeze.actions import CommandResult, state_bytes
 from gpumagic.control.module_tree import ControlError, descendants, is_a, paths_in, size_of, weights_of
 from gpumagic.control.offload_recompute import class_swap, logits_in_pieces, optimizer_state
 from gpumagic.control.offload_recompute.offloading import Offload
@@ -23,14 +23,15 @@ from gpumagic.internals.host_limit import host_room
 from gpumagic.record.units import listing, plural, size
 
 _CPU = torch.device("cpu")
-_PARALLEL = ("DataParallel", "DistributedDataParallel", "FullyShardedDataParallel", "FSDPModule")
+_REPLICATING = ("DataParallel", "DistributedDataParallel")
+_PARALLEL = (*_REPLICATING, "FullyShardedDataParallel", "FSDPModule")
 _UNDONE: dict[str, dict[str, Any]] = {
     "offload": {"offload": None, "saved_on": None, "state_waits": False},
     "recompute": {"recompute": False, "rows": None, "layers": None, "logits": None},
 }
 
 
-def recompute(targets: Sequence[Target], rows: int | None, layers: int | None, logits: int | None) -> Outcome:
+def recompute(targets: Sequence[Target], rows: int | None, layers: int | None, logits: int | None) -> CommandResult:
     for name, count in (("rows", rows), ("layers", layers), ("logits", logits)):
         if count is not None and (type(count) is not int or count < 1):
             raise ControlError(f"The {name} should be a whole number of 1 or more, not {count!r}.")
@@ -49,34 +50,34 @@ def recompute(targets: Sequence[Target], rows: int | None, layers: int | None, l
     changed = [each for each in chosen if class_swap.change(each.value, **settings, path=each.path)]
     flags.notify()
     if not changed:
-        return Outcome(f"{_named(chosen)}: already recomputed.")
+        return CommandResult(f"{_named(chosen)}: already recomputed.")
     if rows:
         takes = f"{_named(chosen)} now {'takes' if len(chosen) == 1 else 'take'} {plural(rows, 'row')} at a time."
-        return Outcome(takes, ("The first call raises an error if the rows of a batch affect each other there.",))
+        return CommandResult(takes, ("The first call raises an error if the rows of a batch affect each other there.",))
     if layers:
-        return Outcome(f"Recomputing {_named(chosen)} in runs of {plural(layers, 'layer')}.")
+        return CommandResult(f"Recomputing {_named(chosen)} in runs of {plural(layers, 'layer')}.")
     detail = "Each keeps only its inputs, and runs forward again during backward. Backward checks that both runs agree."
     is_alone = len(chosen) == 1 and chosen[0].value is list(paths.through_wrappers(chosen[0].model))[-1].value
     warning = f"Recomputing a whole model at once saves next to nothing. Name its blocks, as in `{chosen[0].path}.*`."
-    return Outcome(f"Recomputing {_named(chosen)}.", (detail,), (warning,) * is_alone)
+    return CommandResult(f"Recomputing {_named(chosen)}.", (detail,), (warning,) if is_alone else ())
 
 
-def _put_off_logits(chosen: Sequence[Target], rows: int) -> Outcome:
+def _put_off_logits(chosen: Sequence[Target], rows: int) -> CommandResult:
     if empty := [each for each in chosen if not logits_in_pieces.widest_layer(each.value)]:
         raise ControlError(f"There is no linear layer in {_named(empty)}. Name the module that makes the logits.")
     for each in chosen:
         class_swap.change(each.value, logits=rows, path=each.path)
     flags.notify()
     detail = "That goes for `cross_entropy`, `nll_loss` and `argmax`. Other uses of the logits compute all of them."
-    return Outcome(f"A loss now takes the logits of {_named(chosen)} {plural(rows, 'row')} at a time.", (detail,))
+    return CommandResult(f"A loss now takes the logits of {_named(chosen)} {plural(rows, 'row')} at a time.", (detail,))
 
 
-def offload_saved(targets: Sequence[Target], to: str | torch.device) -> Outcome:
+def offload_saved(targets: Sequence[Target], to: str | torch.device) -> CommandResult:
     device, chosen = _destination(to), _callable_parts(targets, "offload")
     for each in chosen:
         class_swap.change(each.value, saved_on=device, path=each.path)
     flags.notify()
-    return Outcome(f"The activations that {_named(chosen)} saves for backward now wait on {device}.")
+    return CommandResult(f"The activations that {_named(chosen)} saves for backward now wait on {device}.")
 
 
 def offload(
@@ -85,7 +86,7 @@ def offload(
     keep_output: bool,
     wrappers: Sequence[Target],
     is_idle: bool = False,
-) -> Outcome:
+) -> CommandResult:
     device, chosen = _destination(to), _callable_parts(targets, "offload")
     optimizers = _optimizers_of(Selection.of(chosen).weights)
     for each in chosen:
@@ -110,41 +111,45 @@ def offload(
     flags.notify()
     details = [f"Moved {size(needed)} of weights, gradients and optimizer state."] if needed else []
     if is_idle:
-        return Outcome(f"The weights of {_named(chosen)} now wait on {device} between calls.", tuple(details))
+        return CommandResult(f"The weights of {_named(chosen)} now wait on {device} between calls.", tuple(details))
     details.append(
         f"Outputs stay on {device}, so the loss must be computed there."
         if keep_output
         else "Outputs go back to the caller's device."
     )
-    return Outcome(
+    return CommandResult(
         f"{_named(chosen)} now {'runs' if len(chosen) == 1 else 'run'} on {device}, forward and backward.",
         tuple(details),
     )
 
 
-def offload_state(optimizers: dict[str, Optimizer]) -> Outcome:
+def offload_state(optimizers: dict[str, Optimizer]) -> CommandResult:
     for name, optimizer in optimizers.items():
         optimizer_state.check(name, optimizer)
-    on_gpus = [
-        (each, {id(one): one for one in modules.parameters_of(each) if one.is_cuda}) for each in optimizers.values()
-    ]
-    _check_room(_CPU, sum(state_bytes(*each) for each in on_gpus if not optimizer_state.is_offloaded(each[0])))
+    needed = 0
+    for optimizer in optimizers.values():
+        if not optimizer_state.is_offloaded(optimizer):
+            weights = {id(weight): weight for weight in modules.parameters_of(optimizer) if weight.is_cuda}
+            needed += state_bytes(optimizer, weights)
+    _check_room(_CPU, needed)
     for optimizer in optimizers.values():
         optimizer_state.offload(optimizer)
     detail = "Each step brings it to the GPU, for a few weights at a time."
-    return Outcome(f"The state of {in_words(optimizers)} now waits on the CPU.", (detail,))
+    return CommandResult(f"The state of {in_words(optimizers)} now waits on the CPU.", (detail,))
 
 
-def offload_state_of(targets: Sequence[Target]) -> Outcome:
+def offload_state_of(targets: Sequence[Target]) -> CommandResult:
     chosen = _callable_parts(targets, "offload")
     for each in chosen:
         class_swap.change(each.value, state_waits=True, path=each.path)
         optimizer_state.follow(each.value)
     flags.notify()
-    return Outcome(f"The state of every optimizer that steps {_named(chosen)} waits on the CPU from its next step.")
+    return CommandResult(
+        f"The state of every optimizer that steps {_named(chosen)} waits on the CPU from its next step."
+    )
 
 
-def undo(targets: Sequence[Target], kind: str, stepping: dict[str, Optimizer]) -> Outcome:
+def undo(targets: Sequence[Target], kind: str, stepping: dict[str, Optimizer]) -> CommandResult:
     """Undo `kind`, which is "offload" or "recompute", at and under the targets, and on the optimizers in `stepping`."""
     found = dict(in_force_under(targets, kind))
     moving = [
@@ -173,7 +178,7 @@ def undo(targets: Sequence[Target], kind: str, stepping: dict[str, Optimizer]) -
         optimizer_state.undo(stepping[name])
     flags.notify()
     names = [*found, *names]
-    return Outcome(f"Undid `%{kind}` on {in_words(names)}." if names else f"There is no `%{kind}` to undo there.")
+    return CommandResult(f"Undid `%{kind}` on {in_words(names)}." if names else f"There is no `%{kind}` to undo there.")
 
 
 def in_force_under(targets: Sequence[Target], kind: str) -> Iterator[tuple[str, nn.Module]]:
@@ -195,11 +200,7 @@ def _callable_parts(targets: Sequence[Target], verb: str) -> list[Target]:
         if not modules.is_module(target.value):
             continue
         target = next(
-            (
-                each
-                for each in paths.through_wrappers(target)
-                if not is_a(each.value, *_PARALLEL[:2], "OptimizedModule")
-            ),
+            (each for each in paths.through_wrappers(target) if not is_a(each.value, *_REPLICATING, "OptimizedModule")),
             target,
         )
         if modules.forward_of(type(target.value)) is nn.Module.forward and "forward" not in target.value.__dict__:

@@ -31,8 +31,12 @@ class _Tensor(NamedTuple):
     shape: tuple[int, ...]
     is_float: bool
 
+    @property
+    def identity(self) -> tuple[int, tuple[int, ...]]:
+        return self.key, self.shape
 
-class _Step(NamedTuple):
+
+class _Operation(NamedTuple):
     name: str
     is_view: bool
     arguments: dict[str, Any]
@@ -56,7 +60,7 @@ class _Rows:
 class Recorder(dispatch.Mode):  # type: ignore[misc]
     def __init__(self) -> None:
         super().__init__()
-        self.steps: list[_Step] = []
+        self.steps: list[_Operation] = []
         self.storages: list[tuple[int, StorageWeakRef]] = []
         """Of each result that is no view, by its step."""
 
@@ -73,7 +77,7 @@ class Recorder(dispatch.Mode):  # type: ignore[misc]
             self.storages += [(len(self.steps), StorageWeakRef(each.untyped_storage())) for each in made[:1]]
         numbers = [given[name] for name in dispatch.value_arguments(operator) if type(given.get(name)) in (int, float)]
         name = operator.overloadpacket.__name__
-        self.steps.append(_Step(name, operator.is_view, arguments, numbers, inputs, list(map(described, made))))
+        self.steps.append(_Operation(name, operator.is_view, arguments, numbers, inputs, list(map(described, made))))
         return results
 
 
@@ -119,14 +123,14 @@ class Follower:
         """None for an answer about all rows, such as whether any is padded. It may only decide a branch."""
 
     def is_summary(self, tensor: _Tensor) -> bool:
-        return self._known.get(tensor[:2], True) is None
+        return self._known.get(tensor.identity, True) is None
 
     def are_rows_in_order(self, tensor: _Tensor) -> bool:
         """Whether joining the pieces' results puts each entry where it would have been."""
-        rows = self._known.get(tensor[:2])
+        rows = self._known.get(tensor.identity)
         return rows is None or rows.run is None or rows.run * MORE == tensor.shape[rows.dimension]
 
-    def follow(self, few: _Step, more: _Step) -> None:
+    def follow(self, few: _Operation, more: _Operation) -> None:
         what = f"`{more.name}`"
         inputs = [self._rows_of(*pair, what) for pair in zip(few.inputs, more.inputs, strict=False)]
         if more.name.startswith("new_"):  # It takes only the type and the device of its input.
@@ -137,31 +141,33 @@ class Follower:
             self._check_operator(few, more, inputs, what)
         pairs = list(zip(few.outputs, more.outputs, strict=False))
         is_training = more.arguments.get("training") is True
-        for one, other in pairs[:1] if _HAS_SCRATCH_RESULTS.search(more.name) and not is_training else pairs[:3]:
+        real_results = 1 if _HAS_SCRATCH_RESULTS.search(more.name) and not is_training else 3
+        for one, other in pairs[:real_results]:
             dimension = row_dimension(one.shape, other.shape, what)
             if dimension is not None:
                 if reads_summary:
                     raise Mixing(f"{what} uses something that was worked out from all rows")
-                self._known[other[:2]] = self._result(more, other, dimension, with_rows)
+                self._known[other.identity] = self._result(more, other, dimension, with_rows)
             elif with_rows and other.is_float and 0 not in other.shape:
                 raise Mixing(f"{what} combines the rows")
             elif with_rows or reads_summary:
-                self._known[other[:2]] = None
+                self._known[other.identity] = None
             else:
-                self._known.pop(other[:2], None)
+                self._known.pop(other.identity, None)
 
     def _rows_of(self, few: _Tensor, more: _Tensor, what: str) -> _Rows | None:
         dimension = row_dimension(few.shape, more.shape, what)
         if dimension is None:
             return None
-        known = self._known.get(more[:2])
+        known = self._known.get(more.identity)
         return known or _Rows(dimension, 1 if more.shape[dimension] == MORE else None)
 
-    def _check_operator(self, few: _Step, more: _Step, inputs: list[_Rows | None], what: str) -> None:
+    def _check_operator(self, few: _Operation, more: _Operation, inputs: list[_Rows | None], what: str) -> None:
         first, rank = inputs[0], len(more.inputs[0].shape)
         if few.numbers != more.numbers:
             raise Mixing(f"{what} uses the number of rows")
-        if first and first.dimension > ("attention" in more.name) and _ROWS_COME_FIRST.search(more.name):
+        last_batch_dimension = 1 if "attention" in more.name else 0  # There the heads are as independent as the rows.
+        if first and first.dimension > last_batch_dimension and _ROWS_COME_FIRST.search(more.name):
             raise Mixing(f"{what} works along the rows")
         if (
             "rnn" in more.name
@@ -187,7 +193,7 @@ class Follower:
         if is_along_rows and not more.is_view and not is_summary:
             raise Mixing(f"{what} works along the rows")
 
-    def _result(self, step: _Step, tensor: _Tensor, dimension: int, sources: list[tuple[_Tensor, _Rows]]) -> _Rows:
+    def _result(self, step: _Operation, tensor: _Tensor, dimension: int, sources: list[tuple[_Tensor, _Rows]]) -> _Rows:
         size = tensor.shape[dimension]
         if not sources:
             if step.name in ("linspace", "randperm") or (step.name == "arange" and step.arguments.get("start")):

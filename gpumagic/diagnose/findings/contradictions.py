@@ -97,7 +97,7 @@ def _trainable_but_unchanged(evidence: Evidence, rows: list[Row]) -> Iterator[Ca
 
     trained, parameters = having("optimizer", lambda seen: True), [row for row in rows if row[1].kind == "parameter"]
     idle = having("no-gradient", lambda seen: seen.rate is not None and not seen.has_gradient) if trained else []
-    checkpoint = next((site for deed, site in evidence.trace.activity.deeds if deed == "checkpoints"), None)
+    checkpoint = next(iter(evidence.trace.activity.sites_where("checkpoints")), None)
     if checkpoint and 2 * len(idle) >= len(trained):
         yield from _cause(evidence, "reentrant", "problem", idle, parameters, checkpoint)
     else:  # A library's model often has a head that the task does not use.

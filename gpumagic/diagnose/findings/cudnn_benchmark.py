@@ -41,7 +41,8 @@ def _trials(evidence: Evidence, detail: Detail) -> set[Block]:
     for block in (detail.blocks[event] for event, after in pairwise(detail.events) if event >= 0 and after == ~event):
         if block.site and block.size >= thresholds.NOTEWORTHY_BYTES and not block.label:
             is_convolution = block.site.module != NO_MODULE and "Conv" in names[block.site.module].kind
-            brief[block.site, block.size] += [block] * (is_convolution or block.site.phase == "backward")
+            if is_convolution or block.site.phase == "backward":
+                brief[block.site, block.size].append(block)
     once = (alike for alike in brief.values() if len({steps.at(each.born) for each in alike}) == 1)
     return {block for alike in once for block in alike}
 

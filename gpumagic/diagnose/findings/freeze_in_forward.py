@@ -23,13 +23,16 @@ class InReplica(NamedTuple):
 def freeze_in_forward(evidence: Evidence) -> Iterator[Cause]:
     activity = evidence.trace.activity
     told = set()
-    for site in sorted((site for site in activity.sites if site.in_replica and site.file), key=lambda each: each[1:4]):
+    in_replicas = [site for site in activity.sites if site.in_replica and site.file]
+    for site in sorted(in_replicas, key=lambda site: (site.source_line, site.module)):
         for statement in evidence.program.statements:
-            is_here = (statement.source.file, statement.node.lineno) == site[1:3]
-            if is_here and site[1:3] not in told and (change := _first_change(statement)):
-                listed = sorted({module for where, module in activity.listings if where[1:3] == site[1:3]})
+            is_here = (statement.source.file, statement.node.lineno) == site.source_line
+            if is_here and site.source_line not in told and (change := _first_change(statement)):
+                listed = sorted(
+                    {module for where, module in activity.listings if where.source_line == site.source_line}
+                )
                 if listed or (evidence.trace.refused_flag and statement.is_simple):
-                    told.add(site[1:3])
+                    told.add(site.source_line)
                     paths = _listed_paths(evidence, statement, listed) or _named_paths(
                         evidence, statement, site, change
                     )
@@ -41,10 +44,10 @@ def _first_change(statement: Statement) -> tuple[ast.expr, ast.expr] | None:
     node = statement.node
     if not (statement.is_simple or isinstance(node, ast.For)):
         return None
-    changes = filter(None, map(sets_flag, ast.walk(node)))
-    return next(
-        (each for each in changes if not isinstance(node, ast.For) or names_in(each[0]) & names_in(node.target)), None
-    )
+    for target, value in filter(None, map(sets_flag, ast.walk(node))):
+        if not isinstance(node, ast.For) or names_in(target) & names_in(node.target):
+            return target, value
+    return None
 
 
 def _listed_paths(evidence: Evidence, statement: Statement, listed: list[int]) -> list[str]:

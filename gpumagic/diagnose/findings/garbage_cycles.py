@@ -37,7 +37,7 @@ def garbage_cycles(evidence: Evidence) -> Iterator[Cause]:
         return
     link, count = holding.through if holding else None, sizes[device] or totals[device]
     message = (
-        f"{size(count)} of tensors{evidence.made_on(site)}{',' * bool(site)} "
+        f"{size(count)} of tensors{evidence.made_on(site)}{',' if site else ''} "
         f"{'waits' if sizes[device] else 'had to wait'} for the garbage collector, held only by reference "
         f"cycles{f' through `{link.name}`' if link else ''}. The collector counts objects, not bytes, so it may not "
         "run in time."
@@ -62,10 +62,10 @@ def garbage_cycles(evidence: Evidence) -> Iterator[Cause]:
 
 def _former_holder(evidence: Evidence, waiting: set[int], count: int) -> str | None:
     """The container that had most of the garbage when the cell began."""
-    places, before = {evidence.census.storages[each][:2] for each in waiting}, evidence.trace.reassigned
+    places, before = {evidence.census.storages[each].identity for each in waiting}, evidence.trace.reassigned
     for holding in (each for each in before.holdings if each.kind == "container"):
         if (
-            2 * sum(before.storages[each].size for each in holding.reach if before.storages[each][:2] in places)
+            2 * sum(before.storages[each].size for each in holding.reach if before.storages[each].identity in places)
             >= count
         ):
             return holding.path

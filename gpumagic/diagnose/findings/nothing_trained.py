@@ -20,7 +20,7 @@ _REASONS = {
 }
 
 
-class Idle(NamedTuple):
+class IdleOptimizer(NamedTuple):
     reason: str
 
 
@@ -46,7 +46,7 @@ def nothing_trained(evidence: Evidence) -> Iterator[Cause]:
             step=run.first_idle,
             holder=paths.get(run.identity),
         )
-        yield Cause("nothing-trained", finding, run.idle_site, details=Idle(reason))
+        yield Cause("nothing-trained", finding, run.idle_site, details=IdleOptimizer(reason))
 
 
 def _reason(evidence: Evidence, run: OptimizerRun) -> str:

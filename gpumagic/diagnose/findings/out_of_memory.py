@@ -85,7 +85,7 @@ def _largest_part(groups: Sequence[Group], whole: int) -> str:
     tensors = re.sub("^1 ", "one ", plural(group.count, f"{group.dtype} tensor" if group.dtype else "tensor"))
     what = plural(group.count, "copy of a tensor", "copies of tensors") if group.is_copy else tensors
     form = f" of shape {shape(group.shape)}" if group.shape else ""
-    return f"{size(group.bytes)} ({percent(group.bytes, whole)}) is {what}{form}{f' {group.words}' * bool(group.words)}"
+    return f"{size(group.bytes)} ({percent(group.bytes, whole)}) is {what}{form} {group.words}".rstrip()
 
 
 def caught(evidence: Evidence) -> Iterator[Cause]:

@@ -7,10 +7,10 @@ from gpumagic.diagnose.cause import Cause
 from gpumagic.diagnose.evidence import Evidence
 from gpumagic.diagnose.module_loads import blocks_wanted
 from gpumagic.record.report import Severity
-from gpumagic.record.trace import NO_MODULE, Block, Site
+from gpumagic.record.trace import NO_MODULE, Block, Site, TorchAction
 from gpumagic.record.units import size
 
-_HANDLING = ("builds", "moves", "loads", "copies", "restores")
+_HANDLING: tuple[TorchAction, ...] = ("builds", "moves", "loads", "copies", "restores")
 
 
 def oversized_temporary(evidence: Evidence) -> Iterator[Cause]:
@@ -27,7 +27,8 @@ def oversized_temporary(evidence: Evidence) -> Iterator[Cause]:
         full_size = [(block, category) for block, category in made if 8 * block.size >= largest]
         passing = sum(block.size for block, category in full_size if category == "temporaries")
         total = sum(block.size for block, _ in wanted)
-        is_large = passing >= max(thresholds.NOTEWORTHY_BYTES * (not failed), thresholds.TEMPORARY_SHARE * total)
+        is_noteworthy = failed or passing >= thresholds.NOTEWORTHY_BYTES
+        is_large = is_noteworthy and passing >= thresholds.TEMPORARY_SHARE * total
         matters = evidence.is_short(device) or passing >= thresholds.CULPRIT_SHARE * highest
         if 2 <= len(full_size) <= thresholds.MOST_INTERMEDIATES and is_large and matters:
             place = evidence.place(site)
@@ -44,16 +45,20 @@ def oversized_temporary(evidence: Evidence) -> Iterator[Cause]:
 
 
 def _is_made_at(block: Block, site: Site) -> bool:
-    return block.site is not None and block.site[1:4] == site[1:4] and not block.label
+    if block.site is None or block.label:
+        return False
+    return block.site.source_line == site.source_line and block.site.module == site.module
 
 
 def _computes(evidence: Evidence, site: Site) -> bool:
     """Building, loading or moving a model makes short-lived tensors too, and so do a library's own layers."""
     activity = evidence.trace.activity
-    if any(where[1:3] == site[1:3] or where.line == site.line for deed, where in activity.deeds if deed in _HANDLING):
+    if any(
+        where.source_line == site.source_line or where.line == site.line for where in activity.sites_where(*_HANDLING)
+    ):
         return False
     if site.phase != "forward":
         return site.phase is None
     # The line that called a library's layer also runs outside that layer. A line of the user's own `forward` does not.
     callers = (activity.modules[site.module].parent, NO_MODULE)
-    return not any(each[1:3] == site[1:3] and each.module in callers for each in activity.sites)
+    return not any(each.source_line == site.source_line and each.module in callers for each in activity.sites)

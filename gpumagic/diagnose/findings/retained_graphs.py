@@ -30,7 +30,7 @@ class Age:
     """How many backward passes with `retain_graph` added to them."""
 
 
-class Kept(NamedTuple):
+class KeptGraphs(NamedTuple):
     is_mostly_own: bool
 
 
@@ -202,5 +202,5 @@ def _finding(
     )
     starts = {call.start for call in _calls_behind(evidence, graphs)}
     unused = [calls for calls in evidence.unused_calls.values() if any(each.start in starts for each in calls)]
-    details = Kept(is_heavy and 2 * saved < count)
+    details = KeptGraphs(is_heavy and 2 * saved < count)
     return Cause("graphs", finding, site, holding, tuple(each for calls in unused for each in calls), details=details)

@@ -10,7 +10,7 @@ from gpumagic.diagnose import thresholds
 from gpumagic.diagnose.cause import Cause
 from gpumagic.diagnose.evidence import Evidence
 from gpumagic.diagnose.program import Statement
-from gpumagic.diagnose.timeline import History, Instant
+from gpumagic.diagnose.timeline import Instant, MemoryHistory
 from gpumagic.record.names import assigned_names, names_in
 from gpumagic.record.report import HOST
 from gpumagic.record.trace import BEFORE, Block
@@ -80,7 +80,8 @@ def _carried(evidence: Evidence, device: str, instant: Instant, boundary: int) -
         if category == "optimizer":
             state += block.size
         elif category == "gradients":  # Once backward is under way, step 1 had them too.
-            gradients += block.size * (instant.time < backward_began or _is_early_in_backward(evidence, instant))
+            if instant.time < backward_began or _is_early_in_backward(evidence, instant):
+                gradients += block.size
         elif category != "parameters" and (name := names.get(block.address or 0) or _assigned_name(evidence, block)):
             variables[name] += block.size
     return Carried(state, gradients, variables)
@@ -115,7 +116,7 @@ def _assigned_name(evidence: Evidence, block: Block) -> str | None:
 def _finding(
     evidence: Evidence,
     device: str,
-    history: History,
+    history: MemoryHistory,
     instant: Instant,
     carried: Carried,
     boundary: int,

@@ -24,7 +24,10 @@ def stale_variables(evidence: Evidence) -> Iterator[Cause]:
     roots = {each.root for each in holdings}
     others = (each for each in evidence.census.holdings if each.root not in roots and each.kind not in _NO_OWNERS)
     kept = {
-        evidence.census.storages[number][:2] for each in others for number in each.reach if evidence.is_older(number)
+        evidence.census.storages[number].identity
+        for each in others
+        for number in each.reach
+        if evidence.is_older(number)
     }
     for device in evidence.trace.devices:
         by_root: dict[str, set[Storage]] = {}
@@ -33,7 +36,7 @@ def stale_variables(evidence: Evidence) -> Iterator[Cause]:
             if holding.kind == "gradients" and _has_other_owner(evidence, holding, roots):
                 continue
             by_root.setdefault(holding.root, set()).update(
-                s for s in storages if s.device == device and s[:2] not in kept
+                s for s in storages if s.device == device and s.identity not in kept
             )
         stale = {storage for storages in by_root.values() for storage in storages}
         instant = evidence.critical(device) if stale else None
@@ -67,10 +70,10 @@ def _has_other_owner(evidence: Evidence, gradients: Holding, roots: set[str]) ->
     models = (
         each for each in evidence.trace.reassigned.holdings if each.kind == "model" and each.root == gradients.root
     )
-    weights = {evidence.trace.reassigned.storages[number][:2] for each in models for number in each.storages}
+    weights = {evidence.trace.reassigned.storages[number].identity for each in models for number in each.storages}
     others = (each for each in evidence.census.holdings if each.kind == "model" and each.root not in roots)
     kept = (number for each in others for number in each.storages if evidence.is_older(number))
-    return any(evidence.census.storages[number][:2] in weights for number in kept)
+    return any(evidence.census.storages[number].identity in weights for number in kept)
 
 
 def _left_holes(evidence: Evidence, device: str, released: int) -> bool:

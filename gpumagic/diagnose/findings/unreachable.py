@@ -32,9 +32,7 @@ def unreachable(evidence: Evidence) -> Iterator[Cause]:
             count = min(count, _repeated(evidence, blocks))
         site = busiest_site(_without_one_offs(evidence, blocks) if keeps_coming else blocks)
         is_graph = keeps_coming and bool(holding.graphs and holding.graphs.saves_tensors)
-        message = (
-            f"{size(count)}{evidence.made_on(site)}{',' * bool(site)} is still allocated, and no variable reaches it."
-        )
+        message = f"{size(count)}{evidence.made_on(site)}{',' if site else ''} is still allocated, and no variable reaches it."
         severity: Severity = "problem" if keeps_coming else evidence.severity(device, count)
         finding = evidence.finding(
             "graph-retained" if is_graph else "tensors-retained",

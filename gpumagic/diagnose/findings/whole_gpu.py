@@ -121,7 +121,7 @@ def _would_fit_in_one_piece(evidence: Evidence) -> bool:
     if shortage is None or any(each.device == shortage.device for each in evidence.grown):
         return False
     if shortage.site.phase is None:
-        return not any(where[1:3] == shortage.site[1:3] for _, where in evidence.trace.activity.deeds)
+        return not any(where.source_line == shortage.site.source_line for _, where in evidence.trace.activity.actions)
     is_usual = not shapes.inputs_at(evidence, shortage.device)[1]
     call = evidence.call_at(shortage.device)
     has_fitted = call is None or any(
@@ -132,15 +132,15 @@ def _would_fit_in_one_piece(evidence: Evidence) -> bool:
 
 def other_process(evidence: Evidence) -> Iterator[Cause]:
     for name, device in evidence.trace.devices.items():
-        if device.card is None or not device.card.total:
+        if device.whole_gpu is None or not device.whole_gpu.total:
             continue
-        theirs, is_exact = _held_by_others(device.card)
+        theirs, is_exact = _held_by_others(device.whole_gpu)
         is_cause = evidence.ran_out(name) and theirs >= max(
-            evidence.shortfall, thresholds.CULPRIT_SHARE * device.card.total
+            evidence.shortfall, thresholds.CULPRIT_SHARE * device.whole_gpu.total
         )
-        if not is_cause and theirs < thresholds.NEIGHBOUR_SHARE * device.card.total:
+        if not is_cause and theirs < thresholds.NEIGHBOUR_SHARE * device.whole_gpu.total:
             continue
-        others = device.card.others
+        others = device.whole_gpu.others
         pids = listing([str(process.pid) for process in others])
         who = (
             f"Another process (pid {pids}) holds"
@@ -149,7 +149,9 @@ def other_process(evidence: Evidence) -> Iterator[Cause]:
             if others
             else "Other processes hold"
         )
-        message = f"{who} {'' if is_exact else 'at least '}{size(theirs)} of the {size(device.card.total)} on {name}."
+        message = (
+            f"{who} {'' if is_exact else 'at least '}{size(theirs)} of the {size(device.whole_gpu.total)} on {name}."
+        )
         finding = evidence.finding(
             "other-process", "problem" if is_cause else "note", message, device=name, count=theirs
         )

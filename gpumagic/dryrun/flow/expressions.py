@@ -38,12 +38,12 @@ class Expression:
         return f"`{self.code}` on {world.name_place(self.file, self.line)}"
 
 
-class Listener(Protocol):
+class ExpressionListener(Protocol):
     def see(self, expression: Expression, operands: tuple[Any, ...], result: Hashable) -> None: ...
 
 
 table: list[Expression] = []
-listeners: list[Listener] = []
+listeners: list[ExpressionListener] = []
 """The rounds that are running."""
 
 

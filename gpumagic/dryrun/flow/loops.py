@@ -46,7 +46,7 @@ class _Values:
 
 
 @dataclass
-class Site:
+class LoopStatement:
     """One `for` or `while` statement."""
 
     body: Body
@@ -60,7 +60,7 @@ class Site:
     """By the kind of round and the list: how many items it got."""
 
 
-sites: list[Site] = []
+sites: list[LoopStatement] = []
 _running: list["Loop"] = []
 _undecided: list["Loop"] = []
 

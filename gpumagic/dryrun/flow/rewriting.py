@@ -117,7 +117,7 @@ class _Rewriter(Watcher):
         )
 
     def _in_rounds(self, node: ast.For, body: Body, known_as: str) -> ast.AST:
-        loops.sites.append(loops.Site(body, Repeats("rounds of a loop", known_as)))
+        loops.sites.append(loops.LoopStatement(body, Repeats("rounds of a loop", known_as)))
         name = f"__loop{len(loops.sites)}__"
         whole: Any = ast.parse(_ROUND.format(loop=name, helpers=HELPERS, site=len(loops.sites) - 1)).body[0]
         new = whole.body[0]

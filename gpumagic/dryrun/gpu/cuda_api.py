@@ -25,7 +25,7 @@ class OnDevice:
         world.current = self._before
 
 
-class Idle:
+class StreamOrEvent:
     """A stream or an event. Nothing runs, so nothing waits."""
 
     def __init__(self, *_: Any, **__: Any) -> None:
@@ -34,7 +34,7 @@ class Idle:
     def __getattr__(self, name: str) -> Callable[..., float]:
         return lambda *_, **__: float(name != "is_capturing")
 
-    def __enter__(self) -> "Idle":
+    def __enter__(self) -> "StreamOrEvent":
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -84,7 +84,7 @@ def install(before_peak_reset: Callable[[], None]) -> None:
         "memory_reserved": lambda device=None: _gpu(device).reserved,
         "max_memory_reserved": lambda device=None: _gpu(device).reserved_peak,
         "reset_peak_memory_stats": reset_peaks,
-        "current_stream": lambda device=None: Idle(),
+        "current_stream": lambda device=None: StreamOrEvent(),
         "synchronize": lambda device=None: None,
     }
     own: dict[str, Callable[..., Any]] = {
@@ -101,7 +101,7 @@ def install(before_peak_reset: Callable[[], None]) -> None:
         "reset_max_memory_allocated": reset_peaks,
         "is_bf16_supported": lambda including_emulation=True: including_emulation or _properties().major >= 8,
         "is_current_stream_capturing": lambda: False,
-        "default_stream": lambda device=None: Idle(),
+        "default_stream": lambda device=None: StreamOrEvent(),
         "get_rng_state": lambda device=None: torch.zeros(16, dtype=torch.uint8, device="cpu"),
         "get_rng_state_all": list,
     }
@@ -112,8 +112,8 @@ def install(before_peak_reset: Callable[[], None]) -> None:
     own |= dict.fromkeys(silent.split(), lambda *_, **__: None)
     for owner in (torch.cuda, torch.cuda.memory, torch.cuda.random):
         replace(owner, **{name: each for name, each in (shared | own).items() if hasattr(owner, name)})
-    replace(torch.cuda, device=OnDevice, Stream=Idle, Event=Idle, stream=Idle)
-    replace(torch, Stream=Idle)
+    replace(torch.cuda, device=OnDevice, Stream=StreamOrEvent, Event=StreamOrEvent, stream=StreamOrEvent)
+    replace(torch, Stream=StreamOrEvent)
     cuda.replace_allocator_settings(_set_allocator)
     replace(torch.cuda.nvtx, range_push=lambda *_: None, range_pop=lambda: None)
     replace(torch.accelerator, **shared)
@@ -129,4 +129,4 @@ def install(before_peak_reset: Callable[[], None]) -> None:
         current_allocated_memory=lambda: _gpu(0).allocated,
         driver_allocated_memory=lambda: _gpu(0).reserved,
     )
-    replace(sys.modules["torch.nn.parallel._functions"], _get_stream=lambda device: Idle())
+    replace(sys.modules["torch.nn.parallel._functions"], _get_stream=lambda device: StreamOrEvent())

@@ -124,7 +124,7 @@ class _LegacyType(type):
 def _legacy_type(tensor: torch.Tensor, dtype: Any = None, *args: Any, **kwargs: Any) -> Any:
     if dtype is None and isinstance(tensor, Simulated):
         name = next((name for name, each in _LEGACY.items() if each == tensor.dtype), str(tensor.dtype))
-        return f"torch.{'cuda.' * tensor.is_cuda}{name}Tensor"
+        return f"torch.cuda.{name}Tensor" if tensor.is_cuda else f"torch.{name}Tensor"
     kind = functools.reduce(getattr, dtype.split(".")[1:], torch) if isinstance(dtype, str) else dtype
     if kind is None or isinstance(kind, torch.dtype):
         return _type(tensor, dtype, *args, **kwargs) if kind is None else tensor.to(kind)

@@ -50,7 +50,7 @@ class SimulatedMeter(CounterMeter):
                 "simulated", ours, ours, 0, model.name, model.capacity, free, gpu.allocated, cache, context
             )
             traces[device] = dataclasses.replace(
-                trace, capacity=model.capacity, card=whole, older=frozenset(self._older[device])
+                trace, capacity=model.capacity, whole_gpu=whole, older=frozenset(self._older[device])
             )
         return traces
 

@@ -28,7 +28,7 @@ _BOOKKEEPING = frozenset(vars(nn.Module()))
 _WAYS_TO_STEP = ("foreach", "fused", "params")
 _NO_RESULT = re.compile(r"0x[0-9a-f]{6,}|, grad_fn=<\w+>|, requires_grad=True|Namespace\(.*\)")
 _DEEPEST, _LARGEST_ARRAY = 12, 64 << 20
-_marks, _shapes = itertools.count(), object_layout.Shapes()
+_marks, _shapes = itertools.count(), object_layout.ClassShapes()
 
 
 def watch() -> None:

@@ -7,7 +7,7 @@ from gpumagic.diagnose import shapes
 from gpumagic.diagnose.module_loads import blocks_wanted
 from gpumagic.diagnose.program import Statement
 from gpumagic.fixes.advice import Advice, change
-from gpumagic.fixes.strain import Strain
+from gpumagic.fixes.memory_peak import MemoryPeak
 from gpumagic.record.trace import NO_MODULE, Block
 
 _OWN_LAYERS = ("TransformerEncoderLayer", "TransformerDecoderLayer")
@@ -16,37 +16,37 @@ _PROJECTIONS = 3
 """Nothing in it but the scores is larger than this many outputs."""
 
 
-def not_needed(strain: Strain) -> Advice:
+def not_needed(peak: MemoryPeak) -> Advice:
     by_statement: defaultdict[tuple[str | None, int | None], int] = defaultdict(int)
-    for block in _scores(strain):
-        by_statement[block.site[1:3] if block.site else (None, None)] += block.size
-    if 5 * sum(by_statement.values()) < strain.demand:
+    for block in _scores(peak):
+        by_statement[block.site.source_line if block.site else (None, None)] += block.size
+    if 5 * sum(by_statement.values()) < peak.demand:
         return Advice()
-    statements = [strain.evidence.program.at(*place) for place in by_statement]
+    statements = [peak.evidence.program.at(*place) for place in by_statement]
     calls = [(each, call) for each in statements if each and (call := _call_in(each))]
     if not calls:
         return Advice()
-    edits = [strain.editor.replace(each, each.rewritten({call: _without_weights(each, call)})) for each, call in calls]
+    edits = [peak.editor.replace(each, each.rewritten({call: _without_weights(each, call)})) for each, call in calls]
     reason = "`nn.MultiheadAttention` built a weight for every pair of positions, and nothing read them."
     changes = change("no-attention-weights", "none", reason, *edits) if all(_is_unread(*each) for each in calls) else []
     cause = "By default, `nn.MultiheadAttention` builds a weight for every pair of positions, in order to return them."
     otherwise = f" If you do not need them, pass `{_FLAG}=False` on {calls[0][0].place()}."
-    return Advice(changes, cause + otherwise * (not changes))
+    return Advice(changes, cause if changes else cause + otherwise)
 
 
-def _scores(strain: Strain) -> list[Block]:
+def _scores(peak: MemoryPeak) -> list[Block]:
     """PyTorch's own transformer layers do not ask for the weights."""
-    activity, request, found = strain.evidence.trace.activity, strain.request, []
+    activity, request, found = peak.evidence.trace.activity, peak.request, []
     names = activity.modules
-    if strain.instant:
-        for block, kind in blocks_wanted(strain.evidence, strain.device, strain.instant):
+    if peak.instant:
+        for block, kind in blocks_wanted(peak.evidence, peak.device, peak.instant):
             module = block.site.module if block.site and kind in ("activations", "temporaries") else NO_MODULE
             if module == NO_MODULE or names[module].kind != "MultiheadAttention":
                 continue
             if (parent := names[module].parent) != NO_MODULE and names[parent].kind in _OWN_LAYERS:
                 continue
             output = min((form.bytes for owner, form in activity.forms if owner == module), default=block.size)
-            is_requested = request is not None and shapes.is_square(request) and block.size == strain.requested
+            is_requested = request is not None and shapes.is_square(request) and block.size == peak.requested
             found += [block] if is_requested or block.size > (_PROJECTIONS + 1) * output else []
     return found
 

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from gpumagic.diagnose import shapes
 from gpumagic.diagnose.module_loads import blocks_wanted, loads, parts_of, patterns
 from gpumagic.fixes.advice import Advice, change
+from gpumagic.fixes.library_object import ask
+from gpumagic.fixes.memory_peak import MemoryPeak
 from gpumagic.fixes.rules import library_settings
-from gpumagic.fixes.setup import ask
-from gpumagic.fixes.strain import Strain
 from gpumagic.record.changes import Change
 from gpumagic.record.trace import NO_MODULE
 from gpumagic.record.units import listing, plural, size
@@ -16,9 +16,9 @@ from gpumagic.record.units import listing, plural, size
 _DEPTHS, _MOST_PIECES = 3, 32
 
 
-def unusual_input(strain: Strain) -> Advice:
-    inputs, usual = shapes.inputs_at(strain.evidence, strain.device)
-    if not usual or not strain.is_training:
+def unusual_input(peak: MemoryPeak) -> Advice:
+    inputs, usual = shapes.inputs_at(peak.evidence, peak.device)
+    if not usual or not peak.is_training:
         return Advice()
     now, before = (each.shape for each in shapes.most_unusual(inputs, usual))
     if now[1:] == before[1:]:
@@ -26,8 +26,8 @@ def unusual_input(strain: Strain) -> Advice:
             words=f"This batch has {now[0]:,} rows, and the usual one has {before[0]:,}. Split it, "
             "or cap the number of rows."
         )
-    own = library_settings.shorter_inputs(strain)
-    if strain.sizes.is_area:
+    own = library_settings.shorter_inputs(peak)
+    if peak.sizes.is_area:
         return Advice(
             words="This input is much larger than the earlier ones, which fitted. Cap the size of the images."
         )
@@ -37,11 +37,11 @@ def unusual_input(strain: Strain) -> Advice:
     return Advice(own.changes, f"{words} {own.words}".strip())
 
 
-def smaller_images(strain: Strain) -> Advice:
+def smaller_images(peak: MemoryPeak) -> Advice:
     """With a single row, no smaller batch can help."""
-    if strain.batch != 1 or not strain.sizes.words or 2 * strain.per_batch < strain.demand:
+    if peak.batch != 1 or not peak.sizes.words or 2 * peak.per_batch < peak.demand:
         return Advice()
-    if not strain.sizes.is_area:
+    if not peak.sizes.is_area:
         return Advice(words="The input is one long row. Cut it into shorter pieces.")
     return Advice(
         words="The input is one large image. Resize it, or work on tiles or crops of it. Half the "
@@ -49,56 +49,56 @@ def smaller_images(strain: Strain) -> Advice:
     )
 
 
-def data_on_the_host(strain: Strain) -> Advice:
-    evidence = strain.evidence
-    if strain.on_gpu and strain.inputs:
+def data_on_the_host(peak: MemoryPeak) -> Advice:
+    evidence = peak.evidence
+    if peak.on_gpu and peak.inputs:
         for holding in evidence.census.holdings:
-            count = evidence.bytes_by_device(holding.storages)[strain.device]
+            count = evidence.bytes_by_device(holding.storages)[peak.device]
             is_data = (
                 holding.kind in ("tensor", "container")
                 and not holding.attached
                 and not evidence.made_here(holding.storages)
             )
-            if is_data and 2 * count > strain.demand and count > 2 * shapes.total_bytes(strain.inputs):
+            if is_data and 2 * count > peak.demand and count > 2 * shapes.total_bytes(peak.inputs):
                 return Advice(
                     words=f"`{holding.path}` takes {size(count)}. Keep it on the CPU, and move one batch at a time."
                 )
     return Advice()
 
 
-def _scales(strain: Strain) -> bool:
-    is_enough = strain.per_batch >= max(strain.evidence.shortfall, 0.25 * strain.demand)
-    return is_enough and (strain.batch or 0) > 1
+def _scales(peak: MemoryPeak) -> bool:
+    is_enough = peak.per_batch >= max(peak.evidence.shortfall, 0.25 * peak.demand)
+    return is_enough and (peak.batch or 0) > 1
 
 
-def _sizes(strain: Strain, share: float | None) -> list[int]:
+def _sizes(peak: MemoryPeak, share: float | None) -> list[int]:
     """The rows of a part, from the largest that may fit down. A failed run does not show how much more it needed."""
-    batch, failed = strain.batch or 1, strain.evidence.shortage is not None
-    share = share or min(1 - strain.evidence.shortfall / max(1, strain.per_batch), 0.5 if failed else 1)
+    batch, failed = peak.batch or 1, peak.evidence.shortage is not None
+    share = share or min(1 - peak.evidence.shortfall / max(1, peak.per_batch), 0.5 if failed else 1)
     parts = max(2, math.ceil(1 / max(share, 1 / batch)))
     return list(dict.fromkeys(math.ceil(batch / each) for each in (parts, parts + 1, 2 * parts, 4 * parts, batch)))
 
 
-def in_pieces(strain: Strain, share: float | None = None) -> Advice:
+def in_pieces(peak: MemoryPeak, share: float | None = None) -> Advice:
     """`share` is the part of the batch that fits, where that is known."""
-    if strain.is_training is None or (strain.batch or 0) < 2 or not (share or _scales(strain)):
+    if peak.is_training is None or (peak.batch or 0) < 2 or not (share or _scales(peak)):
         return Advice()
-    batch, sizes, changes = strain.batch or 0, _sizes(strain, share), list[Change]()
-    own = ask(strain, lambda each: (each.accumulate if strain.is_training else each.fewer_rows)(strain, sizes))
-    if own is not None and not any(own) and not strain.is_training:
+    batch, sizes, changes = peak.batch or 0, _sizes(peak, share), list[Change]()
+    own = ask(peak, lambda each: (each.accumulate if peak.is_training else each.fewer_rows)(peak, sizes))
+    if own is not None and not any(own) and not peak.is_training:
         return own
     # The module's input and its joined output stay whole. A failed run does not show what the pieces would save.
-    has_failed = strain.evidence.shortage is not None
+    has_failed = peak.evidence.shortage is not None
     margins = (3, 8, _MOST_PIECES) if has_failed else (1, 4 / 3, 2, 3, 5, 8, _MOST_PIECES)
     pieces = dict.fromkeys(math.ceil(max(sizes[0] / each, batch / _MOST_PIECES)) for each in margins)
-    for modules in _takers_of_rows(strain):
-        paths = patterns(strain.evidence.trace.activity.modules, modules)
+    for modules in _takers_of_rows(peak):
+        paths = patterns(peak.evidence.trace.activity.modules, modules)
         names = listing([f"`{each}`" for each in paths])
         for rows in pieces:
             reason = f"The whole batch went through {names} at once. Now it goes {plural(rows, 'row')} at a time."
             edit, saves = (
-                strain.editor.command("%recompute", paths, rows=rows),
-                strain.per_batch * (batch - rows) // batch,
+                peak.editor.command("%recompute", paths, rows=rows),
+                peak.per_batch * (batch - rows) // batch,
             )
             changes += change("rows", "slower", reason, edit, saves=None if has_failed else saves)
     if own and own.changes:
@@ -108,37 +108,37 @@ def in_pieces(strain: Strain, share: float | None = None) -> Advice:
         return Advice(
             changes, f"It then takes the batch in pieces, and the code around it still sees all of it.{other}"
         )
-    then = "accumulate gradients to make up for it" if strain.is_training else "join the results"
+    then = "accumulate gradients to make up for it" if peak.is_training else "join the results"
     words = f"Use a smaller batch, such as {sizes[0]:,} instead of {batch:,}, and {then}."
-    return Advice(words=(own and own.words) or f"{words} {within_a_batch(strain, sizes[0], batch)}".strip())
+    return Advice(words=(own and own.words) or f"{words} {within_a_batch(peak, sizes[0], batch)}".strip())
 
 
-def within_a_batch(strain: Strain, rows: int, batch: int) -> str:
+def within_a_batch(peak: MemoryPeak, rows: int, batch: int) -> str:
     """What a smaller batch changes in this program, where its rows were seen to affect each other."""
-    widths = strain.evidence.layer_widths | {size for each in strain.inputs for size in each.shape[1:]}
-    forms, pairs = strain.evidence.trace.activity.forms, (NO_MODULE, (strain.batch, strain.batch))
-    if strain.batch not in widths and any((module, form.shape) == pairs for module, form in forms):
+    widths = peak.evidence.layer_widths | {size for each in peak.inputs for size in each.shape[1:]}
+    forms, pairs = peak.evidence.trace.activity.forms, (NO_MODULE, (peak.batch, peak.batch))
+    if peak.batch not in widths and any((module, form.shape) == pairs for module, form in forms):
         return f"Each row is then compared with {rows - 1:,} others, not {batch - 1:,}."
-    if strain.call and strain.call.mixes_rows:
+    if peak.call and peak.call.mixes_rows:
         return f"BatchNorm then takes its statistics from {plural(rows, 'row')}, not {batch:,}."
     return ""
 
 
-def _takers_of_rows(strain: Strain) -> Iterator[list[int]]:
+def _takers_of_rows(peak: MemoryPeak) -> Iterator[list[int]]:
     """The models that hold the memory, and then their parts, since a model that works out its own loss is refused."""
-    call, names = strain.call, strain.evidence.trace.activity.modules
+    call, names = peak.call, peak.evidence.trace.activity.modules
     if call is None or call.mixes_rows or call.stage == "generation":
         return
-    load = loads(names, blocks_wanted(strain.evidence, strain.device, strain.instant) if strain.instant else [])
+    load = loads(names, blocks_wanted(peak.evidence, peak.device, peak.instant) if peak.instant else [])
     parents = {each.parent for each in names}
 
     def heavy_parts(parent: int) -> list[int]:
         is_listed = [
             (at, names[at].parent != parent) for at in parts_of(names, parent) if at in parents or parent == NO_MODULE
         ]
-        return [at for at, is_member in is_listed if is_member or 10 * load[at].work >= strain.per_batch]
+        return [at for at, is_member in is_listed if is_member or 10 * load[at].work >= peak.per_batch]
 
-    losses = {each.module for each in strain.evidence.trace.activity.calls if each.output and not each.output.shape}
+    losses = {each.module for each in peak.evidence.trace.activity.calls if each.output and not each.output.shape}
     level = heavy_parts(NO_MODULE) or [call.module]
     level = [each for each in level if each not in losses] or level
     has_loss = any(each.name == "labels" for each in call.inputs) or losses.issuperset(level)

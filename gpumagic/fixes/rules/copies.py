@@ -5,7 +5,7 @@ import ast
 from gpumagic.diagnose.evidence import Evidence
 from gpumagic.diagnose.program import Statement, calls_in, receiver_of
 from gpumagic.fixes.advice import Advice, change
-from gpumagic.fixes.strain import Strain
+from gpumagic.fixes.memory_peak import MemoryPeak
 from gpumagic.record.census import as_typed
 from gpumagic.record.report import HOST
 from gpumagic.record.units import MiB
@@ -15,23 +15,23 @@ _BY_BATCH = "If it is a data set, keep it on the CPU, and move one batch at a ti
 _ON_THE_HOST = 'map_location="cpu"'
 
 
-def in_pieces(strain: Strain) -> Advice:
+def in_pieces(peak: MemoryPeak) -> Advice:
     """`a += b.to(a.device)` needs room for a whole copy of `b`."""
-    if (statement := strain.statement) is None:
+    if (statement := peak.statement) is None:
         return Advice()
     copies = calls_in(statement.node, "to", "cuda", "cpu")
-    copy = next((each for each in copies if _is_from_elsewhere(strain, receiver_of(each))), None)
+    copy = next((each for each in copies if _is_from_elsewhere(peak, receiver_of(each))), None)
     if copy is None:
-        converted = next((each for each in copies if _was_copied_whole(strain, receiver_of(each))), None)
+        converted = next((each for each in copies if _was_copied_whole(peak, receiver_of(each))), None)
         if converted is None:
             return Advice()
         source = statement.code(receiver_of(converted))
-        return Advice(words=f"All of `{source}` is copied to {strain.device}, and converted there. {_BY_BATCH}")
+        return Advice(words=f"All of `{source}` is copied to {peak.device}, and converted there. {_BY_BATCH}")
     source = statement.code(receiver_of(copy))
     found = _operation_on(statement.node, copy)
     if found is None:
         return Advice(
-            words=f"`{source}` does not fit on {strain.device} whole. {_BY_BATCH} For arithmetic, "
+            words=f"`{source}` does not fit on {peak.device} whole. {_BY_BATCH} For arithmetic, "
             f"`gpumagic.chunked.add_(a, {source})` and `apply_` work across devices, a piece at a time."
         )
     node, target, method = found
@@ -43,65 +43,61 @@ def in_pieces(strain: Strain) -> Advice:
     if not is_in_place and isinstance(node, ast.expr):
         code = statement.rewritten({node: code})
     caveat = "It copies a piece at a time." + (f" It overwrites `{statement.code(target)}`." if not is_in_place else "")
-    edit, reason = strain.editor.replace(statement, code), f"There was no room for a whole copy of `{source}`."
+    edit, reason = peak.editor.replace(statement, code), f"There was no room for a whole copy of `{source}`."
     return Advice(change("copy-in-pieces", "slower" if is_in_place else "variables", reason, edit, caveat=caveat))
 
 
-def _is_from_elsewhere(strain: Strain, source: ast.expr) -> bool:
+def _is_from_elsewhere(peak: MemoryPeak, source: ast.expr) -> bool:
     """Whether it is a tensor without a graph, on another device, of the size that was refused."""
-    path, evidence = ast.unparse(source), strain.evidence
-    blocks = strain.instant.blocks if strain.instant else []
-    wanted = strain.requested or max((block.size for block, _ in blocks if block.site == strain.site), default=0)
+    path, evidence = ast.unparse(source), peak.evidence
+    blocks = peak.instant.blocks if peak.instant else []
+    wanted = peak.requested or max((block.size for block, _ in blocks if block.site == peak.site), default=0)
     for holding in evidence.census.holdings:
         if path in (as_typed(holding.path), holding.example) or path.startswith(f"{holding.path}["):
             is_the_size = holding.tensors > 1 or 0 <= wanted - holding.shown_bytes <= 20 * MiB
-            is_away = holding.tensors > 1 or strain.device not in evidence.bytes_by_device(holding.storages)
+            is_away = holding.tensors > 1 or peak.device not in evidence.bytes_by_device(holding.storages)
             is_most = 5 * wanted >= evidence.demand
             return is_the_size and is_away and is_most and not holding.attached and holding.kind != "model"
     return False
 
 
-def _was_copied_whole(strain: Strain, source: ast.expr) -> bool:
+def _was_copied_whole(peak: MemoryPeak, source: ast.expr) -> bool:
     """Whether a large tensor of the host arrived, and the same line then asked for it in another type."""
-    holding = next(
-        (each for each in strain.evidence.census.holdings if as_typed(each.path) == ast.unparse(source)), None
-    )
-    if holding is None or holding.kind != "tensor" or strain.site.phase is not None or strain.instant is None:
+    holding = next((each for each in peak.evidence.census.holdings if as_typed(each.path) == ast.unparse(source)), None)
+    if holding is None or holding.kind != "tensor" or peak.site.phase is not None or peak.instant is None:
         return False
-    count = strain.evidence.bytes_by_device(holding.storages)[HOST]
-    arrived = any(
-        block.site == strain.site and 0 <= block.size - count <= 2 * MiB for block, _ in strain.instant.blocks
-    )
-    is_converted = any(abs(strain.requested - count * ratio) <= 2 * MiB for ratio in (0.5, 2, 4, 8))
-    return arrived and is_converted and 2 * (count + strain.requested) >= strain.demand
+    count = peak.evidence.bytes_by_device(holding.storages)[HOST]
+    arrived = any(block.site == peak.site and 0 <= block.size - count <= 2 * MiB for block, _ in peak.instant.blocks)
+    is_converted = any(abs(peak.requested - count * ratio) <= 2 * MiB for ratio in (0.5, 2, 4, 8))
+    return arrived and is_converted and 2 * (count + peak.requested) >= peak.demand
 
 
 def _operation_on(statement: ast.stmt, copy: ast.Call) -> tuple[ast.AST, ast.expr, str] | None:
     """The statement's one elementwise operation with the copy, its other operand, and its in-place method."""
     value = getattr(statement, "value", None)
-    found: tuple[ast.AST, ast.expr, str | None] | None = None
+    operation: ast.AST
+    operand: ast.expr
     if isinstance(statement, ast.AugAssign) and value is copy:
-        found = statement, statement.target, _IN_PLACE.get(type(statement.op))
+        operation, operand, method = statement, statement.target, _IN_PLACE.get(type(statement.op))
     elif isinstance(value, ast.BinOp) and value.right is copy:
-        found = value, value.left, _IN_PLACE.get(type(value.op))
+        operation, operand, method = value, value.left, _IN_PLACE.get(type(value.op))
     elif isinstance(value, ast.Call) and isinstance(value.func, ast.Attribute) and value.args == [copy]:
-        found = value, value.func.value, None if value.keywords and value.func.attr != "add_" else value.func.attr
-    is_variable = found is not None and isinstance(found[1], ast.Name | ast.Attribute | ast.Subscript)
-    return (
-        (found[0], found[1], found[2])
-        if found and found[2] in _IN_PLACE.values() and is_variable and found[2]
-        else None
-    )
+        operation, operand = value, value.func.value
+        method = None if value.keywords and value.func.attr != "add_" else value.func.attr
+    else:
+        return None
+    is_variable = isinstance(operand, ast.Name | ast.Attribute | ast.Subscript)
+    return (operation, operand, method) if is_variable and method and method in _IN_PLACE.values() else None
 
 
-def weights_on_the_host(strain: Strain) -> Advice:
+def weights_on_the_host(peak: MemoryPeak) -> Advice:
     """A checkpoint that is loaded, or kept as the best so far, is a second set of weights on the GPU."""
-    sources = [each.source for each in strain.groups if each.source and 5 * each.bytes >= strain.demand]
-    statements = [strain.statement, *(strain.evidence.program.at(each.file, each.line) for each in sources)]
-    for statement in filter(None, statements if strain.on_gpu else []):
+    sources = [each.source for each in peak.groups if each.source and 5 * each.bytes >= peak.demand]
+    statements = [peak.statement, *(peak.evidence.program.at(each.file, each.line) for each in sources)]
+    for statement in filter(None, statements if peak.on_gpu else []):
         for call in (node for node in ast.walk(statement.node) if isinstance(node, ast.Call)):
-            if found := _on_the_host(strain.evidence, statement, call):
-                edit = strain.editor.replace(statement, statement.rewritten({call: found[0]}))
+            if found := _on_the_host(peak.evidence, statement, call):
+                edit = peak.editor.replace(statement, statement.rewritten({call: found[0]}))
                 reason = "A second set of weights was on the GPU."
                 return Advice(change("copy-on-cpu", "none", reason, edit, caveat=found[1]))
     return Advice()

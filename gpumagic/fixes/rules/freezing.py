@@ -5,7 +5,7 @@ import ast
 from gpumagic.diagnose.cause import Cause
 from gpumagic.diagnose.evidence import Evidence
 from gpumagic.diagnose.findings.freeze_in_forward import InReplica
-from gpumagic.diagnose.findings.nothing_trained import Idle
+from gpumagic.diagnose.findings.nothing_trained import IdleOptimizer
 from gpumagic.diagnose.findings.unused_gradients import Unused
 from gpumagic.diagnose.program import Statement, sets_flag
 from gpumagic.fixes.advice import Advice, change
@@ -149,11 +149,11 @@ def in_forward(evidence: Evidence, cause: Cause) -> Advice:
     edits = (editor.remove(statement), editor.command(magic, list(cause.paths)))
     changes = change("freeze", "numbers", "`requires_grad` was set inside a replica, where it does nothing.", *edits)
     otherwise = f"Remove {statement.place()}, and run `{magic}` on those parts of `{model}` first. "
-    return Advice(changes, (otherwise * (not changes) + switch).strip())
+    return Advice(changes, switch if changes else (otherwise + switch).strip())
 
 
 def nothing_trained(evidence: Evidence, cause: Cause) -> Advice:
-    reason, editor = cause.details_as(Idle).reason, Editor(evidence)
+    reason, editor = cause.details_as(IdleOptimizer).reason, Editor(evidence)
     off = next(filter(_switches_autograd_off, evidence.program.statements), None) if reason == "autograd-off" else None
     if off is None:
         return Advice(words=_WHY_IDLE[reason])

@@ -5,13 +5,13 @@ from collections.abc import Sequence
 
 from gpumagic.diagnose.cause import Cause
 from gpumagic.diagnose.evidence import Evidence
-from gpumagic.diagnose.findings.retained_graphs import Kept
+from gpumagic.diagnose.findings.retained_graphs import KeptGraphs
 from gpumagic.diagnose.program import Statement, as_receiver, calls_in
 from gpumagic.diagnose.stores import Keeper
 from gpumagic.fixes import keepers
 from gpumagic.fixes.advice import Advice, change
 from gpumagic.fixes.edits import Editor
-from gpumagic.fixes.strain import Strain
+from gpumagic.fixes.memory_peak import MemoryPeak
 from gpumagic.record.census import Holding
 from gpumagic.record.changes import Change, Edit
 from gpumagic.record.names import names_in
@@ -26,27 +26,27 @@ def needless(evidence: Evidence, cause: Cause) -> Advice:
     return Advice(changes, "" if changes else f"Run that call under `{_NO_GRAD}`.")
 
 
-def never_trained(strain: Strain) -> Advice:
+def never_trained(peak: MemoryPeak) -> Advice:
     """The first forward pass failed, in a cell that has no code for training."""
-    call, saved = strain.call, strain.parts.activations
-    if call is None or strain.is_training is not None or saved < max(1, strain.evidence.shortfall):
+    call, saved = peak.call, peak.parts.activations
+    if call is None or peak.is_training is not None or saved < max(1, peak.evidence.shortfall):
         return Advice()
-    changes = _without_autograd(strain.evidence, [call], saved)
+    changes = _without_autograd(peak.evidence, [call], saved)
     return Advice(changes, "Do that only if you will not call backward on its result." if changes else "")
 
 
-def in_no_optimizer(strain: Strain) -> Advice:
+def in_no_optimizer(peak: MemoryPeak) -> Advice:
     """Such as a teacher. Freezing it, unlike `no_grad`, still lets gradients through to its input."""
-    call, evidence = strain.call, strain.evidence
-    if call is None or call.training or not (call.with_grad and call.nodes) or strain.site.phase != "forward":
+    call, evidence = peak.call, peak.evidence
+    if call is None or call.training or not (call.with_grad and call.nodes) or peak.site.phase != "forward":
         return Advice()
     path, weights = evidence.trace.activity.modules[call.module].path, evidence.census.weights
     own = [each for each in weights if each.model == path]
     is_left_out = any(each.optimized for each in weights) and not any(each.optimized for each in own)
-    if not is_left_out or not any(each.trainable for each in own) or 2 * strain.parts.activations < strain.demand:
+    if not is_left_out or not any(each.trainable for each in own) or 2 * peak.parts.activations < peak.demand:
         return Advice()
     reason = f"`{path}` is in eval mode and in no optimizer, but its weights have `requires_grad`, so it keeps a graph."
-    return Advice(change("freeze", "numbers", reason, strain.editor.command("%freeze", [path])), reason)
+    return Advice(change("freeze", "numbers", reason, peak.editor.command("%freeze", [path])), reason)
 
 
 def retained(evidence: Evidence, cause: Cause) -> Advice:
@@ -68,7 +68,7 @@ def retained(evidence: Evidence, cause: Cause) -> Advice:
             words="Use `torch.autograd.grad(..., create_graph=True)` instead of `backward(create_graph=True)`."
         )
     changes = _without_autograd(evidence, cause.calls, cause.finding.bytes) if is_unused else []
-    if cause.details == Kept(is_mostly_own=True) and holding.kind != "tensor":
+    if cause.details == KeptGraphs(is_mostly_own=True) and holding.kind != "tensor":
         on_host = (
             [] if cause.finding.device == HOST else _detached(evidence, holding, cause.finding.bytes, "detach().cpu()")
         )
@@ -80,7 +80,8 @@ def retained(evidence: Evidence, cause: Cause) -> Advice:
     detached = _detached(evidence, holding, cause.finding.bytes, "detach()")
     changes += detached
     if changes:
-        return Advice(changes, "For a plain number, use `.item()` instead." * (holding.scalars and changes == detached))
+        is_a_number = holding.scalars and changes == detached
+        return Advice(changes, "For a plain number, use `.item()` instead." if is_a_number else "")
     if holding.kind == "optimizer":
         return Advice(words=f"Decorate `{holding.type_name}.step` with `@torch.no_grad()`, and detach what it stores.")
     if is_unused:
@@ -164,7 +165,8 @@ def _detached(evidence: Evidence, holding: Holding, saves: int | None, method: s
     suspects = [each.root for each in evidence.census.holdings if each.attached or each.kind == "model"]
     closure = keepers.closure_return(evidence.program) if holding.kind == "optimizer" else None
     found = []
-    for keeper in [closure] if closure else keepers.find_keepers(evidence, holding)[:3]:
+    candidates = [closure] if closure else keepers.find_keepers(evidence, holding)[:3]
+    for keeper in candidates:
         statement = keeper.statement
         if keeper is closure:
             edit = editor.replace(statement, f"return {as_receiver(statement, keeper.values[0])}.detach()")
@@ -174,7 +176,7 @@ def _detached(evidence: Evidence, holding: Holding, saves: int | None, method: s
             edit = editor.replace(statement, keepers.with_method(keeper, holding, method, suspects))
         # Carried state is the one case in which backward has gone through the older graphs.
         cuts = keeper.feeds_itself and any(each.keeps_graph for each in evidence.trace.activity.backwards)
-        caveat = "Gradients then no longer flow back into earlier passes." * cuts
+        caveat = "Gradients then no longer flow back into earlier passes." if cuts else ""
         found += change(
             "detach",
             "numbers" if cuts else "slower" if "cpu" in method else "none",

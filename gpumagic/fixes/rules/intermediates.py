@@ -12,9 +12,9 @@ from gpumagic.diagnose.program import Statement, calls_in
 from gpumagic.fixes.advice import Advice, change
 from gpumagic.fixes.edits import Editor
 from gpumagic.fixes.in_place_form import in_place_form
+from gpumagic.fixes.library_object import ask, library_objects_of
+from gpumagic.fixes.memory_peak import MemoryPeak, peak_of
 from gpumagic.fixes.rules import attention_weights, batches, operators
-from gpumagic.fixes.setup import ask, setups_of
-from gpumagic.fixes.strain import Strain, strain_of
 from gpumagic.record.names import names_in
 from gpumagic.record.report import Shaped
 from gpumagic.record.units import MiB
@@ -25,16 +25,16 @@ _ATTENTION = "`F.scaled_dot_product_attention`, which libraries call `sdpa`, nev
 
 
 def oversized(evidence: Evidence, cause: Cause) -> Advice:
-    strain = strain_of(evidence, cause.finding.device)
+    peak = peak_of(evidence, cause.finding.device)
     statement = cause.site and evidence.program.at(cause.site.file, cause.site.file_line)
-    if strain is None or not statement:
+    if peak is None or not statement:
         return Advice(words="Do this line on a slice at a time.")
-    if any(known := operators.known(strain)) or any(known := known_shapes(strain)):
+    if any(known := operators.known(peak)) or any(known := known_shapes(peak)):
         return known
     if _has_graph(evidence):  # In-place operations can overwrite what autograd has saved.
-        if strain.site.phase is None:
+        if peak.site.phase is None:
             return Advice(words="Do this line on a slice at a time.")
-        smaller = batches.in_pieces(strain)
+        smaller = batches.in_pieces(peak)
         return (
             smaller
             if smaller.words or smaller.changes
@@ -50,53 +50,53 @@ def oversized(evidence: Evidence, cause: Cause) -> Advice:
     return Advice(changes, f"If that is not enough, {_CHUNKED}" if changes else "Do this line on a slice at a time.")
 
 
-def known_shapes(strain: Strain) -> Advice:
+def known_shapes(peak: MemoryPeak) -> Advice:
     """All pairs of two sets of points, and all pairs of a sequence's positions."""
-    statement, large = strain.statement, [each for each in (strain.request, *strain.tensors[:1]) if each]
-    large = [each for each in large if 5 * shapes.total_bytes([each]) >= strain.demand]
+    statement, large = peak.statement, [each for each in (peak.request, *peak.tensors[:1]) if each]
+    large = [each for each in large if 5 * shapes.total_bytes([each]) >= peak.demand]
     if (
         statement
-        and strain.site.phase != "backward"
-        and (operands := _paired_by_shape(strain, statement) or _pairwise_operands(statement))
+        and peak.site.phase != "backward"
+        and (operands := _paired_by_shape(peak, statement) or _pairwise_operands(statement))
     ):
         pair = ", ".join(operands)
         pieces = (
             f" `gpumagic.chunked.cdist({pair})` and `nearest` also work in blocks."
-            if not _has_graph(strain.evidence)
+            if not _has_graph(peak.evidence)
             else ""
         )
         return Advice(
             words="If these are pairwise distances, "
             f"`torch.cdist({pair})` needs no tensor of all the differences.{pieces}"
         )
-    if any(unneeded := attention_weights.not_needed(strain)):
+    if any(unneeded := attention_weights.not_needed(peak)):
         return unneeded
     for form in filter(shapes.is_square, large):
-        if _is_attention(strain, form):
-            own = ask(strain, lambda each: each.fused_attention(strain)) or Advice()
+        if _is_attention(peak, form):
+            own = ask(peak, lambda each: each.fused_attention(peak)) or Advice()
             words = f"There is a score for every pair of {form.shape[-1]} positions, as in attention."
-            is_fused = any(getattr(each, "is_fused", False) for each in setups_of(strain))
-            is_fused |= any(strain.evidence.program.calls("scaled_dot_product_attention"))
+            is_fused = any(getattr(each, "is_fused", False) for each in library_objects_of(peak))
+            is_fused |= any(peak.evidence.program.calls("scaled_dot_product_attention"))
             return Advice() if is_fused else Advice(own.changes, f"{words} {_ATTENTION} {own.words}".strip())
     # Each layer's scores may be small, and all of them large.
-    squares = [form for _, form in strain.evidence.trace.activity.forms if shapes.is_square(form)]
-    blocks = strain.instant.blocks if strain.instant and squares else []
+    squares = [form for _, form in peak.evidence.trace.activity.forms if shapes.is_square(form)]
+    blocks = peak.instant.blocks if peak.instant and squares else []
     scores = sum(block.size for block, _ in blocks if any(0 <= block.size - each.bytes <= MiB for each in squares))
-    return (5 * scores >= strain.demand and ask(strain, lambda each: each.fused_attention(strain))) or Advice()
+    return (5 * scores >= peak.demand and ask(peak, lambda each: each.fused_attention(peak))) or Advice()
 
 
-def _is_attention(strain: Strain, square: Shaped) -> bool:
+def _is_attention(peak: MemoryPeak, square: Shaped) -> bool:
     """Its side is the length of a sequence of vectors, as that of a square image is not."""
-    trace, side = strain.evidence.trace, square.shape[-1]
-    forms = [*strain.inputs, *itertools.chain(*trace.scene.operands), *(form for _, form in trace.activity.forms)]
+    trace, side = peak.evidence.trace, square.shape[-1]
+    forms = [*peak.inputs, *itertools.chain(*trace.scene.operands), *(form for _, form in trace.activity.forms)]
     is_sequence = any(each.shape.count(side) == 1 and side in each.shape[-3:] and len(each.shape) > 1 for each in forms)
     is_stack = math.prod(square.shape[:-2]) > 1  # A single matrix may as well be of distances.
-    return is_sequence and (is_stack or any(strain.evidence.program.calls("softmax")))
+    return is_sequence and (is_stack or any(peak.evidence.program.calls("softmax")))
 
 
-def broadcast(strain: Strain) -> Advice:
+def broadcast(peak: MemoryPeak) -> Advice:
     """A column against a row: the request has every pair of two variables' elements."""
-    statement, request, operands = strain.statement, strain.request, strain.evidence.trace.scene.operands
+    statement, request, operands = peak.statement, peak.request, peak.evidence.trace.scene.operands
     if statement is None or request is None or any(isinstance(each, ast.MatMult) for each in ast.walk(statement.node)):
         return Advice()
     named = {each.name: each for frame in operands for each in frame if each.name in names_in(statement.node)}
@@ -116,9 +116,9 @@ def _has_graph(evidence: Evidence) -> bool:
     return bool(activity.backwards) or any(call.with_grad and call.nodes for call in activity.calls)
 
 
-def _paired_by_shape(strain: Strain, statement: Statement) -> tuple[str, str] | None:
+def _paired_by_shape(peak: MemoryPeak, statement: Statement) -> tuple[str, str] | None:
     """Two sets of rows, where the request has a row for each pair and the line subtracts."""
-    shape, frames = strain.request.shape if strain.request else (), strain.evidence.trace.scene.operands
+    shape, frames = peak.request.shape if peak.request else (), peak.evidence.trace.scene.operands
     if len(shape) != 3 or not any(isinstance(each, ast.Sub) for each in ast.walk(statement.node)):
         return None
     named = {each.name: each.shape for frame in frames[::-1] for each in frame if each.name in names_in(statement.node)}
@@ -136,21 +136,21 @@ def _pairwise_operands(statement: Statement) -> tuple[str, str] | None:
     return None
 
 
-def outside_a_model(strain: Strain) -> Advice:
+def outside_a_model(peak: MemoryPeak) -> Advice:
     """One line asks for a large part of the device, and no model is running."""
-    statement = strain.statement
-    if statement is None or strain.site.phase is not None or 3 * strain.requested < strain.demand:
+    statement = peak.statement
+    if statement is None or peak.site.phase is not None or 3 * peak.requested < peak.demand:
         return Advice()
-    if strain.request and shapes.has_all_pairs(strain.request):
+    if peak.request and shapes.has_all_pairs(peak.request):
         return Advice(words="Work out a slice of those rows at a time, and keep only what you need of each slice.")
     operators = {type(each.op) for each in ast.walk(statement.node) if isinstance(each, ast.BinOp)}
-    if strain.is_hopeless and operators and ast.MatMult not in operators:
+    if peak.is_hopeless and operators and ast.MatMult not in operators:
         return Advice(
             words="That is more than the whole device. Check the shapes of this line's operands: an extra dimension "
             "in one makes them broadcast, so that every element of one meets every element of the other."
         )
     names_a_device = any(isinstance(each, ast.keyword) and each.arg == "device" for each in ast.walk(statement.node))
     is_a_copy = names_a_device and calls_in(statement.node, "tensor", "as_tensor", "asarray")
-    if (is_a_copy or calls_in(statement.node, "to", "cuda")) and not strain.is_building:
+    if (is_a_copy or calls_in(statement.node, "to", "cuda")) and not peak.is_building:
         return Advice(words="If this line moves a whole data set, keep that on the CPU, and move one batch at a time.")
     return Advice()

@@ -2,27 +2,27 @@
 
 from gpumagic.diagnose import shapes, thresholds
 from gpumagic.fixes.advice import Advice
-from gpumagic.fixes.setup import ask
-from gpumagic.fixes.strain import Strain
+from gpumagic.fixes.library_object import ask
+from gpumagic.fixes.memory_peak import MemoryPeak
 
 
-def own(strain: Strain) -> Advice:
-    return ask(strain, lambda each: each.first(strain)) or Advice()
+def own(peak: MemoryPeak) -> Advice:
+    return ask(peak, lambda each: each.first(peak)) or Advice()
 
 
-def lighter_optimizer(strain: Strain) -> Advice:
-    has_state = strain.parts.optimizer or strain.site.phase == "optimizer"
-    if not has_state or 2 * strain.weights < strain.demand:
+def lighter_optimizer(peak: MemoryPeak) -> Advice:
+    has_state = peak.parts.optimizer or peak.site.phase == "optimizer"
+    if not has_state or 2 * peak.weights < peak.demand:
         return Advice()
-    return ask(strain, lambda each: each.lighter_optimizer(strain)) or Advice()
+    return ask(peak, lambda each: each.lighter_optimizer(peak)) or Advice()
 
 
-def shorter_inputs(strain: Strain) -> Advice:
+def shorter_inputs(peak: MemoryPeak) -> Advice:
     """To the usual length if this batch is longer, and otherwise by halves."""
-    inputs, usual = shapes.inputs_at(strain.evidence, strain.device)
+    inputs, usual = shapes.inputs_at(peak.evidence, peak.device)
     now, before = (max((f.shape[1] for f in each if f.name == "input_ids"), default=0) for each in (inputs, usual))
-    if now < thresholds.LONG_SEQUENCE or 2 * strain.per_batch < strain.demand:
+    if now < thresholds.LONG_SEQUENCE or 2 * peak.per_batch < peak.demand:
         return Advice()
     lengths = dict.fromkeys(each for each in (now // 2, now // 4, before) if 0 < each < now)
-    found = [ask(strain, lambda each: each.shorter_inputs(strain, length)) or Advice() for length in lengths]  # noqa: B023
+    found = [ask(peak, lambda each: each.shorter_inputs(peak, length)) or Advice() for length in lengths]  # noqa: B023
     return Advice([change for each in found for change in each.changes], found[0].words)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from gpumagic.diagnose.program import Statement
 from gpumagic.fixes.advice import Advice
-from gpumagic.fixes.strain import Strain
+from gpumagic.fixes.memory_peak import MemoryPeak
 from gpumagic.record.units import size
 
 Shape = tuple[int, ...]
@@ -39,8 +39,8 @@ _KNOWN = {
 }
 
 
-def known(strain: Strain) -> Advice:
-    for statement, operator, shape, count in _large_tensors(strain):
+def known(peak: MemoryPeak) -> Advice:
+    for statement, operator, shape, count in _large_tensors(peak):
         called = {
             ast.unparse(each.func).rpartition(".")[2] for each in ast.walk(statement.node) if isinstance(each, ast.Call)
         }
@@ -51,18 +51,18 @@ def known(strain: Strain) -> Advice:
     return Advice()
 
 
-def _large_tensors(strain: Strain) -> Iterator[tuple[Statement, str | None, Shape, int]]:
-    program, least = strain.evidence.program, _SHARE * strain.demand
-    if strain.statement and strain.requested >= least and strain.site.phase != "backward":
-        yield strain.statement, None, strain.request.shape if strain.request else (), strain.requested
-    for group in (each for each in strain.groups if each.bytes >= least):
+def _large_tensors(peak: MemoryPeak) -> Iterator[tuple[Statement, str | None, Shape, int]]:
+    program, least = peak.evidence.program, _SHARE * peak.demand
+    if peak.statement and peak.requested >= least and peak.site.phase != "backward":
+        yield peak.statement, None, peak.request.shape if peak.request else (), peak.requested
+    for group in (each for each in peak.groups if each.bytes >= least):
         if statement := group.source and program.at(group.source.file, group.source.line):
             yield statement, group.operator, group.shape or (), group.bytes
 
 
-def never_read(strain: Strain) -> Advice:
+def never_read(peak: MemoryPeak) -> Advice:
     """That may be meant, as with results that are collected for a later cell."""
-    for group in (each for each in strain.groups if each.next_read == "never" and each.category == "other"):
-        if group.bytes >= max(strain.evidence.shortfall, _SHARE * strain.demand):
+    for group in (each for each in peak.groups if each.next_read == "never" and each.category == "other"):
+        if group.bytes >= max(peak.evidence.shortfall, _SHARE * peak.demand):
             return Advice(words=f"{size(group.bytes)} is {group.words}. Move it to the CPU, or release it sooner.")
     return Advice()

@@ -4,28 +4,24 @@ import ast
 
 from gpumagic.diagnose.program import calls_in
 from gpumagic.fixes.advice import Advice, change
-from gpumagic.fixes.strain import Strain
+from gpumagic.fixes.memory_peak import MemoryPeak
 from gpumagic.record.census import root_of
 from gpumagic.record.units import size
 
 
-def one_tensor_at_a_time(strain: Strain) -> Advice:
+def one_tensor_at_a_time(peak: MemoryPeak) -> Advice:
     """One tensor at a time still needs three temporaries: two of its own, and one left from the last."""
-    parts, evidence = strain.parts, strain.evidence
+    parts, evidence = peak.parts, peak.evidence
     largest = (
-        max((block.size for block, kind in strain.instant.blocks if kind == "parameters"), default=0)
-        if strain.instant
+        max((block.size for block, kind in peak.instant.blocks if kind == "parameters"), default=0)
+        if peak.instant
         else 0
     )
-    if (
-        strain.site.phase != "optimizer"
-        or not strain.on_gpu
-        or parts.temporaries < max(1, 3 * (strain.requested or largest))
-    ):
+    if peak.site.phase != "optimizer" or not peak.on_gpu or parts.temporaries < max(1, 3 * (peak.requested or largest)):
         return Advice()
     reason = "The optimizer updated all weights at once, with a temporary copy of them."
     paths = [each.path for each in evidence.census.optimizers]
-    statement = strain.statement
+    statement = peak.statement
     steps = calls_in(statement.node, "step") if statement else []
     owner = steps[0].func.value if steps and isinstance(steps[0].func, ast.Attribute) else None
     names = [ast.unparse(each) for each in (owner, *(steps[0].args if steps else ())) if each is not None]
@@ -41,9 +37,9 @@ def one_tensor_at_a_time(strain: Strain) -> Advice:
         and not any(each.arg in ("foreach", "fused") for each in call.keywords)
     ):
         arguments = [*map(where.code, (*call.args, *call.keywords)), "foreach=False"]
-        edit = strain.editor.replace(where, where.rewritten({call: f"{where.code(call.func)}({', '.join(arguments)})"}))
+        edit = peak.editor.replace(where, where.rewritten({call: f"{where.code(call.func)}({', '.join(arguments)})"}))
     else:
-        edit = strain.editor.at_top(code.replace("\n   ", "")) if name in paths else None
+        edit = peak.editor.at_top(code.replace("\n   ", "")) if name in paths else None
     changes = change("foreach-off", "slower", reason, edit, saves=parts.temporaries)
     words = (
         "It then updates one tensor at a time."
@@ -53,36 +49,38 @@ def one_tensor_at_a_time(strain: Strain) -> Advice:
     return Advice(changes, f"{words} The batch is not the cause.")
 
 
-def state_on_the_host(strain: Strain) -> Advice:
+def state_on_the_host(peak: MemoryPeak) -> Advice:
     """A step that failed may have made only a part of its state."""
-    state = max(strain.parts.optimizer, 2 * strain.parts.gradients * (strain.site.phase == "optimizer"))
-    kinds = {each.identity: each.kind for each in strain.evidence.trace.optimizers}
+    state = peak.parts.optimizer
+    if peak.site.phase == "optimizer":
+        state = max(state, 2 * peak.parts.gradients)
+    kinds = {each.identity: each.kind for each in peak.evidence.trace.optimizers}
     paths = [
         each.path
-        for each in strain.evidence.census.optimizers
+        for each in peak.evidence.census.optimizers
         if kinds.get(each.identity, "") != "LBFGS" and not each.orphans
     ]
-    has_state = strain.parts.optimizer or (strain.site.phase == "optimizer" and "LBFGS" not in kinds.values())
-    if not strain.on_gpu or not has_state or 8 * state < strain.demand or state > strain.host_room:
+    has_state = peak.parts.optimizer or (peak.site.phase == "optimizer" and "LBFGS" not in kinds.values())
+    if not peak.on_gpu or not has_state or 8 * state < peak.demand or state > peak.host_room:
         return Advice()
     reason = "The optimizer's state now waits on the CPU, and comes to the GPU in parts for each step."
-    activity = strain.evidence.trace.activity
+    activity = peak.evidence.trace.activity
     trained = dict.fromkeys(
         activity.modules[each.module].path for each in activity.calls if each.start in activity.used
     )
     if paths and all(map(str.isidentifier, paths)):
-        edit = strain.editor.command("%offload", paths)
+        edit = peak.editor.command("%offload", paths)
     else:  # A trainer or a function makes the optimizer, and may not have made it yet.
-        edit = strain.editor.command("%offload", [each for each in trained if root_of(each).isidentifier()], state=True)
-    changes = change("offload-optimizer", "slower", reason, edit, saves=state + strain.parts.temporaries)
+        edit = peak.editor.command("%offload", [each for each in trained if root_of(each).isidentifier()], state=True)
+    changes = change("offload-optimizer", "slower", reason, edit, saves=state + peak.parts.temporaries)
     return Advice(changes, f"The CPU then needs about {size(state)}." if changes else "")
 
 
-def less_state(strain: Strain) -> Advice:
-    has_state = strain.parts.optimizer or strain.site.phase == "optimizer"
-    if 2 * strain.weights < strain.demand:
+def less_state(peak: MemoryPeak) -> Advice:
+    has_state = peak.parts.optimizer or peak.site.phase == "optimizer"
+    if 2 * peak.weights < peak.demand:
         return Advice()
-    if not (strain.parts.gradients or has_state):
+    if not (peak.parts.gradients or has_state):
         return Advice(
             words="The weights alone fill the device, whatever the batch. It takes a smaller model, or a larger device."
         )

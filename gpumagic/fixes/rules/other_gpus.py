@@ -5,7 +5,7 @@ from gpumagic.diagnose.evidence import Evidence
 from gpumagic.diagnose.findings.whole_gpu import Imbalance, Others
 from gpumagic.fixes.advice import Advice, change
 from gpumagic.fixes.edits import Editor
-from gpumagic.fixes.strain import Strain
+from gpumagic.fixes.memory_peak import MemoryPeak
 
 
 def imbalance(evidence: Evidence, cause: Cause) -> Advice:
@@ -64,37 +64,37 @@ def other_process(evidence: Evidence, cause: Cause) -> Advice:
     command = 'tasklist /FI "PID eq {}"' if evidence.trace.platform == "win32" else "ps -fp {}"
     look = f"`{command.format(pids[0])}` shows what it is" if pids else "`nvidia-smi` lists them"
     return Advice(
-        words=f"Stop the other process{'es' * (len(pids) != 1)} on this GPU, or use another GPU. {look}. "
+        words=f"Stop the other {'process' if len(pids) == 1 else 'processes'} on this GPU, or use another GPU. {look}. "
         "It is often another notebook's kernel."
     )
 
 
-def raise_the_limit(strain: Strain) -> Advice:
-    shortage = strain.evidence.shortage
-    if shortage and shortage.limited_to and shortage.free and shortage.free >= strain.requested:
+def raise_the_limit(peak: MemoryPeak) -> Advice:
+    shortage = peak.evidence.shortage
+    if shortage and shortage.limited_to and shortage.free and shortage.free >= peak.requested:
         return Advice(
             words="Raise the limit with `torch.cuda.set_per_process_memory_fraction(1.0)`: the GPU itself has room."
         )
     return Advice()
 
 
-def expandable_segments(strain: Strain) -> Advice:
+def expandable_segments(peak: MemoryPeak) -> Advice:
     """Where the tensors would fit, but not in one piece each. Windows has no such segments."""
-    trace = strain.evidence.trace
-    capacity = trace.devices[strain.device].capacity if trace.is_fragmented and trace.platform != "win32" else None
-    if not capacity or strain.evidence.shortfall > 0.1 * strain.demand:
+    trace = peak.evidence.trace
+    capacity = trace.devices[peak.device].capacity if trace.is_fragmented and trace.platform != "win32" else None
+    if not capacity or peak.evidence.shortfall > 0.1 * peak.demand:
         return Advice()
     code = f'torch.cuda.empty_cache(); {trace.allocator_function}("expandable_segments:True")'
     reason = "The tensors fitted, but the gaps between them could leave no room for a large one."
     caveat = "The allocator keeps that setting until the kernel ends."
-    return Advice(change("expandable-segments", "none", reason, strain.editor.at_top(code), caveat=caveat))
+    return Advice(change("expandable-segments", "none", reason, peak.editor.at_top(code), caveat=caveat))
 
 
-def idle_gpu(strain: Strain) -> Advice:
+def idle_gpu(peak: MemoryPeak) -> Advice:
     """Only in words, since BatchNorm would see fewer rows, and the keys of `state_dict()` would change."""
-    trace, call = strain.evidence.trace, strain.call
-    idle = [name for name, room in trace.idle_gpus.items() if room >= strain.weights + strain.per_batch / 2]
-    if not idle or call is None or (strain.batch or 0) < 2 or 2 * strain.per_batch < strain.demand:
+    trace, call = peak.evidence.trace, peak.call
+    idle = [name for name, room in trace.idle_gpus.items() if room >= peak.weights + peak.per_batch / 2]
+    if not idle or call is None or (peak.batch or 0) < 2 or 2 * peak.per_batch < peak.demand:
         return Advice()
     path = trace.activity.modules[call.module].path
     return Advice(

@@ -5,44 +5,44 @@ import ast
 from gpumagic.diagnose import shapes
 from gpumagic.diagnose.program import as_receiver, calls_in
 from gpumagic.fixes.advice import Advice, change
-from gpumagic.fixes.setup import ask
-from gpumagic.fixes.strain import Strain
+from gpumagic.fixes.library_object import ask
+from gpumagic.fixes.memory_peak import MemoryPeak
 from gpumagic.record.units import size
 
 
-def from_float64(strain: Strain) -> Advice:
-    wide = [each for each in (*strain.tensors, strain.request) if each and each.dtype == "float64"]
-    if 3 * shapes.total_bytes(wide) < strain.demand and not any(each.dtype == "float64" for each in strain.inputs):
+def from_float64(peak: MemoryPeak) -> Advice:
+    wide = [each for each in (*peak.tensors, peak.request) if each and each.dtype == "float64"]
+    if 3 * shapes.total_bytes(wide) < peak.demand and not any(each.dtype == "float64" for each in peak.inputs):
         return Advice()
     return Advice(
         words="These tensors are float64, as NumPy makes them. `.float()` on the data and the model halves them."
     )
 
 
-def widened_weights(strain: Strain) -> Advice:
+def widened_weights(peak: MemoryPeak) -> Advice:
     """The failed request is a float32 copy of a half-precision weight, outside any forward pass."""
-    evidence, halves = strain.evidence, ("bfloat16", "float16")
+    evidence, halves = peak.evidence, ("bfloat16", "float16")
     weights = (each.form for each in evidence.census.storages if each.role == "parameters" and each.form)
-    is_twice = any(each.dtype in halves and 2 * each.bytes == strain.requested for each in weights)
-    is_weights = 2 * strain.parts.parameters >= strain.demand and strain.site.phase is None and strain.call is None
-    if not (is_twice and is_weights and strain.weight_dtypes["float32"] and strain.statement):
+    is_twice = any(each.dtype in halves and 2 * each.bytes == peak.requested for each in weights)
+    is_weights = 2 * peak.parts.parameters >= peak.demand and peak.site.phase is None and peak.call is None
+    if not (is_twice and is_weights and peak.weight_dtypes["float32"] and peak.statement):
         return Advice()
     return Advice(
-        words=f"`{strain.statement.source.text}` is converting the 16-bit weights to float32, which doubles them. "
+        words=f"`{peak.statement.source.text}` is converting the 16-bit weights to float32, which doubles them. "
         "Leave that step out, or keep it to the few layers that need it."
     )
 
 
-def half_weights(strain: Strain) -> Advice:
+def half_weights(peak: MemoryPeak) -> Advice:
     """Only for inference: training in half precision alone loses small updates."""
-    is_much = strain.on_gpu and 2 * strain.weights >= strain.demand
-    if is_much and (own := ask(strain, lambda each: each.half_weights(strain))):
+    is_much = peak.on_gpu and 2 * peak.weights >= peak.demand
+    if is_much and (own := ask(peak, lambda each: each.half_weights(peak))):
         return own
-    evidence, wide = strain.evidence, strain.weight_dtypes["float32"]
-    lines = sorted(site.line for deed, site in evidence.trace.activity.deeds if deed == "moves" and site.line)
+    evidence, wide = peak.evidence, peak.weight_dtypes["float32"]
+    lines = sorted(site.line for site in evidence.trace.activity.sites_where("moves") if site.line)
     statement = evidence.program.in_cell(lines[0]) if lines else None
-    trains = strain.is_training or strain.parts.gradients or any(evidence.program.calls("backward"))
-    if not is_much or trains or 2 * wide < strain.weight_dtypes.total() or not wide:
+    trains = peak.is_training or peak.parts.gradients or any(evidence.program.calls("backward"))
+    if not is_much or trains or 2 * wide < peak.weight_dtypes.total() or not wide:
         return Advice()
     moves = calls_in(statement.node, "to", "cuda") if statement else []
     model = moves[0].func.value if len(moves) == 1 and isinstance(moves[0].func, ast.Attribute) else None
@@ -52,8 +52,8 @@ def half_weights(strain: Strain) -> Advice:
         else None
     )
     edit, facts = (
-        strain.editor.replace(statement, code) if statement else None,
-        f"The weights take {'at least ' * (not moves)}{size(wide)} in float32, and half of that in bfloat16.",
+        peak.editor.replace(statement, code) if statement else None,
+        f"The weights take {'' if moves else 'at least '}{size(wide)} in float32, and half of that in bfloat16.",
     )
     changes = change("half-weights", "numbers", facts, edit, saves=wide // 2, caveat="That changes the numbers.")
     return Advice(
@@ -61,16 +61,16 @@ def half_weights(strain: Strain) -> Advice:
     )
 
 
-def autocast(strain: Strain) -> Advice:
-    call, forms = strain.call, [form for _, form in strain.evidence.trace.activity.forms]
-    statement = strain.evidence.program.at(*call.stack[-1]) if call and call.stack else None
+def autocast(peak: MemoryPeak) -> Advice:
+    call, forms = peak.call, [form for _, form in peak.evidence.trace.activity.forms]
+    statement = peak.evidence.program.at(*call.stack[-1]) if call and call.stack else None
     is_wide = bool(forms) and not any(each.dtype in ("float16", "bfloat16", "float64") for each in forms)
-    if not strain.on_gpu or statement is None or not is_wide or 2 * strain.per_batch < strain.demand:
+    if not peak.on_gpu or statement is None or not is_wide or 2 * peak.per_batch < peak.demand:
         return Advice()
-    if strain.evidence.shortage and strain.evidence.shortfall > strain.per_batch / 2:  # Half would not be enough.
+    if peak.evidence.shortage and peak.evidence.shortfall > peak.per_batch / 2:  # Half would not be enough.
         return Advice()
-    if own := ask(strain, lambda each: each.mixed_precision(strain)):
+    if own := ask(peak, lambda each: each.mixed_precision(peak)):
         return own
-    edit = strain.editor.wrap(statement, 'with torch.autocast("cuda", dtype=torch.bfloat16):')
+    edit = peak.editor.wrap(statement, 'with torch.autocast("cuda", dtype=torch.bfloat16):')
     reason = "The activations were float32. With mixed precision most are bfloat16."
     return Advice(change("mixed-precision", "numbers", reason, edit, caveat="Mixed precision changes the numbers."))

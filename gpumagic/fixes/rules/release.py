@@ -10,8 +10,8 @@ from gpumagic.diagnose.findings.stale_variables import Stale
 from gpumagic.diagnose.program import Statement
 from gpumagic.fixes.advice import Advice, change
 from gpumagic.fixes.edits import Editor
+from gpumagic.fixes.memory_peak import MemoryPeak, peak_of
 from gpumagic.fixes.rules import batches, optimizers
-from gpumagic.fixes.strain import Strain, strain_of
 from gpumagic.record.census import Holding, root_of
 from gpumagic.record.changes import Change, Edit
 from gpumagic.record.names import names_in
@@ -29,9 +29,8 @@ def stale_variables(evidence: Evidence, cause: Cause) -> Advice:
     """An assignment works whether or not the variable exists, so the cell still runs in a fresh kernel."""
     editor, names = Editor(evidence), listing([f"`{name}`" for name in cause.paths], 5)
     edit = editor.at_top(f"{' = '.join(cause.paths)} = None\n{editor.free()}")
-    reason = (
-        f"{names} from an earlier run stayed alive until the cell had made the new one{'s' * (len(cause.paths) > 1)}."
-    )
+    successors = "ones" if len(cause.paths) > 1 else "one"
+    reason = f"{names} from an earlier run stayed alive until the cell had made the new {successors}."
     is_graphs = cause.details_as(Stale).is_graphs
     words = "If this cell does not train, also run the model under `torch.no_grad()`." if is_graphs else ""
     return Advice(change("release-first", "none", reason, edit, saves=cause.finding.bytes), words)
@@ -111,7 +110,7 @@ def cycles(evidence: Evidence, cause: Cause) -> Advice:
 
 def unreachable(evidence: Evidence, cause: Cause) -> Advice:
     activity = evidence.trace.activity
-    if any(deed == "packs" and site.phase is None for deed, site in activity.deeds):
+    if any(site.phase is None for site in activity.sites_where("packs")):
         return Advice(
             words="If the pack hook returns the tensor itself, make it return `tensor.detach()`. "
             "Otherwise the graph is a cycle that is never collected."
@@ -125,29 +124,29 @@ def unreachable(evidence: Evidence, cause: Cause) -> Advice:
     return Advice(words=f"Only C++ or a library's own variables hold it. Look for a cache or a hook in {where}.")
 
 
-def unused_variables(strain: Strain) -> Advice:
+def unused_variables(peak: MemoryPeak) -> Advice:
     """Large variables from earlier, that this cell never mentions."""
-    evidence, by_root = strain.evidence, defaultdict[str, list[Holding]](list)
+    evidence, by_root = peak.evidence, defaultdict[str, list[Holding]](list)
     for holding in (each for each in evidence.census.holdings if each.root.isidentifier() and each.kind != "fresh"):
         by_root[holding.root].append(holding)
     sizes = {
-        root: evidence.bytes_by_device({s for each in held for s in each.reach})[strain.device]
+        root: evidence.bytes_by_device({s for each in held for s in each.reach})[peak.device]
         for root, held in by_root.items()
     }
-    least, chosen = thresholds.CULPRIT_SHARE * strain.demand, dict[str, None]()
+    least, chosen = thresholds.CULPRIT_SHARE * peak.demand, dict[str, None]()
     called = {root_of(each.path) for each in evidence.trace.activity.modules}
     for root in sorted(
-        (root for root in sizes if sizes[root] >= least and not strain.is_hopeless), key=lambda root: -sizes[root]
+        (root for root in sizes if sizes[root] >= least and not peak.is_hopeless), key=lambda root: -sizes[root]
     ):
         names = [root, *sorted({root_of(alias) for each in by_root[root] for alias in each.aliases})]
         if not any(name in called or evidence.program.mentions(name) for name in names):
             chosen |= dict.fromkeys(names)
             count = evidence.bytes_by_device(
                 evidence.freed_by([each for name in chosen for each in by_root.get(name, ())])
-            )[strain.device]
+            )[peak.device]
             if count >= max(evidence.shortfall, least):
                 edit, caveat = (
-                    strain.editor.at_top(strain.editor.free(*chosen)),
+                    peak.editor.at_top(peak.editor.free(*chosen)),
                     f"Do that only if you are done with it: this cell does not use its {size(count)}.",
                 )
                 return Advice(
@@ -174,20 +173,21 @@ def carried_over(evidence: Evidence, cause: Cause) -> Advice:
         return Advice(
             change("release-each-step", "none", " ".join(each.reason for each in changes), *edits, saves=saves)
         )
-    strain = strain_of(evidence, cause.finding.device)
-    if excess is None or strain is None:
+    peak = peak_of(evidence, cause.finding.device)
+    if excess is None or peak is None:
         return Advice(words="" if carried.state else "Release it before the next step begins.")
     per_batch = (
         sum(block.size for block, kind in first.blocks if kind in ("activations", "temporaries")) if first else 0
     )
-    excess += strain.parts.parameters * (per_batch > excess)  # The gradients of one part stay during the next.
+    if per_batch > excess:
+        excess += peak.parts.parameters  # The gradients of one part stay during the next.
     smaller = (
-        batches.in_pieces(strain, thresholds.HEADROOM * (1 - excess / per_batch)) if per_batch > excess else Advice()
+        batches.in_pieces(peak, thresholds.HEADROOM * (1 - excess / per_batch)) if per_batch > excess else Advice()
     )
     return (
         smaller
         if smaller.changes or smaller.words
-        else Advice(words=f"A smaller batch cannot make up for it. {optimizers.less_state(strain).words}".strip())
+        else Advice(words=f"A smaller batch cannot make up for it. {optimizers.less_state(peak).words}".strip())
     )
 
 

@@ -16,7 +16,7 @@ _LEAST_RISE = 4 * MiB
 _KEPT = 12
 
 
-class TimedLooks:
+class TimedScans:
     """Only when memory has reached a new height, and for a small part of the time."""
 
     def __init__(self, look: Callable[[FrameType], Census]) -> None:

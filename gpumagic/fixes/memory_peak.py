@@ -20,7 +20,7 @@ _TRAINING_CALLS = ("backward", "grad", "step", "fit", "train")
 
 
 @dataclass(frozen=True)
-class Strain:
+class MemoryPeak:
     evidence: Evidence
     device: str
     site: Site
@@ -53,15 +53,16 @@ class Strain:
     @property
     def weights(self) -> int:
         """With their gradients and optimizer state."""
-        is_more = self.site.phase == "optimizer" or self.is_building
-        return self.parts.parameters + self.parts.gradients + self.parts.optimizer + self.requested * is_more
+        held = self.parts.parameters + self.parts.gradients + self.parts.optimizer
+        return held + self.requested if self.site.phase == "optimizer" or self.is_building else held
 
     @property
     def is_building(self) -> bool:
         """A trainer's one line moves the model too, before it runs it."""
-        deeds = self.evidence.trace.activity.deeds
-        has_run = self.site.phase is not None or (self.call is not None and self.call.site[1:3] == self.site[1:3])
-        return not has_run and any(deed in ("builds", "moves") and site[1:3] == self.site[1:3] for deed, site in deeds)
+        here = self.site.source_line
+        has_run = self.site.phase is not None or (self.call is not None and self.call.site.source_line == here)
+        building = self.evidence.trace.activity.sites_where("builds", "moves")
+        return not has_run and any(site.source_line == here for site in building)
 
     @property
     def is_hopeless(self) -> bool:
@@ -140,7 +141,7 @@ class Strain:
         return found or Counter({self.evidence.trace.scene.dtype: self.weights} if self.is_building else {})
 
 
-def strain_of(evidence: Evidence, device: str | None = None) -> Strain | None:
+def peak_of(evidence: Evidence, device: str | None = None) -> MemoryPeak | None:
     """By default, of the device that is short of memory."""
     device = device or evidence.short_device
     if device is None:
@@ -148,8 +149,8 @@ def strain_of(evidence: Evidence, device: str | None = None) -> Strain | None:
     instant, call, shortage = evidence.critical(device), evidence.call_at(device), evidence.shortage
     if shortage and shortage.device == device:
         parts = devices.parts_at_failure(evidence, shortage)
-        return Strain(evidence, device, shortage.site, instant, parts, shortage.requested or 0, call)
+        return MemoryPeak(evidence, device, shortage.site, instant, parts, shortage.requested or 0, call)
     if instant is None:
         return None
     parts = parts_of((block.size, category) for block, category in instant.blocks)
-    return Strain(evidence, device, instant.site or Site(), instant, parts, 0, call)
+    return MemoryPeak(evidence, device, instant.site or Site(), instant, parts, 0, call)

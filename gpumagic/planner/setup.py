@@ -14,7 +14,7 @@ import torch
 from gpumagic.capture.gpu import nvml
 from gpumagic.diagnose import earlier_cells
 from gpumagic.dryrun.gpu_models import GpuModel, parse_gpus, parse_size
-from gpumagic.dryrun.job import FUNCTION, Cell, Segment, Setting
+from gpumagic.dryrun.job import FUNCTION, Cell, Segment, SimulationSetup
 from gpumagic.dryrun.sending.transfer import Parcel
 from gpumagic.fixes.patching import IMPORTED
 from gpumagic.internals import cuda, dispatch
@@ -36,9 +36,9 @@ class UnsendableError(ValueError):
     """The cell needs a variable that cannot be copied to the simulation."""
 
 
-def setting_for_function(
+def setup_for_function(
     function: Callable[..., object], arguments: str, on: str | None, context: int | str | None
-) -> Setting:
+) -> SimulationSetup:
     if not callable(function):
         raise TypeError(f"Pass a function that does the work, not {type(function).__name__}.")
     workspace, code = Workspace.of_caller(), getattr(inspect.unwrap(function), "__code__", None)
@@ -48,7 +48,7 @@ def setting_for_function(
         last = max((line for _, _, line in code.co_lines() if line), default=code.co_firstlineno)
         text = CellText(code.co_filename, code.co_firstlineno, tuple(source.lines[code.co_firstlineno - 1 : last]))
         number = source.cell
-    return make_setting(workspace, [Cell(text, f"{FUNCTION}({arguments})", number)], on, context, {FUNCTION: function})
+    return make_setup(workspace, [Cell(text, f"{FUNCTION}({arguments})", number)], on, context, {FUNCTION: function})
 
 
 def cell_of(workspace: Workspace, text: CellText, number: int | None) -> Cell:
@@ -60,14 +60,14 @@ def cell_of(workspace: Workspace, text: CellText, number: int | None) -> Cell:
     )
 
 
-def make_setting(
+def make_setup(
     workspace: Workspace,
     cells: Sequence[Cell],
     on: str | None,
     context: int | str | None,
     extra: Mapping[str, Any] | None = None,
     variable: str | None = None,
-) -> Setting:
+) -> SimulationSetup:
     """`variable` is the one that a search will change."""
     gpus = parse_gpus(on) if on is not None else _own_gpus()
     if (reserve := _context(context) if context is not None else None if on else _own_context()) is not None:
@@ -90,7 +90,7 @@ def make_setting(
             "instead."
         )
     sources = {file: workspace.read(file) for file in parcel.files}
-    return Setting(
+    return SimulationSetup(
         gpus,
         tuple(cells),
         parcel.data,
@@ -188,15 +188,15 @@ def _bystanders(workspace: Workspace, parcel: Parcel, gpus: int) -> tuple[tuple[
     census, found = take_census(workspace.roots(), cuda.live_blocks()), []
     for number, (holding, _) in owners(census).items():
         storage = census.storages[number]
-        if storage.device.startswith("cuda") and storage[:2] not in parcel.places and storage.role != "other":
+        if storage.device.startswith("cuda") and storage.identity not in parcel.places and storage.role != "other":
             name = holding.root if holding.root.isidentifier() else f"what {holding.root} holds now"
             found.append((name, int(storage.device[5:]), storage.address, storage.size))
-    return tuple(each for each in found if each[1] < gpus)
+    return tuple((name, gpu, address, count) for name, gpu, address, count in found if gpu < gpus)
 
 
 def setting_for_script(
     text: CellText, argv: Sequence[str], package: str | None, on: str | None, context: str | None, ranks: int
-) -> Setting:
+) -> SimulationSetup:
     """`{}` in an argument stands for the variable `SCRIPT_VALUE`."""
     source = "\n".join(text.lines) + "\n"
     try:
@@ -207,9 +207,9 @@ def setting_for_script(
     value = f"str(globals().get({SCRIPT_VALUE!r}, '{{}}'))"
     opening = f"globals().update({names!r})\n"
     opening += f"__import__('sys').argv = [word.replace('{{}}', {value}) for word in {list(argv)!r}]"
-    setting = make_setting(Workspace({}), [Cell(CellText("<start>", 1, ()), opening), Cell(text, source)], on, context)
+    setup = make_setup(Workspace({}), [Cell(CellText("<start>", 1, ()), opening), Cell(text, source)], on, context)
     if not ranks:
-        return setting
-    if len(setting.gpus) not in (1, ranks) or len({gpu.name for gpu in setting.gpus}) > 1:
+        return setup
+    if len(setup.gpus) not in (1, ranks) or len({gpu.name for gpu in setup.gpus}) > 1:
         raise ValueError(f"Each of the {ranks:,} ranks gets one GPU of the same kind. Name that, as in `--on T4`.")
-    return dataclasses.replace(setting, gpus=setting.gpus[:1], ranks=ranks)
+    return dataclasses.replace(setup, gpus=setup.gpus[:1], ranks=ranks)

@@ -7,11 +7,11 @@ from typing import ClassVar
 from gpumagic.diagnose.cause import Cause
 from gpumagic.diagnose.evidence import Evidence
 from gpumagic.fixes.advice import Advice
-from gpumagic.fixes.strain import Strain
+from gpumagic.fixes.memory_peak import MemoryPeak
 
 
 @dataclass(frozen=True)
-class Setup:
+class LibraryObject:
     """One object of a library as it was seen, in plain data, and the changes that it offers in the library's words.
 
     A general rule checks that a remedy would help, and then asks. None leaves the answer to that rule, and empty advice
@@ -34,46 +34,49 @@ class Setup:
     def fix(self, evidence: Evidence, cause: Cause) -> Advice | None:
         return None
 
-    def first(self, strain: Strain) -> Advice | None:
+    def first(self, peak: MemoryPeak) -> Advice | None:
         """A remedy that goes ahead of the general ones, and has its own preconditions."""
         return None
 
-    def accumulate(self, strain: Strain, sizes: Sequence[int]) -> Advice | None:
+    def accumulate(self, peak: MemoryPeak, sizes: Sequence[int]) -> Advice | None:
         """`sizes` are the rows that may fit, the most first."""
         return None
 
-    def fewer_rows(self, strain: Strain, sizes: Sequence[int]) -> Advice | None:
+    def fewer_rows(self, peak: MemoryPeak, sizes: Sequence[int]) -> Advice | None:
         return None
 
-    def recompute(self, strain: Strain) -> Advice | None:
+    def recompute(self, peak: MemoryPeak) -> Advice | None:
         return None
 
-    def mixed_precision(self, strain: Strain) -> Advice | None:
+    def mixed_precision(self, peak: MemoryPeak) -> Advice | None:
         return None
 
-    def half_weights(self, strain: Strain) -> Advice | None:
+    def half_weights(self, peak: MemoryPeak) -> Advice | None:
         return None
 
-    def offload_weights(self, strain: Strain) -> Advice | None:
+    def offload_weights(self, peak: MemoryPeak) -> Advice | None:
         return None
 
-    def lighter_optimizer(self, strain: Strain) -> Advice | None:
+    def lighter_optimizer(self, peak: MemoryPeak) -> Advice | None:
         return None
 
-    def fused_attention(self, strain: Strain) -> Advice | None:
+    def fused_attention(self, peak: MemoryPeak) -> Advice | None:
         return None
 
-    def loss_in_pieces(self, strain: Strain) -> Advice | None:
+    def loss_in_pieces(self, peak: MemoryPeak) -> Advice | None:
         return None
 
-    def shorter_inputs(self, strain: Strain, length: int) -> Advice | None:
+    def shorter_inputs(self, peak: MemoryPeak, length: int) -> Advice | None:
         return None
 
 
-def setups_of(strain: Strain) -> tuple[Setup, ...]:
-    return strain.evidence.setups_at(strain.device)
+def library_objects_of(peak: MemoryPeak) -> tuple[LibraryObject, ...]:
+    return peak.evidence.library_objects_at(peak.device)
 
 
-def ask(strain: Strain, question: Callable[[Setup], Advice | None]) -> Advice | None:
+def ask(peak: MemoryPeak, question: Callable[[LibraryObject], Advice | None]) -> Advice | None:
     """The answer of the first library that has one."""
-    return next((answer for setup in setups_of(strain) if (answer := question(setup)) is not None), None)
+    return next(
+        (answer for library_object in library_objects_of(peak) if (answer := question(library_object)) is not None),
+        None,
+    )
