@@ -38,7 +38,9 @@ def explain(error: BaseException, workspace: Workspace) -> Message | None:
         details.append(
             f"The GPU now: {', '.join(f'{name} {size(count)}' for _, name, count in gpu_parts(gpu) if count != 0)}."
         )
-        details += [f"Process {each.pid} holds {size(each.bytes)} of it." for each in gpu.others[:3] if each.bytes]
+        details += [
+            f"Process {process.pid} holds {size(process.bytes)} of it." for process in gpu.others[:3] if process.bytes
+        ]
     details.append(
         "`%gpufree` releases the failed call's variables. `%gpufix` writes a version of the cell that fits, "
         "and `%%gpumem` on the cell explains the cause."

@@ -19,8 +19,8 @@ def keeps_nothing_on_failure(function: Callable[P, T]) -> Callable[P, T]:
             return function(*args, **kwargs)
         except BaseException as error:
             del args, kwargs
-            for each in call_stack.causes(error):
-                call_stack.clear_frames(each, lambda file: not user_code.is_user_file(file), until_kept=True)
+            for cause in call_stack.causes(error):
+                call_stack.clear_frames(cause, lambda file: not user_code.is_user_file(file), until_kept=True)
             raise
 
     return call

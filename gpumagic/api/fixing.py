@@ -59,7 +59,8 @@ def fix_in(
     used_gpu = record is None or record.simulated or any(name != HOST for name in record.devices)
     if on is None and not used_gpu and limit is not None:
         raise ValueError("`--within` is for a GPU, and this cell used none. Name one with `--on`, as in `--on T4`.")
-    findings, on_host = record.findings if record else (), on is None and not used_gpu
+    findings = record.findings if record else ()
+    on_host = on is None and not used_gpu
     seen = correcting.only_seen_for_real(findings)
     original = patching.patched(text, [], workspace.read) or Patched(text.lines)
     if on_host and not any(each.changes for each in seen):
@@ -83,11 +84,11 @@ def fix_in(
 
 def _mentioned(workspace: Workspace, text: CellText, findings: Sequence[Finding]) -> str:
     """What a change may name must travel too: the variables in the report's changes, and the user's classes."""
-    changes = (change for each in findings for change in each.changes[:1])
+    changes = (change for finding in findings for change in finding.changes[:1])
     versions = filter(None, (patching.patched(text, each.edits, workspace.read) for each in changes))
     classes = (root for root in workspace.variables() if issubclass(type(root.value), type))
     own = [root.path for root in classes if root.value.__module__ == "__main__"]
-    return " ".join([*own, *(word for each in versions for word in each.source.split())])
+    return " ".join([*own, *(word for version in versions for word in version.source.split())])
 
 
 def _simulating_line(on: str, context: int | str | None) -> str:

@@ -43,10 +43,8 @@ def free(*names: str) -> Freed:
 def free_in(workspace: Workspace, names: Sequence[str]) -> Freed:
     releases = {name: _release(workspace, name) for name in dict.fromkeys(names)}
     held = {name: _storages_of(list(each.values)) for name, each in releases.items()}
-    remarks, named = (
-        [each.remark for each in releases.values() if each.remark],
-        [n for n in releases if releases[n].actions],
-    )
+    remarks = [each.remark for each in releases.values() if each.remark]
+    named = [n for n in releases if releases[n].actions]
     before, reserved, resident = _allocated(), _reserved(), psutil.Process().memory_info().rss
     released = ["the last traceback"] if _holds_tensors(workspace.last_errors()) else []
     workspace.forget_errors()
@@ -133,8 +131,8 @@ def _still_held(workspace: Workspace, held: dict[str, dict[tuple[str, int], int]
         count = sum(census.storages[number].size for number in alive)
         plain = sum(census.storages[number].size for number in alive if not census.storages[number].role)
         if count > min(freed, 0.9 * sum(places.values())) or plain >= max(MiB, 0.1 * sum(places.values())):
-            others = [each for each in census.holdings if not alive.isdisjoint(each.reach)]
-            paths = list(dict.fromkeys(path for each in others for path in (each.path, *sorted(each.aliases))))
+            others = [holding for holding in census.holdings if not alive.isdisjoint(holding.reach)]
+            paths = list(dict.fromkeys(path for holding in others for path in (holding.path, *sorted(holding.aliases))))
             named = list(
                 dict.fromkeys(each.removesuffix(".param_groups") for each in paths if each not in (UNREACHABLE, name))
             )

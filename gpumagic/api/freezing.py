@@ -74,7 +74,8 @@ def select(around: Surroundings, parts: Sequence[Part], exclude: Part | Sequence
 def rhythm_of(steps: int | None, alternate: int | tuple[int, int] | None) -> Rhythm | None:
     if steps is not None and alternate is not None:
         raise ControlError("Freeze either for a number of steps or in alternation, not both.")
-    counts = (steps,) if alternate is None else alternate if isinstance(alternate, tuple) else (alternate, alternate)
+    turns = alternate if isinstance(alternate, tuple) else (alternate, alternate)
+    counts = (steps,) if alternate is None else turns
     if counts == (None,):
         return None
     if len(counts) > 2 or not counts or any(type(each) is not int or each < 1 for each in counts):

@@ -202,8 +202,8 @@ def _total(storages: Sequence[Storage]) -> int:
 
 def release_frames(error: BaseException) -> None:
     """The traceback still prints, but its frames no longer hold tensors."""
-    for each in call_stack.causes(error):
-        call_stack.clear_frames(each)
+    for cause in call_stack.causes(error):
+        call_stack.clear_frames(cause)
     gc.collect()
 
 

@@ -39,7 +39,7 @@ class ModelRun:
         self._flags = {path: [each.requires_grad for each in model.parameters()] for path, model in models.items()}
         number = source.cell if (source := trace.sources.get(trace.cell.file)) else None
         self.name = f"cell {number}" if number else "the last measured cell"
-        self.can_simulate = any(name != HOST and not each.is_idle for name, each in trace.devices.items())
+        self.can_simulate = any(name != HOST and not figures.is_idle for name, figures in trace.devices.items())
 
     def live_models(self) -> dict[str, nn.Module]:
         return {path: model for path, reference in self._models.items() if (model := reference()) is not None}
@@ -102,7 +102,7 @@ class ModelRun:
         with simulation.simulator(setup, True) as (running, _):
             versions = ((Cell(mention.text, old_flags), cell), (cell,))
             results = [running.explore(Trial(simulation.DEFAULT_SECONDS, cells=each)) for each in versions]
-        before, after = (Report._of(simulation.record_of(setup, each)) for each in results)
+        before, after = (Report._of(simulation.record_of(setup, result)) for result in results)
         opening = f"Simulated {self.name} on {simulation.gpus_in_words(setup)}."
         if len(setup.gpus) > 1 and after.devices:
             fullest = max(after.devices, key=lambda name: after.devices[name].peak or 0)
@@ -144,7 +144,7 @@ class ModelRuns:
         if (trace := report._trace) is None or not trace.activity.calls:
             return
         namespace = self._workspace().namespace
-        roots = [each.path for each in trace.activity.modules if each.parent == NO_MODULE]
+        roots = [name.path for name in trace.activity.modules if name.parent == NO_MODULE]
         if models := {path: model for path in roots if (model := model_at(path, namespace)) is not None}:
             again = set(map(id, models.values()))
             for run in [each for each in self._runs if again.issuperset(map(id, each.live_models().values()))]:

@@ -67,11 +67,13 @@ def offload_in(
         raise ControlError("`--idle` moves only the weights. Leave out `--saved` and `--keep-output`.")
     if state and (saved or idle or keep_output or str(to) != "cpu"):
         raise ControlError("`--state` moves only the optimizer's state, to the CPU. Leave out the other options.")
-    named = [_optimizer(around, each) for each in parts]
-    optimizers, rest = dict(filter(None, named)), [each for each, found in zip(parts, named, strict=True) if not found]
-    if undo or not parts:
-        targets = _targets(around, rest) if rest else [] if parts else around.models
-        return _undo_or_list(targets, optimizers if parts else around.optimizers, "offload", undo)
+    named = [_optimizer(around, given) for given in parts]
+    optimizers = dict(filter(None, named))
+    rest = [given for given, found in zip(parts, named, strict=True) if not found]
+    if not parts:
+        return _undo_or_list(around.models, around.optimizers, "offload", undo)
+    if undo:
+        return _undo_or_list(_targets(around, rest) if rest else [], optimizers, "offload", undo)
     if optimizers and (rest or saved or idle or keep_output or str(to) != "cpu"):
         raise ControlError("An optimizer's state can only wait on the CPU. Name it alone, without options.")
     if optimizers:
@@ -81,7 +83,9 @@ def offload_in(
         return as_change(commands.offload_state_of(targets))
     if saved:
         return as_change(commands.offload_saved(targets, to))
-    wrappers = [each for target in targets if target.modules_above() for each in around.wrappers_of(target.model.value)]
+    wrappers = [
+        wrapper for target in targets if target.modules_above() for wrapper in around.wrappers_of(target.model.value)
+    ]
     return as_change(commands.offload(targets, to, keep_output, wrappers, idle))
 
 

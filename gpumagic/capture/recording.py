@@ -209,10 +209,10 @@ class Recording:
                     devices[device] = self._with_detail(meter, device, storages)
         runs = self.steps.runs()
         failures = [self._error_site, self._shortage.site if self._shortage else None]
-        failures += [each.site for each in self._shortages.values()]
+        failures += [shortage.site for shortage in self._shortages.values()]
         sites = [*activity.sites, *failures, *(run.idle_site for run in runs)]
         sites += [flag.site for each in watched for flag in each.flags]
-        sites += [host.site, *(each.site for each in host.children)] if host else []
+        sites += [host.site, *(child.site for child in host.children)] if host else []
         files = {site.file for site in sites if site and site.file} | {self._code.text.file}
         return Trace(
             devices=devices,

@@ -35,7 +35,8 @@ class Ticker:
     def _run(self) -> None:
         pause = _SECONDS
         while not self._stopped.wait(pause):
-            pause, self.may_ease = _SECONDS_AT_EASE if self.may_ease else _SECONDS, False
+            pause = _SECONDS_AT_EASE if self.may_ease else _SECONDS
+            self.may_ease = False
             self._in_background()
             if self._in_main_thread:
                 self.is_impatient = pause == _SECONDS

@@ -26,10 +26,12 @@ def excess(record: Record, limit: int, has_failed: bool, needed: int | None) -> 
 
 
 def _peaks(record: Record) -> dict[str, int | None]:
-    gpus = {name: each for name, each in record.devices.items() if name != HOST}
-    peaks = {f"on {name}": each.peak if each.exact else None for name, each in (gpus or record.devices).items()}
-    large = [each for each in record.children if each.is_large]
-    peaks |= {f"on GPUs in {each.label}": each.gpu_peak for each in large if each.gpu_peak}
+    gpus = {name: device for name, device in record.devices.items() if name != HOST}
+    peaks = {f"on {name}": device.peak if device.exact else None for name, device in (gpus or record.devices).items()}
+    large = [children for children in record.children if children.is_large]
+    peaks |= {f"on GPUs in {children.label}": children.gpu_peak for children in large if children.gpu_peak}
     if not gpus and host_verdict(record) and (host := record.devices.get(HOST)) and host.rss:
-        peaks["in host memory above the start"] = host.rss.peak - host.rss.start + sum(each.rise for each in large)
+        peaks["in host memory above the start"] = (
+            host.rss.peak - host.rss.start + sum(children.rise for children in large)
+        )
     return peaks

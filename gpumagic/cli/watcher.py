@@ -24,7 +24,8 @@ def watching(label: str) -> Iterator[None]:
     if sys.platform != "win32":
         with suppress(OSError):
             writer = _start(label)
-    process, ends = os.getpid(), [] if writer is None else [writer]
+    process = os.getpid()
+    ends = [] if writer is None else [writer]
     if ends:  # A loader's workers would keep the pipe open for seconds after a kill.
         os.register_at_fork(after_in_child=lambda: os.close(ends.pop()) if ends else None)
     try:

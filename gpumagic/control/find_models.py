@@ -26,9 +26,9 @@ class Surroundings:
     @cached_property
     def optimizers(self) -> dict[str, Optimizer]:
         found = {
-            id(inner): (each.path, inner)
-            for each in self._nearby[::-1]
-            if issubclass(type(inner := unwrapped(each.value)), Optimizer)
+            id(inner): (target.path, inner)
+            for target in self._nearby[::-1]
+            if issubclass(type(inner := unwrapped(target.value)), Optimizer)
         }
         return {path: each for path, each in found.values() if "param_groups" in vars(each)}
 
@@ -39,10 +39,10 @@ class Surroundings:
         inside = {id(each.value): {id(part) for part in descendants([each.value])} for each in candidates}
         seen: set[int] = set()
         outermost = []
-        for each in sorted(candidates, key=lambda each: -len(inside[id(each.value)])):
-            if id(each.value) not in seen:
-                seen |= inside[id(each.value)]
-                outermost.append(each)
+        for target in sorted(candidates, key=lambda each: -len(inside[id(each.value)])):
+            if id(target.value) not in seen:
+                seen |= inside[id(target.value)]
+                outermost.append(target)
         return outermost
 
     def wrappers_of(self, module: nn.Module) -> list[Target]:

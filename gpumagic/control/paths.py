@@ -25,7 +25,7 @@ class Key:
     text: str
 
 
-ShownChange = str | int | slice | Key
+PathStep = str | int | slice | Key
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,9 +46,10 @@ class Target:
         return next(iter(self.modules_above()), self)
 
 
-def parse(path: str) -> tuple[str, list[ShownChange]]:
+def parse(path: str) -> tuple[str, list[PathStep]]:
     root = re.match(r"[^\W\d]\w*", path)
-    position, steps = root.end() if root else 0, list[ShownChange]()
+    position = root.end() if root else 0
+    steps = list[PathStep]()
     while root and (found := _STEP.match(path, position)):
         steps.append(_step(found, path))
         position = found.end()
@@ -60,7 +61,7 @@ def parse(path: str) -> tuple[str, list[ShownChange]]:
     return root[0], steps
 
 
-def _step(found: re.Match[str], path: str) -> ShownChange:
+def _step(found: re.Match[str], path: str) -> PathStep:
     if found["slice"] is not None:
         bounds = slice(*(int(part) if part.strip("-") else None for part in found["slice"].split(":")))
         if bounds.step == 0:
@@ -106,7 +107,7 @@ def _reached(path: str, namespace: Mapping[str, object]) -> list[Target]:
     return reached
 
 
-def follow(start: Target, steps: list[ShownChange], path: str) -> list[Target]:
+def follow(start: Target, steps: list[PathStep], path: str) -> list[Target]:
     reached = [start]
     for step in steps:
         following = [target for each in reached for target in _take(each, step)]
@@ -158,7 +159,7 @@ def _attributes(value: object) -> dict[str, Any]:
         return {}
 
 
-def _take(target: Target, step: ShownChange) -> list[Target]:
+def _take(target: Target, step: PathStep) -> list[Target]:
     if step == "**":
         return _everything_under(target)
     if step == "_modules" and modules.is_module(target.value):  # How a name that is no identifier is written.
@@ -173,7 +174,7 @@ def _take(target: Target, step: ShownChange) -> list[Target]:
     return [layers[-1]] if step == "module" and len(layers) > 1 else []
 
 
-def _match(target: Target, step: ShownChange) -> list[Target]:
+def _match(target: Target, step: PathStep) -> list[Target]:
     found = members(target)
     if isinstance(step, Key):
         return [member for key, member in found if key == step.text]
@@ -197,7 +198,9 @@ def _match(target: Target, step: ShownChange) -> list[Target]:
     ):
         return []
     ordered = [member for _, member in found]
-    return ordered[step] if isinstance(step, slice) else ordered[step:][:1] if -len(ordered) <= step else []
+    if isinstance(step, slice):
+        return ordered[step]
+    return [ordered[step]] if -len(ordered) <= step < len(ordered) else []
 
 
 def _everything_under(target: Target) -> list[Target]:
@@ -221,7 +224,7 @@ def _contents(target: Target) -> list[Target]:
     return [each for _, each in inside if modules.is_module(each.value) or issubclass(type(each.value), nn.Parameter)]
 
 
-def _why_not(reached: list[Target], step: ShownChange) -> str:
+def _why_not(reached: list[Target], step: PathStep) -> str:
     target = list(through_wrappers(reached[0]))[-1]
     where = f"`{target.path}`" if len(reached) == 1 else f"none of the {len(reached):,} before it"
     has = "has no" if len(reached) == 1 else "has"

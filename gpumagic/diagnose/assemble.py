@@ -119,25 +119,26 @@ def diagnose(trace: Trace, census: Census, gaps: Gaps) -> Diagnosis:
 
 def _is_beside_the_point(evidence: Evidence, cause: Cause, causes: list[Cause]) -> bool:
     """A finding only gets in the way when another one says it better, or when another device has run out."""
-    finding, others = cause.finding, [each for each in causes if each.finding.device == cause.finding.device]
+    finding = cause.finding
+    others = [each for each in causes if each.finding.device == cause.finding.device]
     if finding.severity == "note" and finding.code in RETENTION[1:] and _is_trifling(evidence, finding):
         return True
-    waste = [each.finding for each in others if each.finding.code in _WASTE]
+    waste = [other.finding for other in others if other.finding.code in _WASTE]
     if cause.kind == "needless-graph":
-        return any(each.kind == "graphs" and cause.calls[0] in each.calls for each in others)
+        return any(other.kind == "graphs" and cause.calls[0] in other.calls for other in others)
     if cause.kind == "garbage-cycles" and cause.details_as(Garbage).is_from_earlier and not cause.paths:
-        return any(each.kind == "stale-variables" for each in others)
+        return any(other.kind == "stale-variables" for other in others)
     if cause.kind == "stale-variables":
-        return any(each.kind == "garbage-cycles" and each.paths for each in others)
+        return any(other.kind == "garbage-cycles" and other.paths for other in others)
     if cause.kind == "unused-gradients":
         return any(each.kind == "unregistered" and each.finding.holder in cause.paths for each in causes)
     if finding.code == "fragmentation":
         return any(each.severity == "problem" for each in waste)
     if cause.kind == "orphaned-optimizer":
-        return any(each.kind == "stale-variables" and finding.holder in each.paths for each in others)
+        return any(other.kind == "stale-variables" and finding.holder in other.paths for other in others)
     if finding.code not in ("dominant-module", "oversized-temporary", "second-step-growth"):
         return False
-    if any(each.kind == "cudnn-benchmark" for each in others):
+    if any(other.kind == "cudnn-benchmark" for other in others):
         return True
     wasted = sum(each.bytes or 0 for each in waste if each.code != "garbage-cycles")
     is_the_waste = finding.code == "dominant-module" and 2 * wasted >= (finding.bytes or 0)

@@ -184,7 +184,7 @@ class Description:
         return replace(group, words=self._phrase(group, first.site))
 
     def _module_of(self, blocks: list[Block]) -> str | None:
-        modules = {each.site.module if each.site else NO_MODULE for each in blocks}
+        modules = {block.site.module if block.site else NO_MODULE for block in blocks}
         if NO_MODULE in modules:
             return None
         kinds = {self._names[each].kind for each in modules}

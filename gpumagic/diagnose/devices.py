@@ -26,8 +26,8 @@ def explained_device(evidence: Evidence, name: str, gaps: Gaps) -> Device:
     rose = figures.peak != figures.start
     later_step = evidence.steps.after(figures.peak_after_steps) if rose else None
     later = tuple(
-        Sample(each.step if evidence.steps.kind == "optimizer" else None, each.bytes, each.high)
-        for each in figures.later
+        Sample(sample.step if evidence.steps.kind == "optimizer" else None, sample.bytes, sample.high)
+        for sample in figures.later
     )
     device = replace(plain_device(figures), peak_step=later_step, timeline=Timeline((), later))
     if site := figures.peak_site:
@@ -59,7 +59,7 @@ def explained_device(evidence: Evidence, name: str, gaps: Gaps) -> Device:
         fullest_seen=moment,
         lines=lines,
         modules=modules,
-        timeline=Timeline(history.points(next((each.start for each in evidence.trace.activity.pauses), NEVER)), later),
+        timeline=Timeline(history.points(next((span.start for span in evidence.trace.activity.pauses), NEVER)), later),
     )
 
 
@@ -68,7 +68,8 @@ def _inherited(instant: Instant) -> int:
 
 
 def _moment(evidence: Evidence, instant: Instant, total: int) -> Moment:
-    site, parts = instant.site, parts_of(((block.size, category) for block, category in instant.blocks), total)
+    site = instant.site
+    parts = parts_of(((block.size, category) for block, category in instant.blocks), total)
     step = None if instant.time == BEFORE else evidence.steps.at(instant.time)
     moment = Moment(step, total, parts, site.line if site else None, evidence.source(site), site and site.phase)
     return _staged(evidence, moment, evidence.steps.stage_at(instant.time, site), evidence.steps.taken_by(instant.time))

@@ -64,12 +64,15 @@ def following_from(statements: Sequence[Statement], is_changed: Callable[[Statem
     needs. So the statement that gave it that value comes too.
     """
     chosen = {at for at, each in enumerate(statements) if is_changed(each)}
-    bound, read = [binds(each.node) for each in statements], list(map(_reads, statements))
+    bound = [binds(each.node) for each in statements]
+    read = list(map(_reads, statements))
     while chosen:
         changed, found = set[str](), set(chosen)
         for at, statement in enumerate(statements):
             if at in chosen or changed & read[at]:
-                for name in (name for name in read[at] - changed if any(name in each for each in bound[at:])):
+                for name in (
+                    name for name in read[at] - changed if any(name in later_names for later_names in bound[at:])
+                ):
                     found.update([before for before in range(at) if name in bound[before]][-1:])
                 found.add(at)
                 changed |= bound[at] | _prepares(statement)

@@ -43,9 +43,9 @@ class Evidence:
 
     def _waiting_graphs(self) -> set[int]:
         """After a failure: the addresses of what graphs have saved for a backward pass that is still to come."""
-        graphs = (each.graphs for each in self.census.holdings if self.shortage and each.graphs)
+        graphs = (holding.graphs for holding in self.census.holdings if self.shortage and holding.graphs)
         saved = (self.census.storages[number] for each in graphs if not each.ran_backward for number in each.storages)
-        return {each.address for each in saved if each.role is None}
+        return {storage.address for storage in saved if storage.role is None}
 
     @cached_property
     def owners(self) -> dict[int, tuple[Holding, bool]]:
@@ -74,7 +74,7 @@ class Evidence:
     def lost(self) -> set[int]:
         """The storages that nothing reaches, but for the libraries' workspaces and those that others lie in."""
         storages = self.census.storages
-        unreached = self.freed_by([each for each in self.census.holdings if each.kind == "unreachable"])
+        unreached = self.freed_by([holding for holding in self.census.holdings if holding.kind == "unreachable"])
         return {each for each in unreached if storages[each].role != "other" and not storages[each].lent}
 
     def bytes_by_device(self, storages: Iterable[int]) -> Counter[str]:
@@ -192,7 +192,8 @@ class Evidence:
 
     def library_objects_at(self, device: str) -> tuple[Any, ...]:
         """The libraries' settings at the critical instant. A failure outside the model has no frames of the model."""
-        call, failed = self.call_at(device), self.trace.scene.libraries if self.ran_out(device) else LibraryState()
+        call = self.call_at(device)
+        failed = self.trace.scene.libraries if self.ran_out(device) else LibraryState()
         is_same_work = call and (not failed.stage or failed.stage == call.stage)
         kinds = set(map(type, failed.library_objects))
         return (
@@ -248,18 +249,20 @@ class Evidence:
         """The heaviest model's latest call in the step of the critical instant."""
         instant, activity = self.critical(device), self.trace.activity
         time = self.shortage.time if self.shortage and instant and self.ran_out(device) else instant and instant.time
-        calls = [each for each in activity.calls if time and each.weight and each.start <= time]
+        calls = [call for call in activity.calls if time and call.weight and call.start <= time]
         if calls and time and time <= calls[-1].end:
             return calls[-1]
         since = max((each for each in activity.optimizer_steps if time and each < time), default=0)
-        return max((each for each in calls[::-1] if each.start > since), key=lambda each: each.weight, default=None)
+        return max((call for call in calls[::-1] if call.start > since), key=lambda each: each.weight, default=None)
 
     @cached_property
     def short_device(self) -> str | None:
         """The device that ran out of memory, or in a simulation without a limit, that would have."""
+        if self.shortage:
+            return self.shortage.device
         over = {name: (each.peak or 0) - self.trace.goal.get(name, NEVER) for name, each in self.trace.devices.items()}
         worst = max(over, key=over.__getitem__, default=None)
-        return self.shortage.device if self.shortage else worst if worst and over[worst] > 0 else None
+        return worst if worst and over[worst] > 0 else None
 
     def is_short(self, device: str) -> bool:
         return device == self.short_device
@@ -334,7 +337,8 @@ class Evidence:
         growth: Growth | None = None,
     ) -> Finding:
         rates = (growth.per_step, growth.full_at) if growth else (None, None)
-        line, message = site.line if site else None, message + (growth.sentence if growth else "")
+        line = site.line if site else None
+        message = message + (growth.sentence if growth else "")
         return Finding(code, severity, device, line, self.source(site), step, holder, count, message, "", *rates)
 
 

@@ -101,7 +101,9 @@ def rising_holders(readings: Sequence[Reading]) -> list[Rising]:
     if readings:
         for key, held in (readings[-1].held or {}).items():
             points = [
-                (each.time, seen[key].bytes if key in seen else 0) for each in readings for seen in [each.held or {}]
+                (reading.time, seen[key].bytes if key in seen else 0)
+                for reading in readings
+                for seen in [reading.held or {}]
             ]
             changes = [after - before for (_, before), (_, after) in pairwise(points) if before]
             rise = held.bytes - points[0][1]

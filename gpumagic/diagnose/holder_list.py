@@ -99,6 +99,7 @@ def _shortened(holders: list[Holder]) -> tuple[Holder, ...]:
         listed[holder.device] += 1
         (kept if listed[holder.device] <= thresholds.MOST_HOLDERS else rest[holder.device]).append(holder)
     for device, small in rest.items():
-        total, graphs = sum(each.bytes for each in small), sum(each.graph_bytes or 0 for each in small)
+        total = sum(each.bytes for each in small)
+        graphs = sum(each.graph_bytes or 0 for each in small)
         kept.append(Holder(f"({len(small):,} smaller holders)", device, total, graphs))
     return tuple(sorted(kept, key=lambda holder: -holder.bytes))

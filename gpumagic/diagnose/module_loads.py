@@ -106,7 +106,9 @@ def parts_of(names: Sequence[ModuleName], parent: int) -> list[int]:
 
 def holders_of_activations(names: Sequence[ModuleName], load: dict[int, Load]) -> list[int]:
     """Modules of any kind and model. Each has a small share, or has no parts that hold most of its own."""
-    parents, pending, found = {each.parent for each in names}, parts_of(names, NO_MODULE), []
+    parents = {name.parent for name in names}
+    pending = parts_of(names, NO_MODULE)
+    found = []
     total = sum(load[each].work for each in pending)
     for module in pending:
         inner = [each for each in parts_of(names, module) if each in parents and load[each].work]

@@ -141,16 +141,19 @@ class Program:
     def is_assigned_before_use(self, name: str) -> bool:
         """Whether the cell gives a global variable a new value before anything can read the old one."""
         mentions = self._by_name.get(name, [])
-        own = [each for each in mentions if each.in_cell and not each.function]
+        own = [statement for statement in mentions if statement.in_cell and not statement.function]
         if not own or not _only_assigns(_header(own[0].node), name):
             return False
-        first, lines = own[0], {(each.source.file, each.node.lineno) for each in mentions if each.function}
-        is_conditional = any(isinstance(each, ast.If | ast.Try | ast.Match) for each in first.parents)
+        first = own[0]
+        lines = {(statement.source.file, statement.node.lineno) for statement in mentions if statement.function}
+        is_conditional = any(isinstance(node, ast.If | ast.Try | ast.Match) for node in first.parents)
         earlier = (
             site for site in (self._trace.activity.sites if lines else ()) if site.source_line in lines and site.file
         )
-        read_in = {each.function for site in earlier for each in mentions if each.node.lineno == site.file_line}
-        return not is_conditional and not any(self._reads_global(each, name, first) for each in read_in if each)
+        read_in = {
+            statement.function for site in earlier for statement in mentions if statement.node.lineno == site.file_line
+        }
+        return not is_conditional and not any(self._reads_global(node, name, first) for node in read_in if node)
 
     def _reads_global(self, function: ast.FunctionDef, name: str, before: Statement) -> bool:
         own = {each.arg for each in ast.walk(function) if isinstance(each, ast.arg)} | set(stored_names(function))

@@ -58,8 +58,8 @@ def request(evidence: Evidence) -> Shaped | None:
 def _results(operands: tuple[Shaped, ...], only_copies: bool) -> Iterator[Shaped]:
     operands = tuple(each for each in operands if each.bytes and each.shape)
     yield from operands
-    for each in (each for each in operands if each.dtype in ("float16", "bfloat16")):
-        yield Shaped(each.name, each.shape, "float32", 2 * each.bytes)
+    for form in (each for each in operands if each.dtype in ("float16", "bfloat16")):
+        yield Shaped(form.name, form.shape, "float32", 2 * form.bytes)
     if not only_copies:
         for a, b in itertools.product(operands, repeat=2):
             shapes = [(*a.shape[:-1], b.shape[-2])] if len(b.shape) > 1 and a.shape[-1] == b.shape[-1] else []

@@ -3,6 +3,8 @@
 import ast
 import math
 import re
+from bisect import bisect_right
+from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
@@ -32,15 +34,19 @@ def sizes_at(evidence: Evidence, device: str) -> Sizes:
 class _Reader:
     def __init__(self, evidence: Evidence, device: str) -> None:
         self._evidence, self._description = evidence, describe(evidence, device)
-        self._inputs = [each for each in shapes.inputs_at(evidence, device)[0] if each.shape]
+        self._inputs = [form for form in shapes.inputs_at(evidence, device)[0] if form.shape]
         self._input = max(self._inputs, key=lambda each: each.bytes, default=None)
         groups = self._description.groups
-        self._seen = [(each.shape, each.bytes) for each in groups if each.shape and each.source and not each.is_copy]
-        instant = evidence.critical(device)
-        self._whole = instant.bytes if instant else 0
+        self._seen = [
+            (group.shape, group.bytes) for group in groups if group.shape and group.source and not group.is_copy
+        ]
+        self._instant = evidence.critical(device)
+        self._whole = self._instant.bytes if self._instant else 0
+        self._requested = 0
         if evidence.ran_out(device) and (request := shapes.request(evidence)):
             self._seen.append((request.shape, request.bytes))
-            self._whole += request.bytes
+            self._requested = request.bytes
+        self._whole += self._requested
 
     def sizes(self) -> Sizes:
         axis = self._batch_axis()
@@ -51,7 +57,7 @@ class _Reader:
             return self._square(pairs, batch)
         if self._input is None or axis is None or batch is None or not self._has_most(lambda shape: _has(shape, batch)):
             return Sizes("", batch)
-        if self._is_gathered():
+        if self._is_from_earlier_calls() or self._is_joined():
             return Sizes("", batch)
         rest = [size for at, size in enumerate(self._input.shape) if at != axis]
         found = [f"the {batch:,} rows of the batch{self._origin(batch, _BATCH)}"] if batch > 1 else []
@@ -68,7 +74,20 @@ class _Reader:
         words = f"The activations grow with {', and with '.join(found)}." if found else ""
         return Sizes(f"{words} The batch is a single row.".strip() if batch == 1 else words, batch, is_area)
 
-    def _is_gathered(self) -> bool:
+    def _is_from_earlier_calls(self) -> bool:
+        """Results that pile up have the batch's shape. With a smaller batch there would just be more of them."""
+        if self._instant is None:
+            return False
+        calls = [call for call in self._evidence.trace.activity.calls if call.start <= self._instant.time]
+        repeats = [call for call in calls[:-1] if (call.module, call.stack) == (calls[-1].module, calls[-1].stack)]
+        starts, left = [call.start for call in repeats], Counter[int]()
+        for block, category in self._instant.blocks:
+            position = bisect_right(starts, block.born) - 1
+            if category in ("other", "temporaries") and position >= 0 and block.born <= repeats[position].end:
+                left[position] += block.size
+        return len(left) > 1 and 2 * left.total() > sum(count for _, count in self._seen) - self._requested
+
+    def _is_joined(self) -> bool:
         """Results that were joined outside any model have a multiple of the batch's rows, and do not grow with it."""
         shortage, largest = self._evidence.shortage, self._description.groups[:1]
         is_outside = shortage is not None and shortage.site.phase is None
@@ -127,7 +146,7 @@ class _Reader:
         census, used = self._evidence.census, set[str]()
         for statement in (each for each in self._evidence.program.simple if each.in_cell):
             used |= names_in(statement.node)
-        for holding in (each for each in census.holdings if each.kind == "tensor" and each.path in used):
+        for holding in (held for held in census.holdings if held.kind == "tensor" and held.path in used):
             forms = (census.storages[number].form for number in holding.storages)
             if any(form and form.shape[:1] == (rows,) and form.shape.count(rows) == 1 for form in forms):
                 return holding.path

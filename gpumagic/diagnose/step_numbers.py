@@ -21,14 +21,17 @@ class StepNumbers:
         if trace.optimizer_steps or (trace.error_site and trace.error_site.phase == "optimizer"):
             self.kind, self.times = "optimizer", list(activity.optimizer_steps)
         elif activity.backwards:
-            self.kind, self.times = "backward", [backward.end for backward in activity.backwards]
+            self.kind = "backward"
+            self.times = [backward.end for backward in activity.backwards]
         elif activity.calls:
-            self.kind, self.times = "module", [call.start for call in _main_calls(trace)]
+            self.kind = "module"
+            self.times = [call.start for call in _main_calls(trace)]
         steps_later = any(".step(" in line for source in trace.sources.values() for line in source.lines)
         self.are_micro_batches = self.kind == "backward" and self._failed and steps_later
         """Whether the cell failed while it added gradients up for its first step."""
         is_whole = trace.detail_ended is None and activity.traced and not activity.pauses
-        self.count = trace.optimizer_steps if self.kind == "optimizer" else len(self.times) if is_whole else None
+        counted = len(self.times) if is_whole else None
+        self.count = trace.optimizer_steps if self.kind == "optimizer" else counted
 
     def at(self, time: int) -> int | None:
         """For a time in the detailed window. None after the last step."""

@@ -43,16 +43,17 @@ class Keeper:
 
 def filled_at(statements: Iterable[Statement], path: str) -> Statement | None:
     """The statement that adds to a holder again and again, where only one is written so."""
-    typed, simple = as_typed(path), [each for each in statements if each.is_simple]
+    typed = as_typed(path)
+    simple = [each for each in statements if each.is_simple]
     if path == FIGURES:
         found = [each for each in simple if calls_in(each.node, "figure", "subplots") and (each.loops or each.function)]
     else:
         names = re.findall(r"(?:^|\.)([A-Za-z_]\w*)", re.sub(r"\[[^\]]*\]", "", typed))[-1:]
         keepers = [
-            each for name in names for statement in simple for each in stores_in(statement, name) if each.repeats
+            keeper for name in names for statement in simple for keeper in stores_in(statement, name) if keeper.repeats
         ]
-        exact = [each for each in keepers if each.target.replace('"', "'").startswith(typed)]
-        found = [each.statement for each in exact or keepers]
+        exact = [keeper for keeper in keepers if keeper.target.replace('"', "'").startswith(typed)]
+        found = [keeper.statement for keeper in exact or keepers]
     return found[0] if len({each.source for each in found}) == 1 else None
 
 

@@ -108,7 +108,7 @@ class FreezePanel(Panel):
         offers = ((self._simulate, view.run and view.run.can_simulate), (self._release, view.root.held_bytes))
         self._offers.children = [each for each, is_offered in offers if is_offered]
         self._rows.children = [
-            self._line(each) if isinstance(each, Row) else self._more_button(each) for each in view.visible()
+            self._line(more) if isinstance(more, Row) else self._more_button(more) for more in view.visible()
         ]
         self._updated_at = time.monotonic()
 

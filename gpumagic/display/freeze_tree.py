@@ -164,8 +164,10 @@ class FreezeTree(Shown):
 
     def name(self, row: Row) -> str:
         """Filtered rows leave out the start that they all share, if that is long."""
+        if not self.wanted:
+            return row.name
         is_long = len(self._common) > len(self.model.path) and row.path.startswith(self._common)
-        return row.name if not self.wanted else f"…{row.path[len(self._common) + 1 :]}" if is_long else row.path
+        return f"…{row.path[len(self._common) + 1 :]}" if is_long else row.path
 
     def indent(self, row: Row) -> int:
         return 0 if self.wanted else min(row.depth, 9)
@@ -226,7 +228,8 @@ class FreezeTree(Shown):
     def _cells(self, row: Row | More) -> tuple[str, ...]:
         if isinstance(row, More):
             return "", f"{row.hidden:,} more…", *[""] * 6
-        state, name = row.state if row.parameters else "", "  " * self.indent(row) + self.name(row)
+        state = row.state if row.parameters else ""
+        name = "  " * self.indent(row) + self.name(row)
         figures = (amount(row.parameters), row.devices, self.cost(row), self.activations(row) or "")
         return state, name, row.kind, *figures, ", ".join(filter(None, (*row.alerts, *row.marks, self.outcome(row))))
 

@@ -53,7 +53,7 @@ class Holders(Shown, Sequence[Holder]):
         blocks = []
         for place, total, holders in self._groups():
             rest = holders[2 * _SHOWN :]
-            small = [Holder(f"({len(rest)} smaller)", "", sum(each.bytes for each in rest), 0)] if rest else []
+            small = [Holder(f"({len(rest)} smaller)", "", sum(holder.bytes for holder in rest), 0)] if rest else []
             blocks.append([f"{size(total)} {place}", *text.holder_rows([*holders[: 2 * _SHOWN], *small])])
         remarks = [line for each in (*map(_whole, self._gpus), *self._remarks) for line in text.paragraph(each)]
         return text.joined([*(blocks or [[_NOTHING]]), remarks])

@@ -8,10 +8,11 @@ HEADINGS = ("host memory", "start", "peak", "end", "GPU peak")
 
 def host_verdict(record: Record) -> str:
     """The headline, where the process or its children grew by much more than the tensors did."""
-    tensors = max(((each.peak or 0) - (each.start or 0) for each in record.devices.values()), default=0)
-    large, own = [each for each in record.children if each.is_large], record.host_growth or 0
+    tensors = max(((device.peak or 0) - (device.start or 0) for device in record.devices.values()), default=0)
+    large = [children for children in record.children if children.is_large]
+    own = record.host_growth or 0
     chief = max(large, key=lambda each: each.rise + (each.gpu_peak or 0), default=None)
-    theirs = sum(each.rise + (each.gpu_peak or 0) for each in large)
+    theirs = sum(children.rise + (children.gpu_peak or 0) for children in large)
     if own + theirs <= 2 * tensors:
         return ""
     if chief and theirs > own:
@@ -35,8 +36,8 @@ def host_rows(record: Record) -> list[tuple[str, ...]]:
         ("this process (RSS)", *map(size, (host.rss.start, host.rss.peak, host.rss.end)), ""),
         ("of that, tensors", *map(size, (host.start, host.peak, host.end)), ""),
     ]
-    for each in record.children:
-        gpu = "not listed" if each.gpu_peak is None else size(each.gpu_peak)
-        rows.append((each.label, size(each.start), f"≥ {size(each.peak)}", size(each.end), gpu))
+    for children in record.children:
+        gpu = "not listed" if children.gpu_peak is None else size(children.gpu_peak)
+        rows.append((children.label, size(children.start), f"≥ {size(children.peak)}", size(children.end), gpu))
     has_gpu = any(each.gpu_peak is not None for each in record.children)
     return rows if has_gpu else [row[:-1] for row in rows]

@@ -63,12 +63,15 @@ class Focus:
     @property
     def shapes(self) -> list[tuple[str, str, str]]:
         """Size, shape and name of the largest tensors, and of the model's inputs."""
-        least, details = 0.02 * (self.moment.bytes if self.moment else 0), self.details
-        described = [(size(each.bytes), _shape_of_group(each), each.words.replace("`", "")) for each in details.groups]
-        rows = [(each, each.name) for each in details.tensors if each.bytes * each.count >= least and not described]
-        rows += [(each, f"input {each.name}") for each in details.inputs[:4] if rows or described]
-        rows += [(each, f"usual input {each.name}") for each in details.usual_inputs[:4]]
-        return described + [(size(each.bytes * each.count), _shape_of(each), name.strip()) for each, name in rows]
+        least = 0.02 * (self.moment.bytes if self.moment else 0)
+        details = self.details
+        described = [
+            (size(group.bytes), _shape_of_group(group), group.words.replace("`", "")) for group in details.groups
+        ]
+        rows = [(form, form.name) for form in details.tensors if form.bytes * form.count >= least and not described]
+        rows += [(form, f"input {form.name}") for form in details.inputs[:4] if rows or described]
+        rows += [(form, f"usual input {form.name}") for form in details.usual_inputs[:4]]
+        return described + [(size(form.bytes * form.count), _shape_of(form), name.strip()) for form, name in rows]
 
     @property
     def change(self) -> str:
@@ -131,7 +134,9 @@ class Outline:
                 return f"Peak {size(device.peak)}{capacity} on {name}. No rise above what it had at the start"
             return f"No rise above the {size(device.start)} already on {name}"
         when = device.fullest_seen.when if device.at_peak and device.fullest_seen else ""
-        where = [f"in {when}"] if when else [f"in step {device.peak_step:,}"] if device.peak_step else []
+        if not when and device.peak_step:
+            when = f"step {device.peak_step:,}"
+        where = [f"in {when}"] if when else []
         where += [f"at line {device.peak_line}"] if device.peak_line else []
         if self.record.assumptions and self.record.is_complete:
             peak = f"{self.main.peak}{capacity} on {name}"
@@ -154,15 +159,11 @@ class Outline:
     @property
     def verdict_code(self) -> str:
         failure = self.record.failure
+        if failure and failure.moment.source:
+            return failure.moment.source.text
         line = failure.moment.line if failure else self.main and self.main.device.peak_line
-        source = failure.moment.source if failure else None
-        return (
-            source.text
-            if source
-            else self.text_of(line).strip()
-            if line and not (self.host_verdict or self.record.assumptions)
-            else ""
-        )
+        is_about_a_line = not (self.host_verdict or self.record.assumptions)
+        return self.text_of(line).strip() if line and is_about_a_line else ""
 
     @property
     def summary(self) -> str:
@@ -226,7 +227,8 @@ class Outline:
         made: defaultdict[int | None, list[Parts]] = defaultdict(list)
         for share in focus.lines:
             made[share.line].append(share.parts)
-        cell, marked = self.record.cell, focus.moment.line if focus.moment else None
+        cell = self.record.cell
+        marked = focus.moment.line if focus.moment else None
         numbers = range(cell.first, cell.first + len(cell.lines))
         parts = {line: _sum(shares) for line, shares in made.items() if line in numbers}
         if not parts:

@@ -35,7 +35,7 @@ def rows(weights: Sequence[Weight]) -> list[tuple[str, ...]]:
     for group in list(alike.values())[:_MOST_ROWS]:
         own = [each.path for each in group]
         others = {each.path for each in weights if each.is_buffer == group[0].is_buffer}
-        names = listing([f"`{each}`" for each in covering(own, others.difference(own))], 3)
+        names = listing([f"`{path}`" for path in covering(own, others.difference(own))], 3)
         found.append((names, amount(sum(each.elements for each in group)), outcome(group), *_figures(group)))
     more = (
         [(f"{len(alike) - _MOST_ROWS:,} more in `report.training`", "", "", "", "")] if len(alike) > _MOST_ROWS else []

@@ -17,7 +17,8 @@ from gpumagic.internals.patches import replace
 def install(lines: Sequence[str]) -> None:
     """A line is a command, or the head of a `with` statement that goes around each call."""
     contexts = [line.removeprefix("with ").removesuffix(":") for line in lines if line.startswith("with ")]
-    pending, call = [line for line in lines if not line.startswith("with ")], nn.Module.__call__
+    pending = [line for line in lines if not line.startswith("with ")]
+    call = nn.Module.__call__
 
     def with_changes(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
         with ExitStack() as entered:

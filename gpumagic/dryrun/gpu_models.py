@@ -113,9 +113,9 @@ def known_gpus() -> list[GpuModel]:
 
 def parse_size(text: str) -> int | None:
     found = re.fullmatch(r"(\d+(?:\.\d+)?)\s*([a-z]+)", text.strip().lower())
-    return (
-        int(float(found[1]) * _UNITS[found[2]]) if found and found[2] in _UNITS else 0 if text.strip() == "0" else None
-    )
+    if found and found[2] in _UNITS:
+        return int(float(found[1]) * _UNITS[found[2]])
+    return 0 if text.strip() == "0" else None
 
 
 def parse_gpus(text: str) -> tuple[GpuModel, ...]:

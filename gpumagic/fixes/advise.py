@@ -84,14 +84,14 @@ def advise(diagnosis: Diagnosis, gaps: Gaps) -> Record:
     findings: list[Finding] = []
     if evidence is not None:
         advice = _advice(evidence, causes, gaps)
-        for cause, each in zip(causes, advice, strict=True):
+        for cause, answer in zip(causes, advice, strict=True):
             if cause.kind == "out-of-memory":
                 with gaps.guard("the fix for running out of memory"):
-                    each = _for_the_failure(evidence, causes, advice)
-            first = [sentence(change, record.cell.is_script) for change in each.changes[:1]]
-            text = " ".join(filter(None, [*first, each.words]))
+                    answer = _for_the_failure(evidence, causes, advice)
+            first = [sentence(change, record.cell.is_script) for change in answer.changes[:1]]
+            text = " ".join(filter(None, [*first, answer.words]))
             text = text or (_NO_REMEDY if cause.finding.severity == "problem" else "")
-            findings.append(dataclasses.replace(cause.finding, fix=text, changes=tuple(each.changes)))
+            findings.append(dataclasses.replace(cause.finding, fix=text, changes=tuple(answer.changes)))
     return dataclasses.replace(
         record, findings=_once_for_all_gpus(findings), gaps=tuple(gaps), faults=tuple(gaps.faults)
     )
@@ -100,11 +100,13 @@ def advise(diagnosis: Diagnosis, gaps: Gaps) -> Record:
 def _once_for_all_gpus(findings: Sequence[Finding]) -> tuple[Finding, ...]:
     """Each replica of a model gives the same note. The first is the largest, and tells of the others."""
     alike: dict[object, list[Finding]] = {}
-    for each in findings:
-        is_repeatable = each.severity == "note" and each.device not in (HOST, None) and (each.holder or each.source)
-        alike.setdefault((each.code, each.holder, each.source, each.fix) if is_repeatable else id(each), []).append(
-            each
+    for finding in findings:
+        is_repeatable = (
+            finding.severity == "note" and finding.device not in (HOST, None) and (finding.holder or finding.source)
         )
+        alike.setdefault(
+            (finding.code, finding.holder, finding.source, finding.fix) if is_repeatable else id(finding), []
+        ).append(finding)
     merged = []
     for first, *rest in alike.values():
         others = listing([f"{each.device} ({size(each.bytes)})" for each in rest], 15)
@@ -166,28 +168,28 @@ def _is_a_small_leftover(peak: MemoryPeak, cause: Cause) -> bool:
 
 def _second_cause(peak: MemoryPeak, best: Advice, for_leaks: Sequence[Advice]) -> str:
     """What a failed run left behind is in the way of the next one, but it is seldom why the first one failed."""
-    if not peak.evidence.trace.follows_shortage or [each.kind for each in best.changes[:1]] != ["release-first"]:
+    if not peak.evidence.trace.follows_shortage or [change.kind for change in best.changes[:1]] != ["release-first"]:
         return ""
-    others = (each for each in remedies.AGAINST_WASTE if each is not release.unused_variables)
+    others = (remedy for remedy in remedies.AGAINST_WASTE if remedy is not release.unused_variables)
     if (seen := next(filter(any, (*for_leaks, *(remedy(peak) for remedy in others))), None)) is None:
-        if pile := next((each for each in peak.groups[:1] if each.holder and each.count >= _PILE), None):
+        if pile := next((group for group in peak.groups[:1] if group.holder and group.count >= _PILE), None):
             return (
                 f"An earlier run filled `{pile.holder}` until it failed. Keep those tensors on the CPU, or keep fewer."
             )
-        if any(each.next_read == "backward" and 2 * each.bytes > peak.demand for each in peak.groups):
+        if any(group.next_read == "backward" and 2 * group.bytes > peak.demand for group in peak.groups):
             return "An earlier run failed with that much saved for backward, so it may need `%recompute` as well."
         return "An earlier run ran out of memory too, so there may be a second cause. The next report would name it."
-    first = [sentence(each, peak.evidence.trace.cell.is_script) for each in seen.changes[:1]]
+    first = [sentence(change, peak.evidence.trace.cell.is_script) for change in seen.changes[:1]]
     return " ".join(["An earlier run ran out of memory too, so this may not be enough.", *first, seen.words]).strip()
 
 
 def _further_settings(options: Sequence[Advice], best: Advice) -> list[str]:
     """A failed run does not show how much more it needed, and a library's other settings are easy to add."""
-    firsts = {each.changes[0].kind: each.changes[0] for each in options[::-1] if each.changes}
-    settings = [each for each in firsts.values() if each.edits[0].form == "pass" or each.kind == "accumulate"]
-    others = [each for each in settings[::-1] if each.kind not in [one.kind for one in best.changes[:1]]]
-    replaced = [edit for each in best.changes[:1] for edit in each.edits if edit.form == "replace"]
-    others = [each for each in others if not any(overlap(one, two) for one in each.edits for two in replaced)]
+    firsts = {advice.changes[0].kind: advice.changes[0] for advice in options[::-1] if advice.changes}
+    settings = [change for change in firsts.values() if change.edits[0].form == "pass" or change.kind == "accumulate"]
+    others = [change for change in settings[::-1] if change.kind not in [one.kind for one in best.changes[:1]]]
+    replaced = [edit for change in best.changes[:1] for edit in change.edits if edit.form == "replace"]
+    others = [change for change in others if not any(overlap(one, two) for one in change.edits for two in replaced)]
     openings = ("If that is not enough, ", "Or ")
     sentences = zip(openings, map(sentence, others), strict=False)
     return [opening + words[0].lower() + words[1:] for opening, words in sentences]

@@ -91,9 +91,9 @@ def _in_place(evidence: Evidence, found: list[_Found]) -> Edit | None:
     if (edit := Editor(evidence).replace(statement, _rewritten(statement, found), keeps_lines=True)) is None:
         return None
     parts = []
-    for each in found:
-        given = [f"{name}={value}" for name, value in each.values.items()]
-        parts.append((given, f"`{statement.code(each.call.func)}` on {statement.place(each.call.lineno)}"))
+    for occurrence in found:
+        given = [f"{name}={value}" for name, value in occurrence.values.items()]
+        parts.append((given, f"`{statement.code(occurrence.call.func)}` on {statement.place(occurrence.call.lineno)}"))
     rest = "".join(f", and {listing([f'`{one}`' for one in given])} to {place}" for given, place in parts[1:])
     return dataclasses.replace(edit, form="pass", code="\n".join(parts[0][0]), place=parts[0][1] + rest)
 
@@ -101,8 +101,8 @@ def _in_place(evidence: Evidence, found: list[_Found]) -> Edit | None:
 def _rewritten(statement: Statement, found: list[_Found]) -> str | None:
     """The statement with its own line breaks and comments, less its indentation."""
     patches: list[Patch] = []
-    for each in found:
-        if (own := _patches(each)) is None:
+    for occurrence in found:
+        if (own := _patches(occurrence)) is None:
             return None
         patches += own
     first, *rest = statement.spliced(patches).split("\n")
@@ -117,16 +117,16 @@ def _indent_of(statement: Statement, number: int) -> str:
 
 def _patches(found: _Found) -> list[Patch] | None:
     call, span, patches, new = found.call, found.statement.span, [], []
-    if any(isinstance(each, ast.Starred) for each in call.args):
+    if any(isinstance(node, ast.Starred) for node in call.args):
         return None
     given = dict(zip(found.maker.positions, call.args, strict=False))
-    given |= {each.arg: each.value for each in call.keywords if each.arg}
+    given |= {keyword.arg: keyword.value for keyword in call.keywords if keyword.arg}
     for name, value in found.values.items():
         if name in given:
             patches.append((*span(given[name]), value))
         else:
             new.append(f"{name}={value}")
-    spread = [each.value for each in call.keywords if each.arg is None]
+    spread = [keyword.value for keyword in call.keywords if keyword.arg is None]
     written: list[ast.expr | ast.keyword] = [*call.args, *call.keywords]
     last = max(written, key=span, default=None)
     if new and spread:  # The mapping may have these keys already.

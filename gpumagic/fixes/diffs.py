@@ -56,7 +56,8 @@ def _before_and_after(file: str, lines: Sequence[str]) -> tuple[list[bytes], lis
     content = Path(file).read_bytes()
     encoding = tokenize.detect_encoding(io.BytesIO(content).readline)[0]
     old = io.StringIO(content.decode(encoding), newline="").readlines()
-    ending, new = "\r\n" if old and old[0].endswith("\r\n") else "\n", list[str]()
+    ending = "\r\n" if old and old[0].endswith("\r\n") else "\n"
+    new = list[str]()
     matcher = difflib.SequenceMatcher(None, [line.rstrip("\r\n") for line in old], lines, autojunk=False)
     for tag, start, end, new_start, new_end in matcher.get_opcodes():
         new += old[start:end] if tag == "equal" else [line + ending for line in lines[new_start:new_end]]

@@ -72,7 +72,8 @@ class Editor:
         return self._edit(statement, first, statement.last_line, f"{before}pass{after}", "remove", "")
 
     def at_top(self, code: str) -> Edit:
-        cell, own = self._trace.cell, [each for each in self._evidence.program.statements if each.in_cell]
+        cell = self._trace.cell
+        own = [each for each in self._evidence.program.statements if each.in_cell]
         if self._is_whole_script and (imports := self._opening_imports(own)):
             line = imports[-1].last_line
             return Edit(cell.file, line + 1, line, code, "command", code, imports[-1].place(line))
@@ -127,9 +128,11 @@ class Editor:
     def _globals(self) -> set[str]:
         if self._is_whole_script:  # Its holders include the variables of its `main`.
             return binds(parse(self._trace.cell.lines)[1])
-        holders = {name for each in self._evidence.census.holdings for name in (each.root, *each.aliases)}
+        holders = {name for holding in self._evidence.census.holdings for name in (holding.root, *holding.aliases)}
         # A module without weights, such as a loss, holds nothing.
-        return holders | {name for each in self._evidence.earlier if not each.function for name in binds(each.node)}
+        return holders | {
+            name for statement in self._evidence.earlier if not statement.function for name in binds(statement.node)
+        }
 
     def _first_user(self, roots: set[str]) -> Statement | None:
         """In the function that has these as its parameters, the outermost statement on the way to a model's call."""

@@ -24,7 +24,7 @@ def find_keepers(evidence: Evidence, holding: Holding) -> list[Keeper]:
     names = re.findall(r"(?:^|\.)([A-Za-z_]\w*)", re.sub(r"\['[^']*'\]", "", paths[0]))
     if not names:
         return []
-    variables = {each.root for each in evidence.census.holdings} - {holding.root, *paths}
+    variables = {held.root for held in evidence.census.holdings} - {holding.root, *paths}
     last_names = dict.fromkeys([names[-1], *(path for path in paths if path.isidentifier())])
     stores = [keeper for name in last_names for statement in program.simple for keeper in stores_in(statement, name)]
     keys = re.findall(r"\['([^']*)'\]", holding.path)

@@ -125,7 +125,7 @@ class MemoryPeak:
         if evidence.shortage is None:
             return False
         # The first forward pass failed. Only the code that was still to run can tell.
-        return any(calls_in(each.node, *_TRAINING_CALLS) for each in evidence.program.statements) or None
+        return any(calls_in(statement.node, *_TRAINING_CALLS) for statement in evidence.program.statements) or None
 
     @cached_property
     def weight_shapes(self) -> set[tuple[int, ...]]:

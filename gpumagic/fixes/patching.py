@@ -57,9 +57,10 @@ def patched(
     """None if an edit cannot be carried out. `defined` has the names that need no import."""
     files, definitions = dict(files or {}), []
     last = cell.first + len(cell.lines)
-    own = [each for each in edits if each.file == cell.file and cell.first <= each.first <= last]
-    for file in dict.fromkeys(each.file for each in edits if each not in own):
-        source, theirs = read(file), [each for each in edits if each.file == file and each not in own]
+    own = [edit for edit in edits if edit.file == cell.file and cell.first <= edit.first <= last]
+    for file in dict.fromkeys(edit.file for edit in edits if edit not in own):
+        source = read(file)
+        theirs = [edit for edit in edits if edit.file == file and edit not in own]
         if source.cell is None and not file.startswith("<"):
             files[file] = _with_imports(applied(files.get(file, source.lines), theirs), theirs)
         elif (found := _redefinitions(source.lines, theirs)) is None:
@@ -68,7 +69,7 @@ def patched(
             definitions += found
     lines = _body(applied(cell.lines, own, cell.first))
     magics = next((at for at, line in enumerate(lines) if not line.startswith("%%")), 0)
-    imports = _imports((each for each in edits if each.file not in files), defined)
+    imports = _imports((edit for edit in edits if edit.file not in files), defined)
     imports = [each for each in imports if each not in lines[magics : magics + len(IMPORTED)]]
     first = next((at for at, line in enumerate(lines) if at >= magics and not RELEASES.fullmatch(line)), len(lines))
     return Patched((*lines[:magics], *imports, *lines[magics:first], *definitions, *lines[first:]), files)
@@ -143,18 +144,16 @@ def _redefinitions(lines: Sequence[str], edits: list[Edit]) -> list[str] | None:
     classes = (node for node in tree.body if isinstance(node, ast.ClassDef))
     methods = [(kind.name, node) for kind in classes for node in kind.body if isinstance(node, ast.FunctionDef)]
     for owner, node in (*functions, *methods):
-        first, last = min([node.lineno, *(each.lineno for each in node.decorator_list)]), node.end_lineno or node.lineno
-        inside = [each for each in edits if node.lineno < each.first <= last + (each.last < each.first)]
-        edits = [each for each in edits if each not in inside]
+        first = min([node.lineno, *(each.lineno for each in node.decorator_list)])
+        last = node.end_lineno or node.lineno
+        inside = [edit for edit in edits if node.lineno < edit.first <= last + (edit.last < edit.first)]
+        edits = [edit for edit in edits if edit not in inside]
         if inside:
             text = textwrap.dedent("\n".join(applied(lines[first - 1 : last], inside, first)))
-            text = (
-                _as_method(owner, node, text)
-                if owner
-                else _as_callback(node, text)
-                if node.name in passed and not node.decorator_list
-                else text
-            )
+            if owner:
+                text = _as_method(owner, node, text)
+            elif node.name in passed and not node.decorator_list:
+                text = _as_callback(node, text)
             found += [*text.split("\n"), ""]
     return None if edits else found
 

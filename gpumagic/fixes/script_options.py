@@ -40,4 +40,5 @@ def _smaller(peak: MemoryPeak, batch: ScriptOption, accumulation: ScriptOption |
 
 
 def _passing(code: str, cost: Cost, reason: str) -> Change:
-    return Change("argument", cost, reason, (Edit(COMMAND_LINE, 1, 0, code, "pass", code, "the command line"),))
+    edit = Edit(COMMAND_LINE, 1, 0, code, "pass", code, "the command line")
+    return Change("argument", cost, reason, (edit,), target=code.split()[0])

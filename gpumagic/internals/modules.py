@@ -95,7 +95,8 @@ def trainable_ids(root: nn.Module) -> frozenset[int]:
 
 def naming_rank(module: nn.Module) -> int:
     """Sorts the best name first: the largest tree, but a model before its compiled wrapper."""
-    count, is_compiled = sum(1 for _ in tree(module)), "_orig_mod" in dict(table(module, "_modules"))
+    count = sum(1 for _ in tree(module))
+    is_compiled = "_orig_mod" in dict(table(module, "_modules"))
     return 2 - count if is_compiled else -count
 
 

@@ -110,7 +110,8 @@ class SizeEvents:
         if busy[1:]:
             merged = [(time(index), count) for sizes, time in busy for index, count in enumerate(sizes) if count]
             merged.sort(key=lambda event: event[0])
-            self.sizes, self._time = [count for _, count in merged], lambda index: merged[index][0]
+            self.sizes = [count for _, count in merged]
+            self._time = lambda index: merged[index][0]
 
     def time(self, index: int) -> int:
         return self._ours(self._time(index))

@@ -107,7 +107,7 @@ class Pipeline(LibraryObject):
         if not offloads or len(moves) != 1:
             return None
         receiver, targets = receiver_of(moves[0]), getattr(statement.node, "targets", [])
-        names = {ast.unparse(each) for each in (receiver, *targets)}
+        names = {ast.unparse(node) for node in (receiver, *targets)}
         if ast.unparse(receiver_of(offloads[0])) not in names:
             return None
         edit = peak.editor.replace(statement, statement.rewritten({moves[0]: statement.code(receiver)}))
@@ -118,7 +118,8 @@ class Pipeline(LibraryObject):
         return Advice(changes, f"{reason} Leave the move out: offloading moves each part when it is needed.")
 
     def _shared(self, peak: MemoryPeak) -> Advice | None:
-        twin, statement = self.twin, peak.statement if peak.is_building else None
+        twin = self.twin
+        statement = peak.statement if peak.is_building else None
         if twin is None or 3 * peak.weights < peak.demand:
             return None
         if any(twin.name in stored_names(each.node) for each in peak.evidence.program.simple if each.in_cell):
@@ -126,7 +127,7 @@ class Pipeline(LibraryObject):
         cause = f"`{twin.name}` was loaded from the same checkpoint, so this is a second copy of the weights."
         loads = calls_in(statement.node, *self.loader.callees) if statement and twin.is_named else []
         if statement and len(loads) == 1:
-            given = [statement.code(each) for each in loads[0].keywords if each.arg in twin.components]
+            given = [statement.code(keyword) for keyword in loads[0].keywords if keyword.arg in twin.components]
             edit = peak.editor.replace(statement, statement.rewritten({loads[0]: twin.sharing(*given)}))
             caveat = f"{cause} With this change they share their models, and so also any adapter that you load."
             reason = f"`{twin.name}` already had these weights. Now they are shared."
@@ -157,18 +158,22 @@ class Pipeline(LibraryObject):
         """Moving all of it to the GPU may be what fails."""
         statement = peak.statement if peak.is_building else None
         name = self.name or next(
-            (ast.unparse(each) for each in getattr(statement and statement.node, "targets", ())), ""
+            (ast.unparse(target) for target in getattr(statement and statement.node, "targets", ())), ""
         )
         code = f"{name}.{method}()"
         own = [each for each in peak.evidence.program.simple if each.in_cell]
         candidates = [statement] if statement else own
-        for each in candidates:
-            for call in calls_in(each.node, "to"):
+        for candidate in candidates:
+            for call in calls_in(candidate.node, "to"):
                 receiver = receiver_of(call)
-                names = [ast.unparse(one) for one in (receiver, *getattr(each.node, "targets", ()))]
-                if name in names and call is getattr(each.node, "value", None) and len(call.args + call.keywords) == 1:
-                    kept = "" if names[0] == name else each.rewritten({call: each.code(receiver)}) + "\n"
-                    return peak.editor.replace(each, kept + code)
+                names = [ast.unparse(one) for one in (receiver, *getattr(candidate.node, "targets", ()))]
+                if (
+                    name in names
+                    and call is getattr(candidate.node, "value", None)
+                    and len(call.args + call.keywords) == 1
+                ):
+                    kept = "" if names[0] == name else candidate.rewritten({call: candidate.code(receiver)}) + "\n"
+                    return peak.editor.replace(candidate, kept + code)
         return peak.editor.before_use(name, code)
 
     def half_weights(self, peak: MemoryPeak) -> Advice:

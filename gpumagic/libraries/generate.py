@@ -73,22 +73,26 @@ class Generation(LibraryObject):
 
     def explain(self, evidence: Evidence, causes: list[Cause]) -> list[Cause]:
         places = tuple(f" (in {each})" for each in self.functions)
-        own = [each for each in causes if (each.finding.holder or "").endswith(places) and each.library_object is None]
-        device = evidence.short_device or next((each.finding.device for each in own), None)
-        peak, count = peak_of(evidence, device) if device else None, self.cache_bytes(self.rows, self.length)
+        own = [
+            cause for cause in causes if (cause.finding.holder or "").endswith(places) and cause.library_object is None
+        ]
+        device = evidence.short_device or next((cause.finding.device for cause in own), None)
+        peak = peak_of(evidence, device) if device else None
+        count = self.cache_bytes(self.rows, self.length)
         if peak is None or not count or self not in library_objects_of(peak):
-            return [each for each in causes if each not in own] if count else causes
+            return [cause for cause in causes if cause not in own] if count else causes
         is_short = evidence.is_short(peak.device)
         if is_short and self._fitting(peak)[0] >= self.prompts:  # Something else is too large.
-            return [each for each in causes if each not in own]
+            return [cause for cause in causes if cause not in own]
         message = (
             f"The key-value cache of `generate()` takes {size(self.cache_bytes(1, 1))} for each token of each row. "
             f"With {plural(self.rows, 'row')} of up to {self.length:,} tokens, that is {size(count)}. It is released "
             "when `generate()` returns."
         )
-        severity, site = "problem" if is_short else "note", peak.site
+        severity = "problem" if is_short else "note"
+        site = peak.site
         finding = evidence.finding("key-value-cache", severity, message, device=peak.device, site=site, count=count)  # type: ignore[arg-type]
-        others = [each for each in causes if each not in own and each.kind != "oversized-temporary"]
+        others = [cause for cause in causes if cause not in own and cause.kind != "oversized-temporary"]
         return [Cause("library", finding, site, library_object=self), *others]
 
     def fix(self, evidence: Evidence, cause: Cause) -> Advice | None:
@@ -106,8 +110,8 @@ class Generation(LibraryObject):
             else "There is no room for this length."
         )
         counts = [max(1, prompts * share // 4) for share in (4, 3, 2, 1, 0)] if prompts else []
-        asked = (each.fewer_rows(peak, counts) for each in library_objects_of(peak) if counts)
-        smaller = next((each for each in asked if each is not None), Advice())
+        asked = (library.fewer_rows(peak, counts) for library in library_objects_of(peak) if counts)
+        smaller = next((advice for advice in asked if advice is not None), Advice())
         offloaded = self._offloaded(peak) if not smaller.changes else []
         return Advice([*smaller.changes, *offloaded], f"{smaller.words} {words}".strip())
 
@@ -115,9 +119,9 @@ class Generation(LibraryObject):
         statement, changes = peak.statement, list[Change]()
         calls = calls_in(statement.node, "generate") if statement else []
         keywords = (
-            [each for each in ast.walk(statement.node) if getattr(each, "arg", "") == "batch_size"] if statement else []
+            [node for node in ast.walk(statement.node) if getattr(node, "arg", "") == "batch_size"] if statement else []
         )
-        if any(getattr(each, "stage", self.stage) != self.stage for each in library_objects_of(peak)):
+        if any(getattr(library, "stage", self.stage) != self.stage for library in library_objects_of(peak)):
             return None  # A trainer makes the batches.
         scale = self.prompts / max(self.prompts, sizes[0], peak.batch or 1) if sizes[0] >= self.prompts else 1
         counts = [math.ceil(self.prompts / math.ceil(self.prompts / max(1, int(each * scale)))) for each in sizes]
@@ -162,6 +166,7 @@ def read(running: Running) -> list[Generation]:
     tensors = [each for each in outer.get("kwargs", {}).values() if torch.is_tensor(each)]
     is_split = not config.return_dict_in_generate and all(each.shape[:1] == (len(prompts),) for each in tensors)
     padding = config.pad_token_id if config.pad_token_id is not None else config.eos_token_id
+    pad_token = padding[0] if isinstance(padding, list) and padding else padding or 0
     return [
         Generation(
             running.name_of(outer["self"]),
@@ -171,9 +176,7 @@ def read(running: Running) -> list[Generation]:
             config.max_length,
             _layer_sizes(layers_of(getattr(cache, "self_attention_cache", cache)), _configured(outer["self"])),
             row_bytes + 4 * vocabulary * (3 + kept),
-            (padding[0] if isinstance(padding, list) else padding or 0)
-            if is_split and not outer.get("streamer")
-            else None,
+            pad_token if is_split and not outer.get("streamer") else None,
             bool(config.do_sample),
             config.cache_implementation in (None, "dynamic"),
             tuple(function for function, _ in running.calls("transformers") if function not in ("evaluation_loop",)),

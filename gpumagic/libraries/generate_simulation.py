@@ -40,7 +40,7 @@ class _Decoding:
         is_plain = (
             grows
             and not getattr(cache, "offloading", False)
-            and not any(kwargs.get(f"output_{each}") for each in ("attentions", "hidden_states"))
+            and not any(kwargs.get(f"output_{output}") for output in ("attentions", "hidden_states"))
         )
         is_in_between = self._calls > _FIRST and _LAST < self.tokens_left < math.inf and self._calls.bit_count() > 1
         self.is_skipping = bool(world.may_skip and is_plain and is_in_between and self._output)

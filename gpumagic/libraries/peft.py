@@ -26,10 +26,11 @@ class FrozenAdapter(LibraryObject):
     loaders: tuple[Maker, ...]
 
     def explain(self, evidence: Evidence, causes: list[Cause]) -> list[Cause]:
-        trace, idle = evidence.trace, [each for each in causes if each.details == IdleOptimizer("frozen")]
+        trace = evidence.trace
+        idle = [cause for cause in causes if cause.details == IdleOptimizer("frozen")]
         is_refused = trace.error_site is not None and trace.error_site.phase == "backward" and not trace.shortage
-        called = [each for each in trace.activity.calls if self in each.library_objects and each.with_grad]
-        if not called or not (idle or is_refused) or any(each.idle_steps < each.steps for each in trace.optimizers):
+        called = [call for call in trace.activity.calls if self in call.library_objects and call.with_grad]
+        if not called or not (idle or is_refused) or any(run.idle_steps < run.steps for run in trace.optimizers):
             return causes
         message = (
             f"Nothing was trained, because no weight of {f'`{self.name}`' if self.name else 'the model'} requires a "
@@ -37,7 +38,7 @@ class FrozenAdapter(LibraryObject):
         )
         site = idle[0].site if idle else trace.error_site
         finding = evidence.finding("nothing-trained", "problem", message, site=site, holder=self.name or None)
-        return [Cause("library", finding, site, library_object=self), *(each for each in causes if each not in idle)]
+        return [Cause("library", finding, site, library_object=self), *(cause for cause in causes if cause not in idle)]
 
     def fix(self, evidence: Evidence, cause: Cause) -> Advice | None:
         if cause.library_object is not self:
@@ -59,11 +60,13 @@ class Adapter(LibraryObject):
     is_head_new: bool = False
 
     def explain(self, evidence: Evidence, causes: list[Cause]) -> list[Cause]:
-        is_trained = any(self in each.library_objects and each.with_grad for each in evidence.trace.activity.calls)
+        is_trained = any(self in call.library_objects and call.with_grad for call in evidence.trace.activity.calls)
         if not is_trained or not evidence.trace.optimizer_steps:
             return causes
-        statements = (*evidence.program.simple, *(each for each in evidence.earlier if each.is_simple))
-        resize = next((each for each in statements if calls_in(each.node, "resize_token_embeddings")), None)
+        statements = (*evidence.program.simple, *(statement for statement in evidence.earlier if statement.is_simple))
+        resize = next(
+            (statement for statement in statements if calls_in(statement.node, "resize_token_embeddings")), None
+        )
         found: list[tuple[tuple[str, ...], str]] = []
         if self.head:
             found.append(
@@ -94,20 +97,20 @@ class Adapter(LibraryObject):
 
 def read(running: Running) -> list[LibraryObject]:
     called = running.objects("torch", "Module")[:1]
-    parts = [each for root in called for _, _, each in modules.tree(root)]
-    model = next((each for each in parts if "peft_config" in vars(each) or is_a(each, "peft", "PeftModel")), None)
+    parts = [part for root in called for _, _, part in modules.tree(root)]
+    model = next((part for part in parts if "peft_config" in vars(part) or is_a(part, "peft", "PeftModel")), None)
     if model is None:
         return []
-    if any(each.requires_grad for each in model.parameters()):
+    if any(weight.requires_grad for weight in model.parameters()):
         return [_adapter(running.name_of(model), parts)]
-    if not all(each.inference_mode for each in getattr(model, "peft_config", {}).values()):
+    if not all(config.inference_mode for config in getattr(model, "peft_config", {}).values()):
         return []
-    classes = [each.__name__ for each in type(model).__mro__ if each.__module__.startswith("peft")]
+    classes = [cls.__name__ for cls in type(model).__mro__ if cls.__module__.startswith("peft")]
     classes += [f"Auto{each}" for each in classes] + [
-        name for each in type(model).__mro__ for name in running.names_of(each)
+        name for cls in type(model).__mro__ for name in running.names_of(cls)
     ]
     loaders = [tuple(f"{each}.from_pretrained" for each in classes), ("load_adapter",)]
-    return [FrozenAdapter(running.name_of(model), tuple(Maker(each, running.names_of(model)) for each in loaders))]
+    return [FrozenAdapter(running.name_of(model), tuple(Maker(loader, running.names_of(model)) for loader in loaders))]
 
 
 def _adapter(name: str, parts: list[Any]) -> Adapter:

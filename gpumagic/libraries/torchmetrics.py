@@ -30,7 +30,7 @@ class Metric(LibraryObject):
 
     def explain(self, evidence: Evidence, causes: list[Cause]) -> list[Cause]:
         holdings = [each for each in evidence.census.holdings if self._has(each.example)]
-        piles = [each for each in causes if each.kind == "pile" and each.holding in holdings]
+        piles = [cause for cause in causes if cause.kind == "pile" and cause.holding in holdings]
         device, count = evidence.main_device(evidence.freed_by(holdings))
         severity = evidence.severity(device, count)
         if not piles and not (
@@ -38,7 +38,8 @@ class Metric(LibraryObject):
         ):  # An earlier run may have filled it.
             return causes
         holding = max(holdings, key=lambda each: each.shown_bytes)
-        grown, site = evidence.grown_at(holding.path), piles[0].site if piles else None
+        grown = evidence.grown_at(holding.path)
+        site = piles[0].site if piles else None
         whole = dataclasses.replace(grown, rate=grown.rate * count // grown.held.bytes) if grown else None
         message = (
             f"`{self.name}` ({self.maker.callees[0]}) keeps every prediction and target until its `reset()`, and has "
@@ -55,7 +56,7 @@ class Metric(LibraryObject):
             growth=evidence.growth_of(whole) if whole else None,
         )
         own = Cause("library", finding, site, holding, library_object=self)
-        return [own, *(each for each in causes if each not in piles)]
+        return [own, *(cause for cause in causes if cause not in piles)]
 
     def _has(self, path: str) -> bool:
         return path.startswith(f"{self.name}.")
@@ -94,7 +95,7 @@ class Metric(LibraryObject):
             found = [(each, ast.unparse(call.func).removesuffix(f".{method}")) for each, call in program.calls(method)]
             return [pair for pair in found if f".{self.name}".endswith(f".{pair[1].removeprefix('self.')}")]
 
-        updates = {id(each.loops[-1]) for each, _ in calls("update") if each.loops}
+        updates = {id(update.loops[-1]) for update, _ in calls("update") if update.loops}
         reads = [pair for pair in calls("compute") if pair[0].function or pair[0].loops]
         if len(reads) != 1 or calls("reset") or isinstance(reads[0][0].node, ast.Return):
             return []

@@ -110,10 +110,10 @@ class Trainer(LibraryObject):
 
     def recompute(self, peak: MemoryPeak) -> Advice | None:
         name = next(each for each in _CHECKPOINTING if each in self.values)
-        models = [each for each in library_objects_of(peak) if getattr(each, "can_checkpoint", False)]
+        models = [library for library in library_objects_of(peak) if getattr(library, "can_checkpoint", False)]
         if not models:
             return None
-        if self.values[name] or any(getattr(each, "is_checkpointing", False) for each in models):
+        if self.values[name] or any(getattr(library, "is_checkpointing", False) for library in models):
             return Advice()
         reason = "Every layer kept its activations for backward. They are now recomputed."
         values = {name: "True"} | ({f"{name}_kwargs": NOT_REENTRANT} if self.is_reentrant else {})
@@ -127,14 +127,16 @@ class Trainer(LibraryObject):
         reason = f"The activations were float32. With mixed precision most are {self.half}."
         values = {"bf16" if self.half == "bfloat16" else "fp16": "True"}
         advice = self.setting(peak, "mixed-precision", "numbers", reason, values, "That changes the numbers.")
-        if not self.model or any(self.model in stored_names(each.node) for each in peak.evidence.program.simple):
+        if not self.model or any(
+            self.model in stored_names(statement.node) for statement in peak.evidence.program.simple
+        ):
             return advice
         # Accelerate sets the precision when it prepares a model, and never prepares one twice.
         code = f"{self.model}._is_accelerate_prepared = False"
         if not advice.changes:
             return Advice(words=f"{advice.words} Run `{code}` before you make the trainer again.")
         edit = peak.editor.at_top(code)
-        return Advice([dataclasses.replace(each, edits=(*each.edits, edit)) for each in advice.changes])
+        return Advice([dataclasses.replace(change, edits=(*change.edits, edit)) for change in advice.changes])
 
     @property
     def has_adam(self) -> bool:
@@ -172,11 +174,11 @@ class Trainer(LibraryObject):
         return capacity is not None and is_gathering and 4 * (self.logit_bytes or 0) > capacity
 
     def explain(self, evidence: Evidence, causes: list[Cause]) -> list[Cause]:
-        piles = [each for each in causes if (each.finding.holder or "").endswith(" (in evaluation_loop)")]
-        device = evidence.short_device or next((each.finding.device for each in piles), None)
+        piles = [cause for cause in causes if (cause.finding.holder or "").endswith(" (in evaluation_loop)")]
+        device = evidence.short_device or next((cause.finding.device for cause in piles), None)
         if not self.logit_bytes or not (piles or self._gathers_too_much(evidence)):
             return causes
-        piles += [each for each in causes if each.kind == "oversized-temporary"]
+        piles += [cause for cause in causes if cause.kind == "oversized-temporary"]
         kept = listing(["logits", *(_OUTPUTS[each] for each in self.further_outputs)])
         message = (
             f"The {self.stage} keeps the {kept} of every batch, and joins them on {device}: about "
@@ -189,7 +191,10 @@ class Trainer(LibraryObject):
         finding = evidence.finding(
             "tensors-retained", severity, message, device=device, site=site, holder=self.name or None, count=count
         )
-        return [Cause("library", finding, site, library_object=self), *(each for each in causes if each not in piles)]
+        return [
+            Cause("library", finding, site, library_object=self),
+            *(cause for cause in causes if cause not in piles),
+        ]
 
     def fix(self, evidence: Evidence, cause: Cause) -> Advice | None:
         if cause.library_object is not self:

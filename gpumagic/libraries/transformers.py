@@ -86,7 +86,8 @@ class Model(LibraryObject):
 
     def _last_logits(self, peak: MemoryPeak) -> Advice | None:
         """The logits of a single long row, which no smaller batch would shrink."""
-        shape, names = peak.request.shape if peak.request else (), {each.name for each in peak.inputs}
+        shape = peak.request.shape if peak.request else ()
+        names = {each.name for each in peak.inputs}
         is_logits = len(shape) == 3 and shape[0] == 1 and shape[1] > 1 and shape[-1] == self.vocabulary
         if not (is_logits and self.can_skip_logits and peak.is_training is False and "labels" not in names):
             return None
@@ -96,7 +97,8 @@ class Model(LibraryObject):
         )
 
     def _train_mode(self, peak: MemoryPeak) -> Advice:
-        code, stack = f"{self.name or 'model'}.train()", peak.call.stack if peak.call else ()
+        code = f"{self.name or 'model'}.train()"
+        stack = peak.call.stack if peak.call else ()
         statements = [each for place in stack if (each := peak.evidence.program.at(*place))]
         # Evaluation may switch the mode back in every epoch.
         looped = next((each for each in statements[::-1] if each.loops and not each.function), None)
@@ -139,11 +141,10 @@ class Model(LibraryObject):
 
     def _train_fewer_weights(self, peak: MemoryPeak) -> Advice | None:
         """When the weights, their gradients and the optimizer's state cannot fit, whatever the batch."""
-        trainer, sizes = (
-            next((each for each in library_objects_of(peak) if isinstance(each, Trainer)), None),
-            self.sizes,
-        )
-        has_adam, room = trainer.has_adam if trainer else self.has_adam, peak.evidence.capacity(peak.device)
+        trainer = next((each for each in library_objects_of(peak) if isinstance(each, Trainer)), None)
+        sizes = self.sizes
+        has_adam = trainer.has_adam if trainer else self.has_adam
+        room = peak.evidence.capacity(peak.device)
         needed = sizes.bytes + sizes.trained_bytes * (3 if has_adam else 1)
         trains = peak.is_training or (trainer and trainer.stage in (None, "training"))
         if not (trains and peak.on_gpu and room and needed > thresholds.HEADROOM * room) or self.has_adapter:
@@ -172,7 +173,8 @@ class Model(LibraryObject):
         peak = max(filter(None, strains), key=lambda each: each.parts.activations, default=None)
         if peak is None or not peak.is_training or self not in library_objects_of(peak):
             return causes
-        count, name = peak.parts.activations, f"`{self.name}`" if self.name else "the model"
+        count = peak.parts.activations
+        name = f"`{self.name}`" if self.name else "the model"
         message = (
             f"Gradient checkpointing is on, but {name} is in eval mode, where it is skipped. `from_pretrained` leaves "
             f"a model in that mode. Its activations take {size(count)}."
@@ -214,9 +216,9 @@ def read(running: Running) -> list[Model]:
 
 
 def _read(running: Running, model: Any, wrapper: object) -> Model:
-    parts = [each for _, _, each in modules.tree(model)]
-    checkpointed = [each for each in parts if vars(each).get("gradient_checkpointing") is True]
-    rates = [each.p for each in parts if isinstance(each, nn.Dropout)]
+    parts = [part for _, _, part in modules.tree(model)]
+    checkpointed = [part for part in parts if vars(part).get("gradient_checkpointing") is True]
+    rates = [part.p for part in parts if isinstance(part, nn.Dropout)]
     rates += [value for name, value in vars(model.config).items() if "drop" in name and type(value) is float]
     loss = getattr(model, "loss_function", None) if model.can_generate() else None
     is_own_loss = getattr(loss, "__name__", "") == "ForCausalLMLoss" and not getattr(
@@ -233,17 +235,17 @@ def _read(running: Running, model: Any, wrapper: object) -> Model:
         "dtype" if hasattr(model.config, "dtype") else "torch_dtype",
         bool(model.supports_gradient_checkpointing),
         bool(checkpointed),
-        bool(checkpointed) and not any(each.training for each in checkpointed),
+        bool(checkpointed) and not any(part.training for part in checkpointed),
         f"{enable}({NOT_REENTRANT * checkpoints_reentrantly()})",
         any(rates),
         bool(model._supports_sdpa) and not needs_scores and model.config._attn_implementation == "eager",
         model.config._attn_implementation not in ("eager", None),
         hasattr(model, "set_attn_implementation"),
         getattr(model.config, "vocab_size", None) if is_own_loss else None,
-        any(is_a(each, "peft", "BaseTunerLayer") for each in parts),
+        any(is_a(part, "peft", "BaseTunerLayer") for part in parts),
         bool(running.variables("torch", "Adam", "AdamW")),
         "logits_to_keep" in parameters_of(type(model).forward),
-        frozenset(type(each).__name__ for each in parts),
+        frozenset(type(part).__name__ for part in parts),
     )
 
 

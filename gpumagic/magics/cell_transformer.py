@@ -98,13 +98,13 @@ class CellWrapper:
         start()
 
     def _before_cell(self) -> None:
-        for each in self._open:
-            each.nested += 1
+        for opened in self._open:
+            opened.nested += 1
 
     def _after_cell(self) -> None:
         """The cell may run other cells, whose events come first."""
-        for each in self._open:
-            each.nested -= 1
+        for opened in self._open:
+            opened.nested -= 1
         while self._open and (self._open[-1].nested < 0 or self._open[-1].result is self._shell.last_execution_result):
             ended = self._open[-1]
             try:

@@ -78,12 +78,10 @@ class GpuMem:
 
     def __call__(self, line: str, cell: str | None = None, local_ns: dict[str, Any] | None = None) -> object:
         if cell is not None:
-            options, source, lines, first = (
-                PARSER.read(line),
-                cell,
-                lines_as_shown(self._shell, f"%%gpumem {line}", cell),
-                1,
-            )
+            options = PARSER.read(line)
+            source = cell
+            lines = lines_as_shown(self._shell, f"%%gpumem {line}", cell)
+            first = 1
         else:
             options, source = PARSER.read_before_code(line)
             lines, first = (source,), self._line_in_cell(line)

@@ -68,12 +68,19 @@ def _checked_on_gpus(setup: SimulationSetup, search: Search, limit: int | None) 
     best, result = search.best, search.best.result
     has_fitted, uses_gpu = best.excess <= 0, bool(result.trace and result.trace.devices)
     assumptions = simulation.assumptions_of(result) if has_fitted and result.is_complete else ()
-    fits = (True if result.is_complete and not assumptions else None) if has_fitted else False
-    notes = [*replay.in_words([each.text for each in setup.cells]), *result.notices, *search.unused.values()]
-    advice = [each for each in best.findings if each.device != HOST and (each.severity == "problem" or not has_fitted)]
+    is_unsure = has_fitted and (not result.is_complete or bool(assumptions))
+    fits = None if is_unsure else has_fitted
+    notes = [*replay.in_words([cell.text for cell in setup.cells]), *result.notices, *search.unused.values()]
+    advice = [
+        finding
+        for finding in best.findings
+        if finding.device != HOST and (finding.severity == "problem" or not has_fitted)
+    ]
     has_run_out = search.first.excess > 0
     notes = [*_about_the_peak(search), *notes] if has_run_out else notes
-    leaks = [each for each in best.findings if each.is_fault and each.bytes and each.severity == "problem"]
+    leaks = [
+        finding for finding in best.findings if finding.is_fault and finding.bytes and finding.severity == "problem"
+    ]
     return Fix(
         best.version.source,
         fits if uses_gpu else None,
@@ -120,7 +127,7 @@ def _take_changes(workspace: Workspace, text: CellText, findings: Sequence[Findi
         if change.cost == "variables" or (change.cost == "numbers" and not is_about_training):
             continue
         own = patching.edits_of(change)
-        if all(each in edits for each in own) or any(patching.overlap(one, other) for one in own for other in edits):
+        if all(edit in edits for edit in own) or any(patching.overlap(one, other) for one in own for other in edits):
             continue
         version = patching.patched(text, [*edits, *own], workspace.read, set(workspace.namespace))
         if version and take(change, version, _lines(workspace, text, own), change.cost == "numbers"):

@@ -165,7 +165,8 @@ def _on_these_gpus(trials: Trials, question: Question) -> Iterator[Fit]:
     last = plain.results[largest or max(plain.results)]
     as_it_is = Option("as it is", "", plain.peak(start), largest)
     notices = (*_about_refusals(plain.search), *record_of(trials.setup, last).notices)
-    uses_gpu, all_rows = bool(last.trace and last.trace.devices), last.rows if largest is None else None
+    uses_gpu = bool(last.trace and last.trace.devices)
+    all_rows = last.rows if largest is None else None
     fit = Fit(name, start, largest, gpus, (as_it_is,), notices, uses_gpu, all_rows, plain.assumptions)
     fit = dataclasses.replace(fit, peak=None if last.has_run_out else last.peak)
     yield fit

@@ -27,7 +27,9 @@ class Verdict(NamedTuple):
         return self.proof in ("same", "rounding")
 
     def applied_to(self, change: Change) -> Change:
-        cost: Cost = ("slower" if change.cost != "none" else "none") if self.is_same else "numbers"
+        cost: Cost = "numbers"
+        if self.is_same:
+            cost = "none" if change.cost == "none" else "slower"
         caveats = [change.caveat, f"It {self.words}." if self.proof == "differs" else ""]
         if self.is_same and self.without_graphs:
             caveats.append(f"`backward()` can no longer run through {_names(self.without_graphs)}.")

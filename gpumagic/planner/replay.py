@@ -54,15 +54,15 @@ def _read_by(cells: Sequence[CellText]) -> set[str]:
 
 def _chooses_device(workspace: Workspace, statement: Statement) -> bool:
     nodes = list(ast.walk(statement.node))
-    if calls_in(statement.node, *_ASKS_FOR_GPUS) or any(getattr(each, "arg", "") == "device_map" for each in nodes):
+    if calls_in(statement.node, *_ASKS_FOR_GPUS) or any(getattr(node, "arg", "") == "device_map" for node in nodes):
         return True
     if not isinstance(statement.node, ast.Assign):
         return False
-    is_fixed = not any(isinstance(each, ast.Call) and not each.args for each in nodes)
+    is_fixed = not any(isinstance(node, ast.Call) and not node.args for node in nodes)
     values = [workspace.namespace.get(name) for name in binds(statement.node)]
     devices = [str(each) for each in values if type(each) in (str, torch.device)]
     return any(map(known.chooses_device, values)) or (
-        not is_fixed and any(each.startswith(("cpu", "mps")) for each in devices)
+        not is_fixed and any(device.startswith(("cpu", "mps")) for device in devices)
     )
 
 

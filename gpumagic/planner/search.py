@@ -51,12 +51,12 @@ class Search:
         """With `keeps_results`, it has no last resort: neither other numbers, nor work on the CPU."""
         self._trials, self._prover, self._keeps_results = trials, Prover(trials), keeps_results
         self.first = self.best = start
-        self.unused: dict[str, str] = {}
+        self.unused: dict[tuple[str, str], str] = {}
         """By a change's family: why it was not used."""
         self._taken: list[_Taken] = []
         self._passed_over: list[list[_Taken]] = []
         self._tried: dict[str, Outcome] = {}
-        self._refused: set[str] = set()
+        self._refused: set[object] = set()
         self._needed: set[tuple[str, int]] = set()
 
     @property
@@ -123,9 +123,9 @@ class Search:
     def _mend(self) -> bool:
         """End one leak. That counts even where the part of the run that was simulated is too short to show much."""
         for finding in (each for each in self.best.findings if each.is_fault and each.bytes is not None):
-            for change in (each for each in finding.changes if each.cost in SAME_RESULTS):
+            for change in (cure for cure in finding.changes if cure.cost in SAME_RESULTS):
                 taken = self._try(change)
-                if taken and not any(is_the_same(each, finding) for each in taken.after.findings):
+                if taken and not any(is_the_same(remaining, finding) for remaining in taken.after.findings):
                     self._keep(taken)
                     return True
         return False
@@ -144,14 +144,14 @@ class Search:
                 fitting = [option.slowdown for option in gains if option.after.excess <= 0]
                 is_likely = at == 0 and (forms[-1].saves or 0) >= before.excess
                 if not fitting and not is_likely:
-                    later = (each for each in ranked if self._rank(each) > self._rank(forms[0]))
-                    following = _families(each for each in later if self._rank(each)[0] == is_last_resort)
+                    later = (change for change in ranked if self._rank(change) > self._rank(forms[0]))
+                    following = _families(change for change in later if self._rank(change)[0] == is_last_resort)
                     self._look_ahead([family[0] for family in (*families[at:], *following)])
                 if not fitting or _might_be_cheaper(forms[0], before, min(fitting)):
                     gains += filter(None, [self._weakest_that_fits(forms)])
             least = min(_LEAST_GAIN * before.peak, before.excess)
-            if gains := [each for each in gains if before.excess - each.after.excess >= least]:
-                self._passed_over += ([*self._taken, each] for each in gains)
+            if gains := [taken for taken in gains if before.excess - taken.after.excess >= least]:
+                self._passed_over += ([*self._taken, taken] for taken in gains)
                 self._keep(chosen := max(_affordable(gains), key=_worth))
                 if chosen.after.excess <= 0 and chosen.verdict.is_same:  # Nobody misses the others then.
                     self.unused = unused
@@ -169,7 +169,7 @@ class Search:
         return True
 
     def _is_refused(self, change: Change) -> bool:
-        return not self._refused.isdisjoint([_identity(change), _family(change)])
+        return not self._refused.isdisjoint([_identity(change), change.family])
 
     def _rank(self, change: Change) -> tuple[int, ...]:
         """Work moves to the CPU, and a file needs an edit, only where nothing else keeps the results and fits."""
@@ -190,7 +190,7 @@ class Search:
                 without = self._trials.run(version, "leaving one out", self.best)
                 fits = without.result.trace and without.excess <= 0 and version != self.best.version
                 if fits and costs.slowdown(self.best, without) <= 1:
-                    self._refused.add(_family(taken.change))
+                    self._refused.add(taken.change.family)
                     self.best, self._taken[at:] = self._trials.judged(taken.before), []
                     return True
         return False
@@ -226,7 +226,7 @@ class Search:
         before = self.best.version
         version = self._trials.versions.patched(before, patching.edits_of(change))
         is_there = all(edit.form == "command" and before.has(edit.text) for edit in change.edits)
-        is_there |= change.kind == "rows" and any(_family(change) == _family(each.change) for each in self._taken)
+        is_there |= change.kind == "rows" and any(change.family == each.change.family for each in self._taken)
         return None if version == before or is_there or self._is_refused(change) else version
 
     def _try(self, change: Change) -> _Taken | None:
@@ -257,7 +257,7 @@ class Search:
         self._refused.add(_identity(change))
         why = f"It {verdict.words or 'loses a variable'}" if verdict.proof else f"Not checked: {verdict.words}"
         code, place = line_and_place(change)
-        self.unused[_family(change)] = f"Not used: `{code.splitlines()[-1] if code else 'pass'}` {place}. {why}.{gain}"
+        self.unused[change.family] = f"Not used: `{code.splitlines()[-1] if code else 'pass'}` {place}. {why}.{gain}"
 
     def _keep(self, taken: _Taken) -> None:
         self._taken.append(taken)
@@ -273,18 +273,10 @@ def _identity(change: Change) -> str:
 
 
 def _families(changes: Iterable[Change]) -> list[list[Change]]:
-    found: dict[str, list[Change]] = {}
+    found: dict[tuple[str, str], list[Change]] = {}
     for change in changes:
-        found.setdefault(_family(change), []).append(change)
+        found.setdefault(change.family, []).append(change)
     return [sorted(forms, key=lambda form: form.saves or 0) for forms in found.values()]
-
-
-def _family(change: Change) -> str:
-    """Ever stronger forms of one remedy: more of a list's blocks, or fewer rows at a time."""
-    edit = change.edits[0]
-    if not edit.code.startswith(("%recompute", "%offload", "gpumagic.recompute", "gpumagic.offload")):
-        return f"{change.kind} {edit.code.split()[0]}" if edit.file == COMMAND_LINE else change.kind
-    return f"{change.kind}: {change.reason.partition('. ')[0]}"
 
 
 def _worth_trying(stronger: list[Change], tried: _Taken, gain: int) -> list[Change]:

@@ -70,7 +70,10 @@ def make_setup(
 ) -> SimulationSetup:
     """`variable` is the one that a search will change."""
     gpus = parse_gpus(on) if on is not None else _own_gpus()
-    if (reserve := _context(context) if context is not None else None if on else _own_context()) is not None:
+    reserve = None if context is None else _context(context)
+    if context is None and not on:
+        reserve = _own_context()
+    if reserve is not None:
         gpus = tuple(dataclasses.replace(gpu, context=reserve) for gpu in gpus)
     if too_small := [gpu for gpu in gpus if gpu.room <= 0]:
         raise ValueError(

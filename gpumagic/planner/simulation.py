@@ -57,11 +57,11 @@ def predicted(setup: SimulationSetup, trial: Trial, quiet: bool) -> Result:
 def record_of(setup: SimulationSetup, result: Result) -> Record:
     basis = (
         f"Simulated on {gpus_in_words(setup)}, allowing "
-        f"{listing(list(dict.fromkeys(size(each.context) for each in setup.gpus)))} a GPU for the CUDA context."
+        f"{listing(list(dict.fromkeys(size(gpu.context) for gpu in setup.gpus)))} a GPU for the CUDA context."
     )
     notices = (
         basis,
-        *replay.in_words([each.text for each in setup.cells]),
+        *replay.in_words([cell.text for cell in setup.cells]),
         *result.notices,
     )
     if result.trace is None:
@@ -85,7 +85,9 @@ def record_of(setup: SimulationSetup, result: Result) -> Record:
     record = advise(diagnose(result.trace, result.census, gaps), gaps)
     notices += () if record.devices or not result.is_complete else (NO_GPU_USED,)
     holders = tuple(holder for holder in record.holders if holder.bytes)
-    findings = tuple(each for each in record.findings if each.device != "cpu" or each.code == "graph-retained")
+    findings = tuple(
+        finding for finding in record.findings if finding.device != "cpu" or finding.code == "graph-retained"
+    )
     record = dataclasses.replace(record, simulated=True, holders=holders, findings=findings, notices=notices)
     return dataclasses.replace(record, is_complete=result.is_complete, assumptions=assumptions_of(result))
 

@@ -25,7 +25,8 @@ def listed(trials: Trials) -> Enough:
     for gpu in known_gpus():
         kinds[gpu.kernels].append(gpu)
     found: dict[str, OnGpu] = {}
-    plain, asked = [], [_trial(trials, trials.versions.original, gpus) for gpus in kinds.values()]
+    plain = []
+    asked = [_trial(trials, trials.versions.original, gpus) for gpus in kinds.values()]
     for at, trial in enumerate(asked):
         trials.simulator.look_ahead(asked[at:])
         plain.append(trials.simulator.explore(trial))

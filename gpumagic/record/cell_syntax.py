@@ -24,7 +24,8 @@ def _without_magics(lines: Sequence[str]) -> str:
     from IPython.core.inputtransformer2 import TransformerManager  # A script has no need to import it.
 
     body = textwrap.dedent("\n".join("" if line.lstrip().startswith("%%") else line for line in lines))
-    old, transformer = [f"{line}\n" for line in body.split("\n")], TransformerManager()
+    old = [f"{line}\n" for line in body.split("\n")]
+    transformer = TransformerManager()
     while True:
         has_changed, new = transformer.do_one_token_transform(old)
         if not has_changed:

@@ -76,7 +76,7 @@ class Storage(NamedTuple):
 class Link(NamedTuple):
     """Something of the user's that is part of a reference cycle."""
 
-    form: Literal["method", "closure", "frame", "class"]
+    form: Literal["method", "closure", "lambda", "frame", "class"]
     name: str
 
 

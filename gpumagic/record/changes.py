@@ -37,3 +37,10 @@ class Change:
     caveat: str = ""
     proof: Proof | None = None
     """What comparing two simulations showed. Without one, `cost` is only what the change is expected to cost."""
+    target: str = ""
+    """What a remedy is applied to, where there is a choice."""
+
+    @property
+    def family(self) -> tuple[str, str]:
+        """Ever stronger forms of one remedy share it: more of a list's blocks, or fewer rows at a time."""
+        return self.kind, self.target

@@ -39,13 +39,11 @@ def reads(node: ast.AST) -> set[str]:
         return names_in(node)
     parts = list(ast.iter_child_nodes(node))
     if isinstance(node, ast.Module | ast.For | ast.With | ast.FunctionDef | ast.Lambda):
-        found, own = (
-            set[str](),
-            {each.arg for each in ast.walk(getattr(node, "args", ast.Pass())) if isinstance(each, ast.arg)},
-        )
+        found = set[str]()
+        own = {each.arg for each in ast.walk(getattr(node, "args", ast.Pass())) if isinstance(each, ast.arg)}
         for part in parts:
             found |= reads(part) - own
             own |= binds(part) if not isinstance(part, ast.If | ast.Try) else set()
         return found
-    loop_variables = {name for each in getattr(node, "generators", ()) for name in names_in(each.target)}
+    loop_variables = {name for generator in getattr(node, "generators", ()) for name in names_in(generator.target)}
     return {name for part in parts for name in reads(part)} - loop_variables

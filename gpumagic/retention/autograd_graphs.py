@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from gpumagic.internals import autograd, saved, tensors
+from gpumagic.record.census import Location
 from gpumagic.record.report import Shaped
 from gpumagic.retention import forked
 from gpumagic.retention.roots import Root
@@ -20,19 +21,17 @@ _MARK = "gpumagic"
 _LARGE = 256 << 10
 _CASTS = ("ToCopyBackward0", "TBackward0")
 
-Place = Location
-
 
 @dataclass(frozen=True)
 class Walked:
-    places: frozenset[Place]
+    places: frozenset[Location]
     nodes: int
     uses: tuple[int, ...]
     saves_tensors: bool
     ran_backward: bool
     complete: bool
     is_opaque: bool
-    forms: dict[Place, Shaped]
+    forms: dict[Location, Shaped]
     is_cyclic: bool
     """Whether the graph has saved one of the very tensors that it belongs to."""
 
@@ -71,9 +70,9 @@ def are_short(held: Iterable[Any]) -> bool:
             height = 1 + max((heights[id(child)][1] for child in children), default=0) if unseen is None else 0
             if len(path) + height > LONGEST_CHAIN:
                 _long_graphs.add(mark := _Mark())
-                for each, _ in (*path, *heights.values()):
-                    if autograd.leaf_of(each) is None:  # A weight's own node outlives the graph.
-                        each.metadata[_MARK] = mark if any(each is known for known in (node, start)) else None
+                for visited, _ in (*path, *heights.values()):
+                    if autograd.leaf_of(visited) is None:  # A weight's own node outlives the graph.
+                        visited.metadata[_MARK] = mark if any(visited is known for known in (node, start)) else None
                 return False
             if unseen is None:
                 heights[id(node)] = (path.pop()[0], height)
@@ -86,7 +85,7 @@ def are_short(held: Iterable[Any]) -> bool:
 class _Facts:
     node: Any
     children: list[Any]
-    places: list[Place]
+    places: list[Location]
     leaf: Any
     saves: bool
     released: bool
@@ -97,7 +96,7 @@ class _Walker:
     def __init__(self, may_wrap: Callable[[Any], bool]) -> None:
         self._may_wrap = may_wrap
         self._facts: dict[int, _Facts] = {}
-        self._forms: dict[Place, Shaped] = {}
+        self._forms: dict[Location, Shaped] = {}
         self._visits_left = 5 * MOST_NODES
         self._opened: dict[int, tuple[object, list[Any]]] = {}
 
@@ -110,7 +109,8 @@ class _Walker:
         saving, released = (sum(getattr(facts, flag) for facts in visited.values()) for flag in ("saves", "released"))
         places = frozenset(place for facts in visited.values() for place in facts.places)
         is_opaque = not saved.is_readable() or any(autograd.is_opaque(facts.node) for facts in visited.values())
-        uses, forms = _typical_uses(visited), {place: self._forms[place] for place in places if place in self._forms}
+        uses = _typical_uses(visited)
+        forms = {place: self._forms[place] for place in places if place in self._forms}
         own = set(map(id, group))
         is_cyclic = any(not own.isdisjoint(facts.saved_ids) for facts in visited.values())
         has_run = released * 4 > saving

@@ -124,9 +124,12 @@ def culprit(objects: list[Any]) -> Link | None:
     for value in objects:
         function = value.__func__ if type(value) is types.MethodType else value
         if type(function) is types.FunctionType and user_code.is_user_file(function.__code__.co_filename):
-            if function is value and not value.__qualname__.endswith(f"<locals>.{value.__name__}"):
-                continue  # A method of a class that was defined again.
-            links[Link("closure", value.__name__) if function is value else Link("method", function.__qualname__)] += 1
+            if function is not value:
+                links[Link("method", function.__qualname__)] += 1
+            elif value.__qualname__.endswith(
+                f"<locals>.{value.__name__}"
+            ):  # Not a method of a class that was redefined.
+                links[Link("lambda" if value.__name__ == "<lambda>" else "closure", value.__name__)] += 1
         elif type(value) is types.FrameType and user_code.is_user_file(value.f_code.co_filename):
             links[Link("frame", value.f_code.co_name)] += 1
         elif object_layout.is_users_class(type(value)):

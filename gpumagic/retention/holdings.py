@@ -8,10 +8,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from gpumagic.internals import modules, tensors
-from gpumagic.record.census import FAILED_FRAMES, Graphs, Holding, Kind, Storage
+from gpumagic.record.census import FAILED_FRAMES, Graphs, Holding, Kind, Location, Storage
 from gpumagic.record.report import Category, Shaped
 from gpumagic.retention import object_layout
-from gpumagic.retention.autograd_graphs import Place, large_form, walk_graphs
+from gpumagic.retention.autograd_graphs import large_form, walk_graphs
 from gpumagic.retention.walk import Node, Walk
 
 _INDEX = re.compile(r"\[\d+\]")
@@ -67,8 +67,10 @@ class StorageTable:
                 self.storages[number] = self.storages[number]._replace(role=self.storages[number].role or role)
         return numbers
 
-    def at(self, places: Iterable[Place], forms: dict[Place, Shaped]) -> frozenset[int]:
-        return frozenset(self.add(Storage(*place, form=forms.get(place))) for place in places)
+    def at(self, places: Iterable[Location], forms: dict[Location, Shaped]) -> frozenset[int]:
+        return frozenset(
+            self.add(Storage(place.device, place.address, place.size, form=forms.get(place))) for place in places
+        )
 
 
 @dataclass
@@ -95,13 +97,13 @@ def draft(holding: Holding, values: Iterable[Any], table: StorageTable, roles: d
 def with_graphs(drafts: list[Draft], table: StorageTable, may_fork: bool = True) -> list[Holding]:
     walked = iter(walk_graphs([each.attached for each in drafts if each.attached], may_fork))
     holdings = []
-    for each in drafts:
+    for draft in drafts:
         graphs = None
-        if each.attached:
+        if draft.attached:
             found = next(walked)
             facts = (found.nodes, found.uses, found.saves_tensors, found.ran_backward, found.complete, found.is_opaque)
             graphs = Graphs(table.at(found.places, found.forms), *facts)
-        holdings.append(dataclasses.replace(each.holding, graphs=graphs))
+        holdings.append(dataclasses.replace(draft.holding, graphs=graphs))
     return holdings
 
 
@@ -110,7 +112,8 @@ def drafts_of(walk: Walk, table: StorageTable) -> list[Draft]:
     weight_names = _weight_names(walk)
     drafts = []
     for (path, where), anchors in _merge_siblings(walk.leaves).items():
-        first, leaves = anchors[0], [leaf for anchor in anchors for leaf in walk.leaves[anchor]]
+        first = anchors[0]
+        leaves = [leaf for anchor in anchors for leaf in walk.leaves[anchor]]
         is_single = len(anchors) == 1 and leaves[0] is first
         aliases = {
             alias.path

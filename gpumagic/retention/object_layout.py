@@ -102,7 +102,7 @@ def _shape(kind: type) -> Shape:
     getter = next((each for each in getters if type(each) is types.GetSetDescriptorType or _is_slot(each)), None)
     slots = [(name, member) for name, member in members if _is_slot(member) and name not in ("__dict__", "__weakref__")]
     base = next((base for base in (dict, list, tuple, deque, set, frozenset) if issubclass(kind, base)), None)
-    native = any(type(_class_dict(each).get("__new__")) is types.BuiltinFunctionType for each in _bases(kind)[:-1])
+    native = any(type(_class_dict(cls).get("__new__")) is types.BuiltinFunctionType for cls in _bases(kind)[:-1])
     return Shape(kind, _form(kind, base, bool(getter or slots)), is_users_class(kind), getter, slots, base, native)
 
 

@@ -54,7 +54,12 @@ def _buffers(walk: Walk, skipped: list[Node]) -> Iterator[tuple[Node, Buffer]]:
     for node in (*filter(None, walk.nodes.values()), *skipped):
         if (known := kinds.get(id(kind := type(node.value)))) is None:
             known = kinds[id(kind)] = (object_sizes.reader_for(kind), _base_of(kind))
-        buffer = known[0](node.value) if known[0] else _entries(node.value, known[1], walk) if known[1] else None
+        reader, base = known
+        buffer = None
+        if reader:
+            buffer = reader(node.value)
+        elif base:
+            buffer = _entries(node.value, base, walk)
         if buffer and not (figures and any(id(each.value) in figures for each in node.chain())):
             yield node, buffer
 

@@ -64,7 +64,7 @@ def break_graph_cycles(roots: Sequence[Root]) -> None:
         cyclic = [tensor for tensor, walked in walks if walked.is_cyclic]
     if cyclic:
         census = take_census(roots, {})
-        named = (each for each in census.holdings if each.kind not in ("unreachable", "garbage"))
+        named = (held for held in census.holdings if held.kind not in ("unreachable", "garbage"))
         reached = {census.storages[number].identity for holding in named for number in holding.reach}
         for tensor in cyclic:
             if reached.isdisjoint(storage.identity for storage in heap.storages_of(tensor)):
@@ -89,7 +89,8 @@ def _is_hidden(node: Node) -> bool:
 
 def _actions(node: Node, leaves: Sequence[Node]) -> list[Callable[[], object]]:
     """A container is emptied, so that its owner can go on using it. Anything else is set to None."""
-    value, owner = node.value, node.parent.value if node.parent else None
+    value = node.value
+    owner = node.parent.value if node.parent else None
     if node.kind == "gradients":
         return [functools.partial(setattr, leaf.parent.value, "grad", None) for leaf in leaves if leaf.parent]
     if node.step == ".grad" and tensors.is_tensor(owner):
@@ -119,4 +120,4 @@ def _setters(owner: Any, value: object) -> list[Callable[[], object]]:
         named += (
             [pair for name in modules.TABLES for pair in modules.table(owner, name)] if modules.is_module(owner) else []
         )
-    return [functools.partial(assign, owner, name, None) for name, each in named if each is value]
+    return [functools.partial(assign, owner, name, None) for name, member in named if member is value]

@@ -130,3 +130,19 @@ def test_the_rest_of_a_mapped_checkpoint_is_not_lost_memory(nb, load):
         pytest.importorskip("safetensors")
         nb.run("from safetensors.torch import *\nsave_file(weights, 'weights.safetensors')")
     assert not nb.measure(f"small = {load}['small']")["findings"]
+
+
+@pytest.mark.parametrize(
+    ("link", "words"),
+    [
+        ("self.again = self.__init__", "its own bound method `Sample.__init__`"),
+        ("self.again = lambda: self.values", "stores a `lambda` that refers back to it"),
+        ("self.owner = self", "`Sample` objects refer back"),
+    ],
+)
+def test_a_cycles_cure_names_its_kind_of_link(nb, link, words):
+    nb.run(f"class Sample:\n    def __init__(self):\n        self.values = torch.ones(2**20)\n        {link}")
+    nb.run("import gc\ngc.disable()")
+    (finding,) = nb.measure("for _ in range(8):\n    Sample()")["findings"]
+    assert finding["code"] == "garbage-cycles"
+    assert words in finding["fix"]

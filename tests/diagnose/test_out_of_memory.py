@@ -270,3 +270,19 @@ def test_attention_weights_are_dropped_only_where_nothing_reads_them(nb, body, f
     if first["changes"]:
         nb.run("%gpufree -q")
         nb.run(fixed_cells(nb, [cell], first["changes"][0])[-1])
+
+
+@pytest.mark.cards("1GiB")
+@pytest.mark.parametrize(
+    ("cell", "is_the_batch"),
+    [
+        ("with torch.no_grad():\n    more = torch.cat([head(x) for _ in range(5)])", False),
+        ("with torch.no_grad():\n    results = torch.cat([head(x) for _ in range(4)])\nmore = results * 2", False),
+        ("with torch.no_grad():\n    results = [head(x) for _ in range(20)]", False),
+        ("nn.Sequential(head, *[nn.GELU() for _ in range(12)])(x).sum().backward()", True),
+    ],
+)
+def test_results_that_were_joined_are_not_said_to_grow_with_the_batch(nb, cell, is_the_batch):
+    nb.run("head, x = nn.Linear(8, 50_000).cuda(), torch.ones(384, 8).cuda()")
+    report, _ = oom(nb, cell + "\nmost = more * 2")
+    assert ("384 rows of the batch" in report["failure"]["grows_with"]) == is_the_batch

@@ -129,10 +129,10 @@ class CallLog:
         graph = self._proven.get(key)
         waiting = self._waiting
         if graph is None and (graph := self._read_graph(losses)):
-            self.sightings += (each for each in graph.saved if each.form.bytes >= _LARGE)
-            saved = {each.form for each in graph.saved}
-            squares = (each for each in saved if each.bytes >= _LARGE or len(set(each.shape)) == 1)
-            self.forms.update((NO_MODULE, each) for each in squares if len(self.forms) < _MOST_FORMS)
+            self.sightings += (sighting for sighting in graph.saved if sighting.form.bytes >= _LARGE)
+            saved = {sighting.form for sighting in graph.saved}
+            squares = (form for form in saved if form.bytes >= _LARGE or len(set(form.shape)) == 1)
+            self.forms.update((NO_MODULE, form) for form in squares if len(self.forms) < _MOST_FORMS)
             waiting = [call for call in waiting if _has_any(graph.nodes, call.nodes)]
             if len(waiting) == len(self._waiting):
                 self._proven[key] = graph._replace(nodes=(), saved=())

@@ -91,8 +91,8 @@ class Window:
 
     def _running_frames(self) -> list[FrameType]:
         """Those of the measured code that the tracer follows, outermost first."""
-        frames = [each for each in call_stack.stack(sys._getframe()) if self.tracer.wants(each.f_code)][::-1]
-        is_measured = (self._sites.code.shift_of(each.f_code) is not None for each in frames)
+        frames = [frame for frame in call_stack.stack(sys._getframe()) if self.tracer.wants(frame.f_code)][::-1]
+        is_measured = (self._sites.code.shift_of(frame.f_code) is not None for frame in frames)
         return frames[next((at for at, each in enumerate(is_measured) if each), 0) :]
 
     @property

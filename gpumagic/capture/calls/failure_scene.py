@@ -16,21 +16,21 @@ _INNERMOST = 4
 
 def read_scene(frames: Sequence[FrameType]) -> Scene:
     """`frames` are outermost first."""
-    frames = [each for each in frames if not user_code.is_own_file(each.f_code.co_filename)]
-    calls = [call_stack.read_locals(each) for each in frames if each.f_code is autograd.module_call_code()]
+    frames = [caller for caller in frames if not user_code.is_own_file(caller.f_code.co_filename)]
+    calls = [call_stack.read_locals(caller) for caller in frames if caller.f_code is autograd.module_call_code()]
     operands: list[tuple[Shaped, ...]] = []
     with tensors.undisturbed():
         for frame in frames[: -_INNERMOST - 1 : -1]:
             variables = shapes.variables_of(frame)
             found = [
-                tensors.shaped(each, name)
+                tensors.shaped(tensor, name)
                 for key in variables
-                for name, each in shapes.tensors_in(key, variables[key], 1)
+                for name, tensor in shapes.tensors_in(key, variables[key], 1)
             ]
             if modules.is_module(owner := variables.get("self")):
-                found += [tensors.shaped(each, name) for name, each in modules.table(owner, "_parameters")]
+                found += [tensors.shaped(weight, name) for name, weight in modules.table(owner, "_parameters")]
             is_torch = str(frame.f_globals.get("__name__")).startswith("torch.")  # Its names mean nothing to the user.
-            operands.append(tuple(dataclasses.replace(each, name="") if is_torch else each for each in found if each))
+            operands.append(tuple(dataclasses.replace(form, name="") if is_torch else form for form in found if form))
         inputs = shapes.of_arguments(calls[0].get("args"), calls[0].get("kwargs")) if calls else ()
     asked = call_stack.read_locals(frames[-1]).get("dtype") if frames else None
     dtype = asked if isinstance(asked, torch.dtype) else torch.get_default_dtype()

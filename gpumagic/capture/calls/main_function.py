@@ -48,7 +48,7 @@ def _last_call(source: str) -> tuple[range, str] | None:
         return None
     nodes = list(ast.walk(tree))
     defined = {node.name for node in nodes if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef)}
-    defined |= {each.name for node in nodes if isinstance(node, ast.ImportFrom) for each in node.names}
+    defined |= {alias.name for node in nodes if isinstance(node, ast.ImportFrom) for alias in node.names}
     body = list(tree.body)
     while body:
         last = body.pop()

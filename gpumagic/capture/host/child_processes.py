@@ -121,13 +121,20 @@ class ChildProcesses:
 
     def traces(self) -> list[ChildTrace]:
         found = []
-        for kind, each in self._groups.items():
-            figures = (each.count, each.start, max(each.peak, each.start), each.end, each.gpu_peak, each.site.line)
+        for kind, group in self._groups.items():
+            figures = (
+                group.count,
+                group.start,
+                max(group.peak, group.start),
+                group.end,
+                group.gpu_peak,
+                group.site.line,
+            )
             children = Children(kind.kind, kind.name, *figures)
-            is_idle = each.start and 10 * children.rise < each.start and kind.kind != "loader"
+            is_idle = group.start and 10 * children.rise < group.start and kind.kind != "loader"
             found += (
-                [ChildTrace(children, each.site, each.command, each.copied, each.data)]
-                if each.count and not is_idle
+                [ChildTrace(children, group.site, group.command, group.copied, group.data)]
+                if group.count and not is_idle
                 else []
             )
         return sorted(found, key=lambda each: -each.children.peak)

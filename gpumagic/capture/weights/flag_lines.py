@@ -45,7 +45,7 @@ class FlagLines:
         with tensors.undisturbed():
             for weight in filter(tensors.is_parameter, weights):
                 history, latest = self._history[id(weight)], FlagSet(site, tensors.requires_grad(weight), backwards)
-                history[:] = [*(each for each in history if each.site != site), latest][-_KEPT:]
+                history[:] = [*(flag for flag in history if flag.site != site), latest][-_KEPT:]
 
 
 def _member(value: Any, name: str, index: int) -> Any:

@@ -69,8 +69,8 @@ class FreezeFaults:
             for index, weights in members.items():
                 for weight in (each for each in weights if id(each) in optimized and tensors.requires_grad(each)):
                     if (first := owners.setdefault(id(weight), index)) != index:
-                        for each in (first, index):
-                            self.found["shared-weight", each] = FreezeFault("shared-weight", each, str(first))
+                        for sharer in (first, index):
+                            self.found["shared-weight", sharer] = FreezeFault("shared-weight", sharer, str(first))
 
     def _check_masks(self, optimizer: torch.optim.Optimizer, decay: dict[int, float]) -> None:
         """Counting zeros takes a pass over a gradient, so it is done only for the few that something has changed."""

@@ -98,8 +98,9 @@ def unfreeze(
     ):
         raise ControlError(f"`{name}` is an LBFGS, which cannot take more parameters. Unfreeze, and create it again.")
     if rate is not None and not owners:
+        names = in_words(selected.path for selected in selection.models)
         raise ControlError(
-            f"No optimizer has a part of {in_words(each.path for each in selection.models)}, so there is nothing to "
+            f"No optimizer has a part of {names}, so there is nothing to "
             "give a rate to. Name one with `--optimizer`, or unfreeze first and create the optimizer then."
         )
     ended = schedules.cancel([*selection.weights, *map(id, selection.members)])
@@ -118,9 +119,10 @@ def unfreeze(
         )
     trainable = [weight for weight in selection.weights.values() if weight.requires_grad]
     owners = {name: each for name, each in owners.items() if not isinstance(each, torch.optim.LBFGS)}
-    joining = (
-        trainable if rate is not None else _missing(trainable, into) if into else _missing(thawed, context.optimizers)
-    )
+    if rate is not None:
+        joining = trainable
+    else:
+        joining = _missing(trainable, into) if into else _missing(thawed, context.optimizers)
     if joining and (places := optimizers.add(joining, owners, models, rate)):
         how = "They follow its scheduler." if rate is not None else "`--lr` gives them another."
         details.append(f"Added {plural(len(joining), 'tensor')} to {optimizers.in_words(places)}. {how}")
@@ -134,8 +136,10 @@ def unfreeze(
 
 def undo_for(selection: Selection) -> Callable[[], None]:
     """A function that gives the selection its present flags, holds and schedules again. It keeps no model alive."""
-    loose = [each.value for each in selection.targets if not each.modules_above()]
-    owners = [each.parent.value for each in selection.targets if each.parent and modules.is_module(each.parent.value)]
+    loose = [target.value for target in selection.targets if not target.modules_above()]
+    owners = [
+        target.parent.value for target in selection.targets if target.parent and modules.is_module(target.parent.value)
+    ]
     tied = [
         each
         for model in selection.models

@@ -103,8 +103,8 @@ class ModelState:
             for each in self.holdable
             if (module := self.module(each)) is not None and running_stats.is_held(module)
         }
-        for each in [each for each in self.gradients if weights[each].grad is None]:
-            del self.gradients[each]
+        for released in [each for each in self.gradients if weights[each].grad is None]:
+            del self.gradients[released]
         self._trainable_tensors = [0, *accumulate(self.flags)]
 
     def weights(self, row: int = 0) -> list[Any]:
@@ -188,7 +188,11 @@ class ModelState:
     def state(self, row: int) -> State:
         span = self.span(row)
         trainable = self._trainable_tensors[span.stop] - self._trainable_tensors[span.start]
-        return "empty" if not span else "trainable" if trainable == len(span) else "mixed" if trainable else "frozen"
+        if not span:
+            return "empty"
+        if trainable == len(span):
+            return "trainable"
+        return "mixed" if trainable else "frozen"
 
     def state_around(self, part: int) -> State:
         """A layer without parameters goes with the nearest part that has some."""
@@ -199,7 +203,8 @@ class ModelState:
         paths: list[str] = []
         found, text = [], _dotted(text)
         for index, part in enumerate(self.parts):
-            above, module = "" if part.parent is None else paths[part.parent], part.reference()
+            above = "" if part.parent is None else paths[part.parent]
+            module = part.reference()
             paths.append(path := above + _dotted(part.step) if above else _dotted(self.path))
             if (text in path and text not in above) or text in type(module).__name__.lower():
                 found.append(index)

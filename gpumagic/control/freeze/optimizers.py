@@ -49,7 +49,8 @@ def add(
     Returns where they have come. A weight of a model that no optimizer has any part of is left out.
     """
     named = [(f"{at}.{name}", weight) for at, model in enumerate(models) for name, weight in model.named_parameters()]
-    names, order = {id(weight): name for name, weight in named}, {id(pair[1]): at for at, pair in enumerate(named)}
+    names = {id(weight): name for name, weight in named}
+    order = {id(pair[1]): at for at, pair in enumerate(named)}
     homes, taken, copies = _homes(weights, known, names, order), dict[int, Place](), dict[int, Place]()
     for weight in (each for each in weights if id(each) in homes):
         place = homes[id(weight)]

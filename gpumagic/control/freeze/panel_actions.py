@@ -44,14 +44,15 @@ def add_to_optimizer(model: ModelState, row: int, around: Surroundings) -> str:
         raise ControlError(f"`{name}` is an LBFGS, which cannot take more parameters. Create it again.")
     places = optimizers.add(absent, owners, [root])
     done = f"Added {plural(len(absent), 'tensor')} to {optimizers.in_words(places)}."
-    if len({each.name for each in places}) > 1 or model.state(row) != "trainable":
+    if len({place.name for place in places}) > 1 or model.state(row) != "trainable":
         return done
     return f"{done} The line for that is `%unfreeze {model.path_of(row)} --optimizer {places[0].name}`."
 
 
 def release_frozen(model: ModelState, around: Surroundings) -> str:
     """The gradients and the optimizer state of the frozen parameters. Returns what was done."""
-    frozen, kept = [each for each in model.weights() if not each.requires_grad], []
+    frozen = [each for each in model.weights() if not each.requires_grad]
+    kept = []
     with between_backward_passes():
         for weight in frozen:
             tensors.drop_gradient(weight)
@@ -95,7 +96,8 @@ def standing_warnings(model: ModelState, around: Surroundings) -> Iterator[str]:
             "weights train. `%unfreeze` on those paths lets them move."
         )
     if frozen := {id(each): each for each in model.weights() if not each.requires_grad}:
-        root, members = model.target(0), [each for part in model.parts if (each := part.reference()) is not None]
+        root = model.target(0)
+        members = [each for part in model.parts if (each := part.reference()) is not None]
         yield from freeze_warnings.after_freezing({root: members}, _wrappers(model, around), frozen, around.optimizers)
 
 

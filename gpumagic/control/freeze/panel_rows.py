@@ -48,11 +48,11 @@ def row_of(model: ModelState, index: int, activations: Mapping[int, int] | None)
         return (
             sum(map(values.__getitem__, over))
             if isinstance(values, list)
-            else sum(values[each] for each in values.keys() & over)
+            else sum(values[weight_number] for weight_number in values.keys() & over)
         )
 
     held = total(model.gradients, frozen) + total(model.held_state, frozen)
-    inside = {id(model.module(each)) for each in model.parts_in(index)} if activations else set()
+    inside = {id(model.module(part_number)) for part_number in model.parts_in(index)} if activations else set()
     return Row(
         index=index,
         name=model.member(index)[0].removeprefix(".") or model.path,
@@ -68,7 +68,9 @@ def row_of(model: ModelState, index: int, activations: Mapping[int, int] | None)
         optimizer_bytes=total(model.needed_state, trainable),
         saved_bytes=total(model.sizes, frozen) + total(model.needed_state, frozen) - held,
         held_bytes=held,
-        activation_bytes=sum(activations.get(each, 0) for each in inside) if activations and inside else None,
+        activation_bytes=sum(activations.get(part_number, 0) for part_number in inside)
+        if activations and inside
+        else None,
         alerts=tuple(name for name, rows in alerts_in(model, index).items() if rows),
         marks=_marks(target.value),
     )
@@ -77,9 +79,9 @@ def row_of(model: ModelState, index: int, activations: Mapping[int, int] | None)
 def alerts_in(model: ModelState, row: int) -> dict[str, list[int]]:
     """The rows at or under this one to which each applies."""
     unowned = [
-        len(model.parts) + each
-        for each in (model.span(row) if model.knows_optimizers else ())
-        if model.flags[each] and model.first_use[each] not in model.needed_state
+        len(model.parts) + part_number
+        for part_number in (model.span(row) if model.knows_optimizers else ())
+        if model.flags[part_number] and model.first_use[part_number] not in model.needed_state
     ]
     moving, held, inside = [], [], model.parts_in(row)
     for part in filter(inside.__contains__, model.holdable):

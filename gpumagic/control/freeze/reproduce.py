@@ -35,7 +35,8 @@ def _lines(model: ModelState, thawed: str, fixed: str, reached: set[int], spares
     is_live = 2 * len(covered & wanted) < len(covered)
     lines = [f"%unfreeze {'-q ' if fixed else ''}{thawed} --all"] if thawed else []
     lines += [f"%freeze {fixed}{' --live-stats' if is_live else ''}"] if fixed else []
-    held, too_frozen = set() if is_live else covered, dict[int, None]()
+    held = set() if is_live else covered
+    too_frozen = dict[int, None]()
     for part in model.holdable:  # Outer ones first, since a line reaches all that is under its path.
         if (is_held := identity[part] in wanted) != (identity[part] in held):
             inside = {identity[each] for each in model.parts_in(part) if each in identity}
@@ -95,8 +96,8 @@ def _patterns(model: ModelState, top: int, steps: Iterable[str]) -> list[str]:
         return []
     inside = model.parts_in(top)
     everywhere = Counter(model.parts[each].step for each in inside[1:] if model.span(each) or _holds(model, each))
-    for each in inside:
-        if model.parts[each].own_weights and (module := model.module(each)) is not None:
+    for inner in inside:
+        if model.parts[inner].own_weights and (module := model.module(inner)) is not None:
             everywhere.update(f".{name}" for name, _ in modules.table(module, "_parameters"))
     everywhere.update(f".{key[2:-2]}" for key in list(everywhere) if key.startswith("['"))
     return [step for step, times in wanted.items() if times >= 2 and times == everywhere[step]]

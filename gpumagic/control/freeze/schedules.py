@@ -142,7 +142,9 @@ def start(schedule: Schedule) -> None:
 
 def cancel(ids: Iterable[int] | None = None) -> bool:
     """Take these parameters and modules, or all, out of their schedules. True if any was in one."""
-    taken = None if ids is None else set(ids) if running else set()
+    if not running:
+        return False
+    taken = None if ids is None else set(ids)
     touched = [each for each in running if taken is None or not each.ids.isdisjoint(taken)]
     for schedule in touched:
         schedule.ids -= schedule.ids if taken is None else taken

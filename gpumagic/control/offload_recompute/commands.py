@@ -41,10 +41,10 @@ def recompute(targets: Sequence[Target], rows: int | None, layers: int | None, l
     if logits:
         return _put_off_logits(chosen, logits)
     if layers:
-        for each in chosen:
-            if inspect.unwrap(type(each.value).forward) is not nn.Sequential.forward:
+        for target in chosen:
+            if inspect.unwrap(type(target.value).forward) is not nn.Sequential.forward:
                 raise ControlError(
-                    f"`{each.path}` is no plain `nn.Sequential`, so leave out `--layers`, and name its blocks."
+                    f"`{target.path}` is no plain `nn.Sequential`, so leave out `--layers`, and name its blocks."
                 )
     settings = {"recompute": True, "rows": rows, "layers": layers}
     changed = [each for each in chosen if class_swap.change(each.value, **settings, path=each.path)]
@@ -65,8 +65,8 @@ def recompute(targets: Sequence[Target], rows: int | None, layers: int | None, l
 def _put_off_logits(chosen: Sequence[Target], rows: int) -> CommandResult:
     if empty := [each for each in chosen if not logits_in_pieces.widest_layer(each.value)]:
         raise ControlError(f"There is no linear layer in {_named(empty)}. Name the module that makes the logits.")
-    for each in chosen:
-        class_swap.change(each.value, logits=rows, path=each.path)
+    for target in chosen:
+        class_swap.change(target.value, logits=rows, path=target.path)
     flags.notify()
     detail = "That goes for `cross_entropy`, `nll_loss` and `argmax`. Other uses of the logits compute all of them."
     return CommandResult(f"A loss now takes the logits of {_named(chosen)} {plural(rows, 'row')} at a time.", (detail,))
@@ -74,8 +74,8 @@ def _put_off_logits(chosen: Sequence[Target], rows: int) -> CommandResult:
 
 def offload_saved(targets: Sequence[Target], to: str | torch.device) -> CommandResult:
     device, chosen = _destination(to), _callable_parts(targets, "offload")
-    for each in chosen:
-        class_swap.change(each.value, saved_on=device, path=each.path)
+    for target in chosen:
+        class_swap.change(target.value, saved_on=device, path=target.path)
     flags.notify()
     return CommandResult(f"The activations that {_named(chosen)} saves for backward now wait on {device}.")
 
@@ -89,25 +89,25 @@ def offload(
 ) -> CommandResult:
     device, chosen = _destination(to), _callable_parts(targets, "offload")
     optimizers = _optimizers_of(Selection.of(chosen).weights)
-    for each in chosen:
-        _check_movable(each, chosen, wrappers)
+    for target in chosen:
+        _check_movable(target, chosen, wrappers)
     _check_optimizers(optimizers, device, Selection.of(chosen).weights)
     needed = _bytes_to_move(chosen, optimizers, device)
     _check_room(device, needed)
-    for each in chosen:
-        inner = [found.home for module in descendants([each.value]) if (found := class_swap.in_force(module).offload)]
+    for target in chosen:
+        inner = [found.home for module in descendants([target.value]) if (found := class_swap.in_force(module).offload)]
         home = next(
             (
                 where
-                for where in (*inner, *(tensor.device for tensor in _state_of(each.value)))
+                for where in (*inner, *(tensor.device for tensor in _state_of(target.value)))
                 if where not in (None, device)
             ),
             None,
         )
-        for module in descendants([each.value]):
+        for module in descendants([target.value]):
             class_swap.change(module, offload=None)
-        _move(each.value, device, optimizers)
-        class_swap.change(each.value, offload=Offload(device, home, keep_output, is_idle))
+        _move(target.value, device, optimizers)
+        class_swap.change(target.value, offload=Offload(device, home, keep_output, is_idle))
     flags.notify()
     details = [f"Moved {size(needed)} of weights, gradients and optimizer state."] if needed else []
     if is_idle:
@@ -140,9 +140,9 @@ def offload_state(optimizers: dict[str, Optimizer]) -> CommandResult:
 
 def offload_state_of(targets: Sequence[Target]) -> CommandResult:
     chosen = _callable_parts(targets, "offload")
-    for each in chosen:
-        class_swap.change(each.value, state_waits=True, path=each.path)
-        optimizer_state.follow(each.value)
+    for target in chosen:
+        class_swap.change(target.value, state_waits=True, path=target.path)
+        optimizer_state.follow(target.value)
     flags.notify()
     return CommandResult(
         f"The state of every optimizer that steps {_named(chosen)} waits on the CPU from its next step."

@@ -55,7 +55,8 @@ def elsewhere(module: nn.Module, offload: Offload, call: Call, /, *args: Any, **
     lent: dict[int, Any] = {}
     home = offload.home
     try:
-        args, kwargs = map_tensors(bring, args, lent), {key: map_tensors(bring, kwargs[key], lent) for key in kwargs}
+        args = map_tensors(bring, args, lent)
+        kwargs = {key: map_tensors(bring, kwargs[key], lent) for key in kwargs}
         origins = [tensor.device for tensor, _ in originals.values() if tensor.device != device]
         home = next((each for each in origins if each.type != "cpu"), home or next(iter(origins), None))
         output = call(*args, **kwargs)
@@ -80,16 +81,16 @@ def visiting(module: nn.Module, offload: Offload, call: Call, /, *args: Any, **k
     waiting = [(table, key, each) for table in tables for key, each in table.items() if each is not None]
     copies = {id(each): each.to(device) for _, _, each in waiting}
     try:
-        for table, key, each in waiting:
-            table[key] = copies[id(each)]
+        for table, key, held in waiting:
+            table[key] = copies[id(held)]
         return call(*args, **kwargs)
     finally:
-        for table, key, each in waiting:
-            visitor, table[key] = table[key], each
-            if visitor is not copies[id(each)]:
+        for table, key, held in waiting:
+            visitor, table[key] = table[key], held
+            if visitor is not copies[id(held)]:
                 table[key] = None if visitor is None else visitor.to(offload.device)
-            elif tensors.version(visitor) or (module.training and not tensors.is_parameter(each)):
-                each.data.copy_(visitor.detach())  # Statistics change without a new version.
+            elif tensors.version(visitor) or (module.training and not tensors.is_parameter(held)):
+                held.data.copy_(visitor.detach())  # Statistics change without a new version.
         for layer in (each for each in module.modules() if isinstance(each, nn.RNNBase)):
             layer._init_flat_weights()  # It keeps a list of its own.
 

@@ -162,7 +162,8 @@ def _differ(pairs: list[tuple[torch.Tensor, torch.Tensor]]) -> bool:
     """A GPU adds numbers up in no fixed order, so there the last digits may differ."""
     if not pairs:
         return False
-    before, after = torch.cat([summary for summary, _ in pairs]), torch.cat([_summary(each) for _, each in pairs])
+    before = torch.cat([summary for summary, _ in pairs])
+    after = torch.cat([_summary(each) for _, each in pairs])
     if before.shape != after.shape:
         return True
     is_half = any(tensor.dtype in (torch.float16, torch.bfloat16) for _, tensor in pairs)

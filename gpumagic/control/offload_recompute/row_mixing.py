@@ -185,7 +185,7 @@ class Follower:
             raise Mixing(f"{what} uses each row's place in the batch")
         named = [more.arguments[name] for name in _DIMENSIONS if more.arguments.get(name) is not None]
         dimensions = [
-            each % max(1, rank) for value in named for each in (value if isinstance(value, list) else [value])
+            dimension % max(1, rank) for value in named for dimension in (value if isinstance(value, list) else [value])
         ]
         dimensions = dimensions or ([0] if more.name in ("cat", "roll") else [])
         is_along_rows = first is not None and first.dimension in dimensions and more.name != "stack"
@@ -201,10 +201,8 @@ class Follower:
             return _Rows(dimension, 1 if size == MORE else None, step.name == "arange")
         (source, rows), what = sources[0], f"`{step.name}`"
         if step.name in _RESHAPES and rows.run:
-            inside, after = (
-                rows.run * math.prod(source.shape[rows.dimension + 1 :]),
-                math.prod(tensor.shape[dimension + 1 :]),
-            )
+            inside = rows.run * math.prod(source.shape[rows.dimension + 1 :])
+            after = math.prod(tensor.shape[dimension + 1 :])
             if not after or inside % after or size % (inside // after * MORE):
                 raise Mixing(f"{what} cuts across the rows")
             return _Rows(dimension, inside // after, rows.are_numbered)

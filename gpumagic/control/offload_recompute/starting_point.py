@@ -98,14 +98,14 @@ class StartingPoint:
 
     def settle(self, may_hand_on: bool) -> None:
         hooks = autograd.saved_tensor_hooks() if may_hand_on else None
-        for each in self.kept.values():
-            each.settle()
+        for kept in self.kept.values():
+            kept.settle()
             if hooks:
-                each.hand_to(*hooks)
+                kept.hand_to(*hooks)
 
     def assume_changed(self) -> None:
-        for each in self.kept.values():
-            each.assume_changed()
+        for kept in self.kept.values():
+            kept.assume_changed()
 
     @contextmanager
     def again(self) -> Iterator[tuple[tuple[Any, ...], dict[str, Any]]]:
@@ -150,7 +150,8 @@ class StartingPoint:
             return (
                 tuple.__new__(type(value), items) if hasattr(value, "_fields") else containers.with_items(value, items)
             )
-        held, named = containers.entries(value), None if type(value) is Kept else containers.attributes(value)
+        held = containers.entries(value)
+        named = None if type(value) is Kept else containers.attributes(value)
         if (held is None and named is None) or random_state.of_object(value):
             return leaf(value, is_direct)
         if id(value) not in copies:
@@ -216,7 +217,7 @@ class StartingPoint:
 
 @functools.lru_cache(maxsize=1024)
 def _globals_of(code: types.CodeType) -> frozenset[str]:
-    own = (each.argval for each in dis.get_instructions(code) if each.opname.endswith("_GLOBAL"))
+    own = (instruction.argval for instruction in dis.get_instructions(code) if instruction.opname.endswith("_GLOBAL"))
     return frozenset(own).union(*(_globals_of(each) for each in code.co_consts if isinstance(each, types.CodeType)))
 
 

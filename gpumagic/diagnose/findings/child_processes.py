@@ -32,31 +32,31 @@ def listed_children(trace: Trace) -> tuple[Children, ...]:
 
 
 def loader_workers(evidence: Evidence) -> Iterator[Cause]:
-    for each in (each for each in evidence.trace.host.children if each.children.kind == "loader"):
-        workers, data = each.children, each.data
+    for child in (each for each in evidence.trace.host.children if each.children.kind == "loader"):
+        workers, data = child.children, child.data
         if not replace(workers, start=0).is_large:  # Persistent workers may have filled up in an earlier cell.
             continue
-        per_worker = (workers.peak if each.copied is None else each.copied) / workers.count
+        per_worker = (workers.peak if child.copied is None else child.copied) / workers.count
         is_copies = data is not None and 4 * data.bytes >= per_worker
-        is_copies &= each.copied is None or 2 * each.copied >= workers.peak
+        is_copies &= child.copied is None or 2 * child.copied >= workers.peak
         host = evidence.trace.devices.get(HOST)
         batches = (host.peak or 0) - (host.start or 0) if host else 0
         if not is_copies and workers.peak <= thresholds.BATCHES_IN_A_WORKER * batches * workers.count:
             continue
-        where = f" started on {place}" if (place := evidence.place(each.site)) else ""
+        where = f" started on {place}" if (place := evidence.place(child.site)) else ""
         message = f"The {workers.label}{where} took up to {size(workers.peak)} of host memory of their own."
         if data and is_copies:
-            how = "Reading an object writes to its reference count, so" if each.copied else "In time,"
+            how = "Reading an object writes to its reference count, so" if child.copied else "In time,"
             message += (
                 f" `{data.path}` has {data.entries:,} `{data.entry_type}` objects with about {size(data.bytes)}."
                 f" {how} each worker gets its own copy of them."
             )
-        elif each.copied is not None and 2 * each.copied < workers.peak:
+        elif child.copied is not None and 2 * child.copied < workers.peak:
             message += " Most of it is memory that they allocated themselves, as the data set's code ran."
         finding = evidence.finding(
-            "loader-workers", _severity(evidence, workers), message, device=HOST, site=each.site, count=workers.peak
+            "loader-workers", _severity(evidence, workers), message, device=HOST, site=child.site, count=workers.peak
         )
-        yield Cause("loader-workers", finding, each.site, details=Workers(data if is_copies else None))
+        yield Cause("loader-workers", finding, child.site, details=Workers(data if is_copies else None))
 
 
 def child_process(evidence: Evidence) -> Iterator[Cause]:
@@ -64,26 +64,26 @@ def child_process(evidence: Evidence) -> Iterator[Cause]:
     launcher = next(
         (each for each in found if _is_users_python(each) and python_commands.is_launcher(each.command)), None
     )
-    for each in found:
-        children = each.children
+    for child in found:
+        children = child.children
         if (
-            each is launcher
-            or python_commands.is_measured(each.command)
-            or not (children.is_large or _is_users_python(each))
+            child is launcher
+            or python_commands.is_measured(child.command)
+            or not (children.is_large or _is_users_python(child))
         ):
             continue
         gpu = f", and {size(children.gpu_peak)} of GPU memory" if children.gpu_peak else ""
-        where = f", started on {place}," if not children.start and (place := evidence.place(each.site)) else ""
+        where = f", started on {place}," if not children.start and (place := evidence.place(child.site)) else ""
         message = (
             f"{children.label}{where} took at least {size(children.peak)} of host memory{gpu}. "
             "The tensors of another process are not in this report."
         )
         finding = evidence.finding(
-            "child-process", _severity(evidence, children), message, device=HOST, site=each.site, count=children.peak
+            "child-process", _severity(evidence, children), message, device=HOST, site=child.site, count=children.peak
         )
-        is_python = _is_users_python(each) or children.kind == "pool"
-        command = python_commands.measuring((launcher or each).command) if _is_users_python(each) else None
-        yield Cause("child-process", finding, each.site, details=Child(is_python, command))
+        is_python = _is_users_python(child) or children.kind == "pool"
+        command = python_commands.measuring((launcher or child).command) if _is_users_python(child) else None
+        yield Cause("child-process", finding, child.site, details=Child(is_python, command))
 
 
 def _is_users_python(each: ChildTrace) -> bool:

@@ -95,7 +95,8 @@ def _trainable_but_unchanged(evidence: Evidence, rows: list[Row]) -> Iterator[Ca
     def having(reason: str, test: Callable[[Watched], bool]) -> list[Row]:
         return [(weight, seen) for weight, seen in rows if weight.reason == reason and test(seen)]
 
-    trained, parameters = having("optimizer", lambda seen: True), [row for row in rows if row[1].kind == "parameter"]
+    trained = having("optimizer", lambda seen: True)
+    parameters = [row for row in rows if row[1].kind == "parameter"]
     idle = having("no-gradient", lambda seen: seen.rate is not None and not seen.has_gradient) if trained else []
     checkpoint = next(iter(evidence.trace.activity.sites_where("checkpoints")), None)
     if checkpoint and 2 * len(idle) >= len(trained):
@@ -131,7 +132,7 @@ def _cause(
     if chosen:
         own = [weight.path for weight, _ in chosen]
         others = {weight.path for weight, seen in among or () if seen.kind == "parameter"}.difference(own)
-        models = [each.path for each in evidence.trace.activity.modules if each.parent < 0]
+        models = [name.path for name in evidence.trace.activity.modules if name.parent < 0]
         paths = own if among is None else covering(own, others, models)
         message = _MESSAGES[kind].format(parts=listing([f"`{each}`" for each in paths]), **words or {})
         code = "not-frozen" if kind in _NOT_FROZEN else "not-trained"

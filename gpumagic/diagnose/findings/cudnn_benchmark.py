@@ -35,7 +35,7 @@ def cudnn_benchmark(evidence: Evidence) -> Iterator[Cause]:
 def _trials(evidence: Evidence, detail: Detail) -> set[Block]:
     """Large blocks of a convolution that are freed before anything else happens, and that later steps do not need."""
     names, steps = evidence.trace.activity.modules, evidence.steps
-    if not any("Conv" in each.kind for each in names):
+    if not any("Conv" in name.kind for name in names):
         return set()
     brief: defaultdict[tuple[Site, int], list[Block]] = defaultdict(list)
     for block in (detail.blocks[event] for event, after in pairwise(detail.events) if event >= 0 and after == ~event):

@@ -132,13 +132,10 @@ def _finding(
         cause = f"{'each tensor the size of its output' if echo else 'its largest tensor'} takes {size(load.largest)}"
     else:
         cause = "mostly activations kept for backward" if 2 * load.saved >= load.work else "mostly temporaries"
-    whole = (
-        "needed"
-        if evidence.ran_out(device)
-        else "peak"
-        if evidence.trace.devices[device].peak == total
-        else "seen in detail"
-    )
+    if evidence.ran_out(device):
+        whole = "needed"
+    else:
+        whole = "peak" if evidence.trace.devices[device].peak == total else "seen in detail"
     message = f"`{name.path}` ({name.kind}) accounts for {size(count)} of the {size(total)} {whole}: {cause}."
     own = [
         block for block, category in blocks if category not in WEIGHTS and module in lineage(names, module_of(block))

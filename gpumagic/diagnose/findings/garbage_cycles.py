@@ -35,7 +35,8 @@ def garbage_cycles(evidence: Evidence) -> Iterator[Cause]:
     site, repeats = busiest_site(blocks), rounds_of(evidence, blocks)
     if not sizes[device] and repeats < thresholds.FEWEST_PASSES:
         return
-    link, count = holding.through if holding else None, sizes[device] or totals[device]
+    link = holding.through if holding else None
+    count = sizes[device] or totals[device]
     message = (
         f"{size(count)} of tensors{evidence.made_on(site)}{',' if site else ''} "
         f"{'waits' if sizes[device] else 'had to wait'} for the garbage collector, held only by reference "
@@ -62,8 +63,9 @@ def garbage_cycles(evidence: Evidence) -> Iterator[Cause]:
 
 def _former_holder(evidence: Evidence, waiting: set[int], count: int) -> str | None:
     """The container that had most of the garbage when the cell began."""
-    places, before = {evidence.census.storages[each].identity for each in waiting}, evidence.trace.reassigned
-    for holding in (each for each in before.holdings if each.kind == "container"):
+    places = {evidence.census.storages[each].identity for each in waiting}
+    before = evidence.trace.reassigned
+    for holding in (former for former in before.holdings if former.kind == "container"):
         if (
             2 * sum(before.storages[each].size for each in holding.reach if before.storages[each].identity in places)
             >= count

@@ -40,10 +40,8 @@ def growing_holders(evidence: Evidence) -> Iterator[Cause]:
         if is_graph:
             kind, what = "graphs", f"kept autograd graphs with {size(count)}"
         elif holding.tensors == 1:
-            kind, what = (
-                "joined",
-                f"has grown to {size(count)}{made}. To make it longer, there must be room for it twice",
-            )
+            kind = "joined"
+            what = f"has grown to {size(count)}{made}. To make it longer, there must be room for it twice"
         else:
             is_counted = holding.kind in ("optimizer", "fresh", "cache") or holding.items < 2
             entries = plural(holding.tensors, "tensor") if is_counted else plural(holding.items, "entry", "entries")

@@ -60,19 +60,19 @@ def host_memory(evidence: Evidence) -> Iterator[Cause]:
 
 def _growing(evidence: Evidence) -> list[tuple[Held, Growth | None]]:
     found = {
-        each.held.holding.path: (each.held, evidence.growth_of(each))
-        for each in evidence.grown_outside_tensors
-        if not evidence.was_building_data(each.loop.readings[-1].time) or evidence.ran_out(HOST)
+        grown.held.holding.path: (grown.held, evidence.growth_of(grown))
+        for grown in evidence.grown_outside_tensors
+        if not evidence.was_building_data(grown.loop.readings[-1].time) or evidence.ran_out(HOST)
     }
     readings = evidence.trace.host.readings
     final = {each.holding.path: each for each in evidence.census.outside_tensors}
-    for each in rising_holders(readings):
-        path, rate = each.held.holding.path, round(each.rise / each.seconds)
-        if each.device == OUTSIDE_TENSORS and not evidence.was_building_data(readings[-1].time):
-            held = max(each.held, final.get(path, each.held), key=lambda one: one.bytes)
+    for rising in rising_holders(readings):
+        path, rate = rising.held.holding.path, round(rising.rise / rising.seconds)
+        if rising.device == OUTSIDE_TENSORS and not evidence.was_building_data(readings[-1].time):
+            held = max(rising.held, final.get(path, rising.held), key=lambda one: one.bytes)
             if path not in found or 1.5 * found[path][0].bytes < held.bytes:  # A long loop is followed only at first.
                 found[path] = (held, Growth(None, None, f" It grew by {size(rate)} a second."))
-    figures = [seen for each in readings if (seen := (each.held or {}).get((FIGURES, OUTSIDE_TENSORS)))]
+    figures = [seen for reading in readings if (seen := (reading.held or {}).get((FIGURES, OUTSIDE_TENSORS)))]
     figures += [final[FIGURES]] if FIGURES in final else []
     if figures and figures[-1].holding.items > figures[0].holding.items:
         found[FIGURES] = (figures[-1], found.get(FIGURES, (None, None))[1])

@@ -58,12 +58,13 @@ def orphaned_optimizers(evidence: Evidence) -> Iterator[Cause]:
 
 def kept_models(evidence: Evidence) -> Iterator[Cause]:
     """An object that is handed each new model, as an `Accelerator` is, keeps the old ones too."""
-    census, called = evidence.census, {each.path for each in evidence.trace.activity.modules}
-    for holding in (each for each in census.holdings if each.kind == "container" and not each.root.startswith("(")):
+    census = evidence.census
+    called = {name.path for name in evidence.trace.activity.modules}
+    for holding in (kept for kept in census.holdings if kept.kind == "container" and not kept.root.startswith("(")):
         models = {
             each.model for each in census.weights if each.model.startswith((f"{holding.root}.", f"{holding.root}["))
         }
-        weights = [each for each in evidence.freed_by([holding]) if census.storages[each].role == "parameters"]
+        weights = [number for number in evidence.freed_by([holding]) if census.storages[number].role == "parameters"]
         device, count = evidence.main_device(weights)
         if (
             len(models - called) >= 2
@@ -92,7 +93,8 @@ def _leftover(
     device, count = evidence.main_device(freed)
     if count >= thresholds.LEFTOVER_BYTES:
         severity: Severity = "problem" if has_graph else evidence.severity(device, count)
-        code, text = "graph-retained" if has_graph else "tensors-retained", size(count).join(message.rsplit("{}", 1))
+        code = "graph-retained" if has_graph else "tensors-retained"
+        text = size(count).join(message.rsplit("{}", 1))
         finding = evidence.finding(
             code, severity, text, device=device, site=evidence.origin(freed), holder=paths[0], count=count
         )

@@ -13,7 +13,7 @@ def not_trained(evidence: Evidence) -> Iterator[Cause]:
     names, faults = evidence.trace.activity.modules, defaultdict[str, list[FreezeFault]](list)
     for fault in evidence.trace.activity.freeze_faults:
         faults[fault.kind].append(fault)
-    unread = [each.path for each in evidence.census.weights if each.gradients]
+    unread = [weights.path for weights in evidence.census.weights if weights.gradients]
     hidden = [
         names[each.module].path
         for each in faults["unregistered"]
@@ -37,10 +37,19 @@ def not_trained(evidence: Evidence) -> Iterator[Cause]:
 
 def _replaced_layers(evidence: Evidence) -> Iterator[Cause]:
     """To train only a part of a model is normal. But then the optimizer has no weights that the model has lost."""
-    census, stepped = evidence.census, {run.identity for run in evidence.trace.optimizers if run.idle_steps < run.steps}
-    stale = [each for each in census.optimizers if each.identity in stepped and 0 < each.orphans < each.parameters]
-    trained = {each.model for each in census.weights if each.optimized}
-    left_out = [each.path for each in census.weights if each.trainable and each.gradients and each.model in trained]
+    census = evidence.census
+    stepped = {run.identity for run in evidence.trace.optimizers if run.idle_steps < run.steps}
+    stale = [
+        optimizer
+        for optimizer in census.optimizers
+        if optimizer.identity in stepped and 0 < optimizer.orphans < optimizer.parameters
+    ]
+    trained = {weights.model for weights in census.weights if weights.optimized}
+    left_out = [
+        weights.path
+        for weights in census.weights
+        if weights.trainable and weights.gradients and weights.model in trained
+    ]
     if stale and left_out:
         message = (
             f"{_listed(left_out)} got gradients that no optimizer reads, and so did not learn. `{stale[0].path}` still "

@@ -17,8 +17,10 @@ def oversized_temporary(evidence: Evidence) -> Iterator[Cause]:
     highest = max((history.peak for history in evidence.histories.values()), default=0)
     for device in evidence.histories:
         instant, failed = evidence.critical(device), evidence.ran_out(device)
-        site = evidence.shortage.site if evidence.shortage and failed else instant.site if instant else None
-        if instant is None or site is None or site.file is None or not _computes(evidence, site):
+        if instant is None:
+            continue
+        site = evidence.shortage.site if evidence.shortage and failed else instant.site
+        if site is None or site.file is None or not _computes(evidence, site):
             continue
         wanted = blocks_wanted(evidence, device, instant)
         began = max((time for time in evidence.trace.activity.epochs if time <= instant.time), default=0)

@@ -60,7 +60,7 @@ def graph_retained(evidence: Evidence) -> Iterator[Cause]:
         first, age = leaks[0]
         together = [holding for holding, _ in leaks if holding is first or _share_graphs(first, holding)]
         leaks = [pair for pair in leaks if not any(pair[0] is holding for holding in together)]
-        growing = {each.held.holding.path for each in evidence.grown}
+        growing = {grown.held.holding.path for grown in evidence.grown}
         named = [each for each in together if each.kind != "fresh" and each.path[0] != "("]
         first = min(named, key=lambda each: (each.path not in growing, -each.attached), default=first)
         if first.path[0] != "(" and first.graphs:
@@ -153,7 +153,7 @@ def _finding(
     saved = evidence.bytes_by_device(freed - holding.storages)[device]
     # A running average has one value however long its graph gets, so its own size says nothing.
     has_grown = any(
-        each.held.holding.path == holding.path and each.loop.boundary.kind == "step" for each in evidence.grown
+        grown.held.holding.path == holding.path and grown.loop.boundary.kind == "step" for grown in evidence.grown
     )
     stayed_level = (
         min(age.steps, evidence.trace.optimizer_steps) >= thresholds.FEWEST_PASSES
@@ -170,7 +170,7 @@ def _finding(
         and evidence.steps.count >= age.passes_here // 2
     ):
         unit, rounds = "step", evidence.steps.count
-    names = listing([f"`{each.path}`" for each in (holding, *others) if each.path[0] != "("])
+    names = listing([f"`{keeper.path}`" for keeper in (holding, *others) if keeper.path[0] != "("])
     verb = "keep" if " and " in names else "keeps"
     many = f"{'' if graphs.complete else 'at least '}{plural(passes, 'pass', 'passes')}"
     site = evidence.origin(freed)
@@ -185,10 +185,10 @@ def _finding(
         )
         severity = "problem" if age.passes_here >= 2 and not holding.is_full else evidence.severity(device, count)
     else:
-        device, count = (
-            HOST,
+        device = HOST
+        count = (
             graphs.nodes * thresholds.NODE_BYTES
-            + evidence.bytes_by_device(freed - holding.storages if is_running else freed)[HOST],
+            + evidence.bytes_by_device(freed - holding.storages if is_running else freed)[HOST]
         )
         released = " Backward has freed their activations." if graphs.ran_backward else ""
         message = f"{names} {verb} the graph nodes of {many}: about {size(count)} of host memory.{released}"

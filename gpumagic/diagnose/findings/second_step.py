@@ -53,10 +53,8 @@ def second_step_growth(evidence: Evidence) -> Iterator[Cause]:
         failed = evidence.ran_out(device)
         if (failed and evidence.failed_step != 2) or (not failed and len(steps.times) < 2):
             continue
-        first, second = (
-            history.fullest_between(BEFORE, boundary),
-            evidence.refused if failed else history.fullest_between(boundary, end),
-        )
+        first = history.fullest_between(BEFORE, boundary)
+        second = evidence.refused if failed else history.fullest_between(boundary, end)
         if first is None or second is None:
             continue
         carried = _carried(evidence, device, second, boundary)

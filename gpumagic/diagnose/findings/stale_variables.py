@@ -41,18 +41,18 @@ def stale_variables(evidence: Evidence) -> Iterator[Cause]:
         stale = {storage for storages in by_root.values() for storage in storages}
         instant = evidence.critical(device) if stale else None
         older = {block.address for block, _ in instant.blocks if block.born == BEFORE} if instant else set()
-        alive = sum(each.size for each in stale if each.address in older)
-        held = sum(each.size for each in stale)
+        alive = sum(old.size for old in stale if old.address in older)
+        held = sum(old.size for old in stale)
         count = held if _left_holes(evidence, device, held - alive) else alive
         whole = evidence.demand if evidence.is_short(device) else evidence.trace.devices[device].peak or 0
         share = thresholds.CULPRIT_SHARE if evidence.is_short(device) else thresholds.STALE_SHARE
         rose = evidence.trace.devices[device].peak != evidence.trace.devices[device].start or evidence.is_short(device)
         if rose and count >= max(thresholds.NOTEWORTHY_BYTES, share * whole):
-            sizes = {root: sum(each.size for each in storages) for root, storages in by_root.items()}
+            sizes = {root: sum(old.size for old in storages) for root, storages in by_root.items()}
             # An optimizer or a loss holds all the weights too, so every one of them has to go.
             names = sorted((root for root in sizes if 50 * sizes[root] >= count), key=lambda root: -sizes[root])
             graphs = _unused_graphs(evidence, [each for each in holdings if each.root in names])
-            is_graphs = 2 * sum(each.size for each in graphs & stale) >= count
+            is_graphs = 2 * sum(old.size for old in graphs & stale) >= count
             yield _cause(evidence, device, names, count, count > alive, is_graphs)
 
 
@@ -60,7 +60,7 @@ def _unused_graphs(evidence: Evidence, holdings: list[Holding]) -> set[Storage]:
     """Those of several passes, in a cell with no backward pass so far. A rerun would pile them up again."""
     if evidence.trace.activity.backwards:
         return set()
-    graphs = (each.graphs for each in holdings if each.graphs and not each.graphs.ran_backward)
+    graphs = (holding.graphs for holding in holdings if holding.graphs and not holding.graphs.ran_backward)
     piled = (each for each in graphs if len(each.uses) > 1)
     return {evidence.trace.reassigned.storages[number] for each in piled for number in each.storages}
 
@@ -86,7 +86,8 @@ def _left_holes(evidence: Evidence, device: str, released: int) -> bool:
 
 
 def _cause(evidence: Evidence, device: str, names: list[str], count: int, left_holes: bool, is_graphs: bool) -> Cause:
-    who, is_one = listing([f"`{name}`" for name in names], 5), len(names) == 1
+    who = listing([f"`{name}`" for name in names], 5)
+    is_one = len(names) == 1
     effect = (
         "The new tensors were placed around the old ones, so the memory that those gave back is in pieces."
         if left_holes

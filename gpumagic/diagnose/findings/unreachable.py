@@ -21,7 +21,8 @@ def unreachable(evidence: Evidence) -> Iterator[Cause]:
     lost = evidence.lost
     for device, total in evidence.bytes_by_device(lost).items():
         blocks = _unnamed_blocks(evidence, device, lost)
-        repeats, seen = rounds_of(evidence, blocks), sum(block.size for block in blocks)
+        repeats = rounds_of(evidence, blocks)
+        seen = sum(block.size for block in blocks)
         keeps_coming = repeats >= thresholds.FEWEST_PASSES and min(total, seen) >= thresholds.LEFTOVER_BYTES
         if keeps_coming and evidence.trace.detail_ended and evidence.steps.count:
             keeps_coming = 2 * total >= _repeated(evidence, blocks) * evidence.steps.count / repeats
@@ -32,7 +33,8 @@ def unreachable(evidence: Evidence) -> Iterator[Cause]:
             count = min(count, _repeated(evidence, blocks))
         site = busiest_site(_without_one_offs(evidence, blocks) if keeps_coming else blocks)
         is_graph = keeps_coming and bool(holding.graphs and holding.graphs.saves_tensors)
-        message = f"{size(count)}{evidence.made_on(site)}{',' if site else ''} is still allocated, and no variable reaches it."
+        origin = f"{evidence.made_on(site)}," if site else ""
+        message = f"{size(count)}{origin} is still allocated, and no variable reaches it."
         severity: Severity = "problem" if keeps_coming else evidence.severity(device, count)
         finding = evidence.finding(
             "graph-retained" if is_graph else "tensors-retained",

@@ -45,7 +45,8 @@ def unused_gradients(evidence: Evidence) -> Iterator[Cause]:
         if is_meant:
             message += " They were unfrozen after the optimizer was built, so they" if is_thawed else " They"
             message += " do not learn."
-        severity, site = "problem" if is_meant else evidence.severity(device, count), evidence.origin(gradients)
+        severity = "problem" if is_meant else evidence.severity(device, count)
+        site = evidence.origin(gradients)
         finding = evidence.finding(
             "unused-gradients", severity, message, device=device, site=site, holder=holder, count=count
         )
@@ -62,8 +63,8 @@ def _covering(unread: Sequence[Weights], everything: Sequence[Weights]) -> list[
 
 def _is_meant_to_learn(evidence: Evidence, unread: Sequence[Weights], own: Sequence[Weights]) -> bool:
     """A trunk before a trained head may well be fixed. A part after the trained ones, or a head of its own, is not."""
-    if trained := [at for at, each in enumerate(own) if each.optimized]:
+    if trained := [at for at, weights in enumerate(own) if weights.optimized]:
         return own.index(unread[0]) > trained[0]
     calls, names = evidence.trace.activity.calls, evidence.trace.activity.modules
-    its = [each for each in calls if names[each.module].path == own[0].model]
-    return bool(its) and all(each.training for each in its) and 2 * its[0].weight < max(each.weight for each in calls)
+    its = [call for call in calls if names[call.module].path == own[0].model]
+    return bool(its) and all(call.training for call in its) and 2 * its[0].weight < max(call.weight for call in calls)

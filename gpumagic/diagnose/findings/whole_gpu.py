@@ -26,7 +26,9 @@ class Others(NamedTuple):
 
 def device_imbalance(evidence: Evidence) -> Iterator[Cause]:
     devices = evidence.trace.devices
-    peaks = {name: each.peak for name, each in devices.items() if name.startswith("cuda") and each.peak is not None}
+    peaks = {
+        name: figures.peak for name, figures in devices.items() if name.startswith("cuda") and figures.peak is not None
+    }
     if not peaks:
         return
     failed = next((name for name in peaks if evidence.ran_out(name)), None)
@@ -50,7 +52,7 @@ def device_imbalance(evidence: Evidence) -> Iterator[Cause]:
     reason = ""
     if parallel:
         reason = " `DataParallel` gathers outputs, computes the loss and keeps the optimizer's state on its first GPU."
-    elif fullest == "cuda:0" and any(_BARE.search(each.source.text) for each in evidence.program.simple):
+    elif fullest == "cuda:0" and any(_BARE.search(statement.source.text) for statement in evidence.program.simple):
         reason = ' A bare `.cuda()` or `device="cuda"` means cuda:0.'
     theirs = f"peaks at {size(peaks[roomy])}" if roomy in peaks else "is unused"
     ours = f"{'needs' if failed else 'peaks at'} {size(load)}" if load else "is full"
@@ -118,7 +120,7 @@ def spilled(evidence: Evidence) -> Iterator[Cause]:
 def _would_fit_in_one_piece(evidence: Evidence) -> bool:
     """That is known only where the rest of the work has been seen to fit, or the failed request is all that is left."""
     shortage = evidence.shortage
-    if shortage is None or any(each.device == shortage.device for each in evidence.grown):
+    if shortage is None or any(grown.device == shortage.device for grown in evidence.grown):
         return False
     if shortage.site.phase is None:
         return not any(where.source_line == shortage.site.source_line for _, where in evidence.trace.activity.actions)
@@ -142,16 +144,12 @@ def other_process(evidence: Evidence) -> Iterator[Cause]:
             continue
         others = device.whole_gpu.others
         pids = listing([str(process.pid) for process in others])
-        who = (
-            f"Another process (pid {pids}) holds"
-            if len(others) == 1
-            else f"Other processes (pids {pids}) hold"
-            if others
-            else "Other processes hold"
-        )
-        message = (
-            f"{who} {'' if is_exact else 'at least '}{size(theirs)} of the {size(device.whole_gpu.total)} on {name}."
-        )
+        if len(others) == 1:
+            who = f"Another process (pid {pids}) holds"
+        else:
+            who = f"Other processes (pids {pids}) hold" if others else "Other processes hold"
+        share = size(theirs) if is_exact else f"at least {size(theirs)}"
+        message = f"{who} {share} of the {size(device.whole_gpu.total)} on {name}."
         finding = evidence.finding(
             "other-process", "problem" if is_cause else "note", message, device=name, count=theirs
         )

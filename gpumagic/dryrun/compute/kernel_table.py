@@ -22,7 +22,8 @@ def is_checked(name: str) -> bool:
 def form_of(operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any], inputs: Sequence[Any]) -> str:
     """What a kernel's choices go by: its dimension, its first inputs' layouts and element sizes, and its switches."""
     given = dict(zip(dispatch.argument_names(operator), args, strict=False)) | dict(kwargs)
-    dimension, rank = given.get("dim"), inputs[0].dim() if inputs else 0
+    dimension = given.get("dim")
+    rank = inputs[0].dim() if inputs else 0
     dimensions = [dimension] if isinstance(dimension, int) else list(dimension or ())
     along = "all" if rank < 2 or not dimensions else "last" if dimensions in ([-1], [rank - 1]) else "other"
     layouts = "".join("c" if each.is_contiguous() else "b" if 0 in each.stride() else "s" for each in inputs[:3])

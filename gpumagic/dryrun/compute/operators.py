@@ -144,7 +144,7 @@ class _Call:
         self.traits = _traits(operator)
         self.inputs = tensors_in((args, kwargs))
         self.simulated = [each for each in self.inputs if isinstance(each, Simulated)]
-        self.is_known = all(memory_of(each).values is not None for each in self.simulated)
+        self.is_known = all(memory_of(tensor).values is not None for tensor in self.simulated)
         if kwargs.get("pin_memory"):
             kwargs["pin_memory"] = False
 
@@ -247,13 +247,9 @@ class _Call:
         writes = self.traits.writes
         key = (self.operator, _describe(self.args), _describe(list(self.kwargs.items())), torch.get_default_dtype())
         if key in _shapes:
-            return (
-                map_tensors(meta_like, _shapes[key])
-                if not writes
-                else self.args[0]
-                if dispatch.has_results(self.operator)
-                else None
-            )
+            if not writes:
+                return map_tensors(meta_like, _shapes[key])
+            return self.args[0] if dispatch.has_results(self.operator) else None
         try:
             results = self._for_each_form() if self._is_for_each() else self._on(META, _as_meta)
         except NotImplementedError:

@@ -66,11 +66,9 @@ def _sequence(plain: Callable[..., Any], gates: int, *args: Any) -> Any:
     x, state, weights, _, _, _, train, is_bidirectional = (args[0], *args[2:]) if is_packed else args[:-1]
     states = list(state) if isinstance(state, tuple | list) else [state]
     if torch.is_autocast_enabled("cuda"):
-        x, states, weights = (
-            cast(x, torch.half),
-            [cast(each, torch.half) for each in states],
-            [cast(each, torch.half) for each in weights],
-        )
+        x = cast(x, torch.half)
+        states = [cast(each, torch.half) for each in states]
+        weights = [cast(each, torch.half) for each in weights]
     refusals.require_one_device("rnn", [x, *states, *weights])
     refusals.require_one_dtype("rnn", [x, *states, *weights])
     is_transposed = not is_packed and args[-1]
@@ -102,7 +100,8 @@ class _Sequence(torch.autograd.Function):
             (each.transpose(0, 1) if ctx.is_transposed else each).contiguous() for each in (x, gradient, output)
         )
         inputs = torch.empty_like(steps)
-        states, weights = [torch.empty_like(each) for each in rest[: ctx.states]], rest[ctx.states :]
+        states = [torch.empty_like(each) for each in rest[: ctx.states]]
+        weights = rest[ctx.states :]
         del compact[0]
         flat = x.new_empty(sum(each.numel() for each in weights))
         return (

@@ -204,7 +204,7 @@ def _replace_everywhere(new: dict[Any, Any]) -> None:
         if table.get("__name__") not in ("posix", "nt") and "__module__" not in table and "__wrapped__" not in table:
             table.update({key: by_id[id(value)] for key, value in table.items() if id(value) in by_id})
     for ability in (os.supports_dir_fd, os.supports_fd, os.supports_follow_symlinks, os.supports_effective_ids):
-        ability.update([new[each] for each in ability if each in new])
+        ability.update([new[function] for function in ability if function in new])
     if accessor := getattr(pathlib, "_normal_accessor", None):  # Python 3.10's is a class.
         replace(accessor, **{name: by_id[id(each)] for name, each in vars(type(accessor)).items() if id(each) in by_id})
 

@@ -40,7 +40,8 @@ class Body:
     """Make it before the loop is rewritten. A part's id is that of its expression in the tree."""
 
     def __init__(self, loop: ast.For | ast.While) -> None:
-        self._parts, inside = _parts(loop.body), [node for statement in loop.body for node in ast.walk(statement)]
+        self._parts = _parts(loop.body)
+        inside = [node for statement in loop.body for node in ast.walk(statement)]
         changed: list[ast.expr] = [node.target for node in inside if isinstance(node, ast.AugAssign)]
         changed += [node.targets[0] for node in inside if isinstance(node, ast.Assign) and _feeds_itself(node)]
         self.counters = sorted({node.id for node in changed if isinstance(node, ast.Name)})

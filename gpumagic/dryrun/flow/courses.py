@@ -49,7 +49,7 @@ class _Search:
 
     def _departures(self, result: Result) -> list[Course]:
         """One for each side that was not taken. A course that changed nothing leads only to what is new on it."""
-        self._guessed |= {name: each.words for name, each in result.conditions.items() if each.is_guess}
+        self._guessed |= {name: met.words for name, met in result.conditions.items() if met.is_guess}
         alike = [each for each in self._results if (each.sizes, each.peak) == (result.sizes, result.peak)]
         old = {name for each in alike for name in each.conditions}
         sides, found = dict(result.course.sides), []
@@ -67,7 +67,7 @@ class _Search:
             return
         self._examined |= result.conditions.keys()
         self._sizes |= result.sizes
-        outcomes = {name: bytes(each.outcomes) for name, each in result.conditions.items()}
+        outcomes = {name: bytes(met.outcomes) for name, met in result.conditions.items()}
         courses = (replace(result.course, guess=guess, outcomes=outcomes) for guess in _OTHER_GUESSES)
         others = (
             self._run(replace(self._trial, course=course, explain=False, is_numbered=False)) for course in courses

@@ -173,10 +173,8 @@ def _count(history: _History, batch: Any, indices: Any) -> None:
 
 
 def _read_on(history: _History, fetch: Callable[[Any], Any], rows: Any) -> None:
-    unread, size = (
-        [row for row in rows if row not in history.read],
-        max(1, len(history.read) // max(1, history.batches)),
-    )
+    unread = [row for row in rows if row not in history.read]
+    size = max(1, len(history.read) // max(1, history.batches))
     for start in range(0, len(unread) if history.batches else 0, size):
         if history.has_read_enough:
             history.assume_the_rest()

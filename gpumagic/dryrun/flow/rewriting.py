@@ -78,10 +78,10 @@ def _all_of(filename: str) -> list[CodeType]:
 
 
 def _nested(code: CodeType) -> Iterator[CodeType]:
-    for each in code.co_consts:
-        if isinstance(each, CodeType):
-            yield each
-            yield from _nested(each)
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield constant
+            yield from _nested(constant)
 
 
 class _Rewriter(Watcher):
@@ -102,8 +102,8 @@ class _Rewriter(Watcher):
         body, name = Body(node), self.name_of(f"while {ast.unparse(node.test)}")
         super().visit_While(node)
         endless: Any = ast.parse(f"for __round__ in {HELPERS}.endless():\n if not TEST: break").body[0]
-        for each in ast.walk(endless):
-            ast.copy_location(each, node.test)
+        for part in ast.walk(endless):
+            ast.copy_location(part, node.test)
         (check,), endless.body = endless.body, node.body
         check.test.operand = node.test
         whole: Any = self._in_rounds(ast.copy_location(endless, node), body, name)
@@ -124,8 +124,8 @@ class _Rewriter(Watcher):
         for counter in body.counters:
             catch_up = f"try:\n {counter} = {name}.counter({counter!r}, {counter})\nexcept NameError:\n pass"
             new.body[0].handlers[0].body += ast.parse(catch_up).body
-        for each in ast.walk(whole):
-            ast.copy_location(each, node.target)
+        for part in ast.walk(whole):
+            ast.copy_location(part, node.target)
         new.iter.value.args[0], new.target, new.orelse = node.iter, node.target, node.orelse
         new.body[0].body += node.body
         ast.copy_location(new, node)
@@ -137,8 +137,8 @@ class _Rewriter(Watcher):
         stored = {each.id for target in targets for each in ast.walk(target) if isinstance(each, ast.Name)}
         paths = [path for path in self._pinned if root_of(path) in stored and self.function == MODULE]
         again = [ast.parse(f"{HELPERS}.pin({path!r}, globals())").body[0] for path in paths]
-        for each in (part for statement in again for part in ast.walk(statement)):
-            ast.copy_location(each, node)
+        for made in (part for statement in again for part in ast.walk(statement)):
+            ast.copy_location(made, node)
         return [node, *again]
 
     visit_AnnAssign = visit_Assign

@@ -163,7 +163,7 @@ def _through(helper: str, number: int, node: ast.expr) -> ast.expr:
 
 def _is_silent(call: ast.Call) -> bool:
     """It only prints or logs, and has no call among its arguments that could do work."""
-    inner = [each for each in ast.walk(call) if isinstance(each, ast.Call)]
+    inner = [node for node in ast.walk(call) if isinstance(node, ast.Call)]
     names = [getattr(each.func, "attr", getattr(each.func, "id", "")) for each in inner]
     return names[0] in _SILENT and all(name in _SILENT or name in ("item", "len", "round", "time") for name in names)
 

@@ -97,7 +97,12 @@ class Allocator:
         return max((size for size, _ in self._free.values()), default=0)
 
     def _grow(self, block: int) -> int:
-        size = 2 * MiB if block <= _SMALL else 20 * MiB if block < 10 * MiB else -(-block // (2 * MiB)) * 2 * MiB
+        if block <= _SMALL:
+            size = 2 * MiB
+        elif block < 10 * MiB:
+            size = 20 * MiB
+        else:
+            size = -(-block // (2 * MiB)) * 2 * MiB
         if self.reserved + size > self.room:
             self._release_segments()
             self.retries += 1

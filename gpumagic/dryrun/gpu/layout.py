@@ -9,7 +9,8 @@ from gpumagic.internals import cuda
 
 def copy_segments(segments: Sequence[Segment]) -> None:
     """Each block that is in use waits in `world.placed` for the storage that it stands for."""
-    rooms, gaps = [gpu.room for gpu in world.gpus], []
+    rooms = [gpu.room for gpu in world.gpus]
+    gaps = []
     for gpu in world.gpus:
         gpu.room = NO_LIMIT
     for index, blocks in segments:

@@ -152,7 +152,8 @@ def _apply(module: nn.Module, convert: Callable[[Any], Any], recurse: bool = Tru
             _move_lazily(weight, convert)
             continue
         with torch.no_grad():
-            moved, gradient = convert(weight), None if weight.grad is None else convert(weight.grad)
+            moved = convert(weight)
+            gradient = None if weight.grad is None else convert(weight.grad)
         if moved is not weight:
             become(weight, moved)
             weight.grad = gradient

@@ -161,7 +161,8 @@ def readable(tensor: Any) -> Any:
         world.note("Guessed zeros for a tensor's contents")
         world.guess_number(is_float=False)
         tensor.note_read()
-        guess, width = world.course.guess, tensor.shape[-1] if tensor.dim() else 1
+        guess = world.course.guess
+        width = tensor.shape[-1] if tensor.dim() else 1
         if guess is None:
             return torch.zeros((), dtype=tensor.dtype, device=CPU).expand(tensor.shape)
         row = torch.linspace(0.6, 0.9, width) if tensor.is_floating_point() else torch.full((width,), guess or 1)

@@ -46,7 +46,8 @@ class Connection:
         is_helper = threading.current_thread().name == "fsspecIO"
         frame = sys._current_frames()[threading.main_thread().ident or 0] if is_helper else sys._getframe()
         modules = (f"{each.f_globals.get('__name__')}." for each in call_stack.stack(frame))
-        self.address, self.is_of_downloader = address, any(name.startswith(_DOWNLOADERS) for name in modules)
+        self.address = address
+        self.is_of_downloader = any(name.startswith(_DOWNLOADERS) for name in modules)
 
 
 def name_of(address: Any) -> str:

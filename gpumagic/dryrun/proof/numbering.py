@@ -66,7 +66,8 @@ def numbered(
         if unknown := [each for each in tensors_in(results) if _is_unknown(each)]:
             _assign(_of_call(name, given, is_random), unknown, {})
         return results
-    number, before = _of_call(name, given, is_random), {id(each): _of_storage(each) for each in written}
+    number = _of_call(name, given, is_random)
+    before = {id(each): _of_storage(each) for each in written}
     results = run()
     # A gradient that was not asked for is None, and keeps its place.
     places = (

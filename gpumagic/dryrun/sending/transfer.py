@@ -55,11 +55,8 @@ class Parcel:
         # The cell and the functions from earlier cells must share one dictionary of globals there too.
         theirs = pickler.globals_ref[id(shared_globals)] = {"__name__": "__main__"}
         pickler.dump((theirs, variables))
-        self.data, self.files, self.places = (
-            buffer.getvalue(),
-            pickler.files,
-            {(device, address) for device, address, _ in pickler.storages},
-        )
+        self.data, self.files = buffer.getvalue(), pickler.files
+        self.places = {(device, address) for device, address, _ in pickler.storages}
         self.modules, self.arrays = pickler.modules, tuple(pickler.arrays)
 
 

@@ -23,10 +23,13 @@ def not_needed(peak: MemoryPeak) -> Advice:
     if 5 * sum(by_statement.values()) < peak.demand:
         return Advice()
     statements = [peak.evidence.program.at(*place) for place in by_statement]
-    calls = [(each, call) for each in statements if each and (call := _call_in(each))]
+    calls = [(statement, call) for statement in statements if statement and (call := _call_in(statement))]
     if not calls:
         return Advice()
-    edits = [peak.editor.replace(each, each.rewritten({call: _without_weights(each, call)})) for each, call in calls]
+    edits = [
+        peak.editor.replace(statement, statement.rewritten({call: _without_weights(statement, call)}))
+        for statement, call in calls
+    ]
     reason = "`nn.MultiheadAttention` built a weight for every pair of positions, and nothing read them."
     changes = change("no-attention-weights", "none", reason, *edits) if all(_is_unread(*each) for each in calls) else []
     cause = "By default, `nn.MultiheadAttention` builds a weight for every pair of positions, in order to return them."
@@ -54,8 +57,8 @@ def _scores(peak: MemoryPeak) -> list[Block]:
 def _call_in(statement: Statement) -> ast.Call | None:
     """The one call that has a query, a key and a value, and leaves the flag on."""
     found = []
-    for call in (each for each in ast.walk(statement.node) if isinstance(each, ast.Call)):
-        named = {each.arg: each.value for each in call.keywords}
+    for call in (node for node in ast.walk(statement.node) if isinstance(node, ast.Call)):
+        named = {keyword.arg: keyword.value for keyword in call.keywords}
         has_inputs = len(call.args) + len(named.keys() & {"query", "key", "value"}) >= _PROJECTIONS
         is_on = _FLAG not in named or getattr(named[_FLAG], "value", None) is True
         found += [call] if has_inputs and is_on and len(call.args) <= _POSITION and None not in named else []

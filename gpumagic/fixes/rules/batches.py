@@ -90,17 +90,17 @@ def in_pieces(peak: MemoryPeak, share: float | None = None) -> Advice:
     # The module's input and its joined output stay whole. A failed run does not show what the pieces would save.
     has_failed = peak.evidence.shortage is not None
     margins = (3, 8, _MOST_PIECES) if has_failed else (1, 4 / 3, 2, 3, 5, 8, _MOST_PIECES)
-    pieces = dict.fromkeys(math.ceil(max(sizes[0] / each, batch / _MOST_PIECES)) for each in margins)
+    pieces = dict.fromkeys(math.ceil(max(sizes[0] / margin, batch / _MOST_PIECES)) for margin in margins)
     for modules in _takers_of_rows(peak):
         paths = patterns(peak.evidence.trace.activity.modules, modules)
         names = listing([f"`{each}`" for each in paths])
         for rows in pieces:
             reason = f"The whole batch went through {names} at once. Now it goes {plural(rows, 'row')} at a time."
-            edit, saves = (
-                peak.editor.command("%recompute", paths, rows=rows),
-                peak.per_batch * (batch - rows) // batch,
+            edit = peak.editor.command("%recompute", paths, rows=rows)
+            saves = peak.per_batch * (batch - rows) // batch
+            changes += change(
+                "rows", "slower", reason, edit, saves=None if has_failed else saves, target=" ".join(paths)
             )
-            changes += change("rows", "slower", reason, edit, saves=None if has_failed else saves)
     if own and own.changes:
         return Advice([*own.changes, *changes], own.words)
     if changes:
@@ -130,7 +130,7 @@ def _takers_of_rows(peak: MemoryPeak) -> Iterator[list[int]]:
     if call is None or call.mixes_rows or call.stage == "generation":
         return
     load = loads(names, blocks_wanted(peak.evidence, peak.device, peak.instant) if peak.instant else [])
-    parents = {each.parent for each in names}
+    parents = {name.parent for name in names}
 
     def heavy_parts(parent: int) -> list[int]:
         is_listed = [
@@ -138,10 +138,14 @@ def _takers_of_rows(peak: MemoryPeak) -> Iterator[list[int]]:
         ]
         return [at for at, is_member in is_listed if is_member or 10 * load[at].work >= peak.per_batch]
 
-    losses = {each.module for each in peak.evidence.trace.activity.calls if each.output and not each.output.shape}
+    losses = {
+        model_call.module
+        for model_call in peak.evidence.trace.activity.calls
+        if model_call.output and not model_call.output.shape
+    }
     level = heavy_parts(NO_MODULE) or [call.module]
     level = [each for each in level if each not in losses] or level
-    has_loss = any(each.name == "labels" for each in call.inputs) or losses.issuperset(level)
+    has_loss = any(form.name == "labels" for form in call.inputs) or losses.issuperset(level)
     for depth in range(_DEPTHS):
         if level and (depth or not has_loss):
             yield level

@@ -35,7 +35,7 @@ def in_pieces(peak: MemoryPeak) -> Advice:
             f"`gpumagic.chunked.add_(a, {source})` and `apply_` work across devices, a piece at a time."
         )
     node, target, method = found
-    keywords = "".join(f", {statement.code(each)}" for each in getattr(node, "keywords", ()))
+    keywords = "".join(f", {statement.code(keyword)}" for keyword in getattr(node, "keywords", ()))
     operands = f"{statement.code(target)}, {source}"
     call = f"add_({operands}{keywords})" if method == "add_" else f"apply_(torch.Tensor.{method}, {operands})"
     code, targets = f"gpumagic.chunked.{call}", getattr(statement.node, "targets", [target])
@@ -92,8 +92,8 @@ def _operation_on(statement: ast.stmt, copy: ast.Call) -> tuple[ast.AST, ast.exp
 
 def weights_on_the_host(peak: MemoryPeak) -> Advice:
     """A checkpoint that is loaded, or kept as the best so far, is a second set of weights on the GPU."""
-    sources = [each.source for each in peak.groups if each.source and 5 * each.bytes >= peak.demand]
-    statements = [peak.statement, *(peak.evidence.program.at(each.file, each.line) for each in sources)]
+    sources = [group.source for group in peak.groups if group.source and 5 * group.bytes >= peak.demand]
+    statements = [peak.statement, *(peak.evidence.program.at(source.file, source.line) for source in sources)]
     for statement in filter(None, statements if peak.on_gpu else []):
         for call in (node for node in ast.walk(statement.node) if isinstance(node, ast.Call)):
             if found := _on_the_host(peak.evidence, statement, call):
@@ -108,14 +108,14 @@ def _on_the_host(evidence: Evidence, statement: Statement, call: ast.Call) -> tu
     called, loads = ast.unparse(call.func), "`load_state_dict` takes weights from the CPU too."
     first = statement.code(call.args[0]) if call.args else ""
     if called == "torch.load" and first and "cpu" not in ast.unparse(call):
-        others = [statement.code(each) for each in call.keywords if each.arg != "map_location"]
+        others = [statement.code(keyword) for keyword in call.keywords if keyword.arg != "map_location"]
         return f"torch.load({', '.join([first, _ON_THE_HOST, *others])})", loads
     if not called.endswith("deepcopy") or len(call.args) != 1:
         return None
     if _is_models_state(evidence, call.args[0]):
         return f'{{k: v.to("cpu", copy=True) for k, v in {first}.items()}}', loads
-    models = (each for each in evidence.census.holdings if each.kind == "model")
-    if any(first in map(as_typed, (each.path, *each.aliases)) for each in models):
+    models = (holding for holding in evidence.census.holdings if holding.kind == "model")
+    if any(first in map(as_typed, (holding.path, *holding.aliases)) for holding in models):
         on_cpu = 'torch.nn.Parameter(p.detach().to("cpu", copy=True), p.requires_grad)'
         caveat = "The copy's weights are then on the CPU, which suits a copy that is saved or kept, and not run."
         return f"{called}({first}, {{id(p): {on_cpu} for p in {first}.parameters()}}).cpu()", caveat

@@ -90,12 +90,12 @@ def in_words(evidence: Evidence, cause: Cause) -> Advice:
 
 
 def decayed_mask(evidence: Evidence, cause: Cause) -> Advice:
-    paths = {each.path for each in evidence.census.optimizers}
+    paths = {optimizer.path for optimizer in evidence.census.optimizers}
     changes: list[Change] = []
     for statement in evidence.program.simple:
         call = getattr(statement.node, "value", None)
         if isinstance(call, ast.Call) and paths & set(stored_names(statement.node)) and len(paths) == 1:
-            others = [*call.args, *(each for each in call.keywords if each.arg != "weight_decay")]
+            others = [*call.args, *(keyword for keyword in call.keywords if keyword.arg != "weight_decay")]
             new = f"{statement.code(call.func)}({', '.join([*map(statement.code, others), 'weight_decay=0'])})"
             edit = Editor(evidence).replace(statement, statement.rewritten({call: new}))
             changes += change("no-decay", "numbers", "Weight decay moved weights whose gradient was zero.", edit)
@@ -129,14 +129,16 @@ def unused_gradients(evidence: Evidence, cause: Cause) -> Advice:
 def _after_thawing(evidence: Evidence, editor: Editor, paths: list[str], optimizer: str) -> Edit | None:
     """Not earlier, since the command also unfreezes."""
     thaws = [
-        each for each in evidence.program.simple if (found := sets_flag(each.node)) and getattr(found[1], "value", True)
+        statement
+        for statement in evidence.program.simple
+        if (found := sets_flag(statement.node)) and getattr(found[1], "value", True)
     ]
     if not thaws:
         return editor.command("%unfreeze", paths, optimizer=optimizer)
     loops = [
         loop
         for loop in thaws[-1].loops
-        if not any(isinstance(each, ast.Call) and "backward" in ast.unparse(each.func) for each in ast.walk(loop))
+        if not any(isinstance(node, ast.Call) and "backward" in ast.unparse(node.func) for node in ast.walk(loop))
     ]
     inner = evidence.program.of(loops[-1]) if loops and isinstance(thaws[-1].parents[-1], ast.For) else thaws[-1]
     return editor.insert(inner, f"gpumagic.unfreeze({', '.join(map(repr, paths))}, optimizer={optimizer})")
@@ -144,7 +146,8 @@ def _after_thawing(evidence: Evidence, editor: Editor, paths: list[str], optimiz
 
 def in_forward(evidence: Evidence, cause: Cause) -> Advice:
     statement, thaws, is_fixed, model = cause.details_as(InReplica)
-    editor, magic = Editor(evidence), "%unfreeze" if thaws else "%freeze"
+    editor = Editor(evidence)
+    magic = "%unfreeze" if thaws else "%freeze"
     switch = "" if is_fixed else "`--alternate N` switches it every N steps."
     edits = (editor.remove(statement), editor.command(magic, list(cause.paths)))
     changes = change("freeze", "numbers", "`requires_grad` was set inside a replica, where it does nothing.", *edits)
@@ -170,4 +173,4 @@ def _switches_autograd_off(statement: Statement) -> bool:
     node = statement.node
     calls = [each.context_expr for each in node.items] if isinstance(node, ast.With) else [getattr(node, "value", None)]
     switches = [each for each in calls if isinstance(each, ast.Call) and ast.unparse(each.func).endswith(_SWITCHES)]
-    return len(calls) == 1 and any(not any(getattr(given, "value", True) for given in each.args) for each in switches)
+    return len(calls) == 1 and any(not any(getattr(given, "value", True) for given in call.args) for call in switches)

@@ -111,11 +111,11 @@ def _switch_off(evidence: Evidence, call: Call) -> Edit | None:
     used = [each for each in activity.calls if each.start in activity.used]
     needed = {
         place
-        for stack in [each.stack for each in used] + [each.stack for each in activity.backwards]
+        for stack in [each.stack for each in used] + [backward.stack for backward in activity.backwards]
         for place in stack
     }
     # A graph that waits for its backward pass may be continued on the same line.
-    last_backward = max((each.end for each in activity.backwards if each.end < call.start), default=0)
+    last_backward = max((backward.end for backward in activity.backwards if backward.end < call.start), default=0)
     is_amid_training = any(last_backward < each.start <= call.end for each in used)
 
     def is_idle(statement: Statement) -> bool:
@@ -128,7 +128,10 @@ def _switch_off(evidence: Evidence, call: Call) -> Edit | None:
         if (statement := evidence.program.at(file, line)) and not is_amid_training:
             around = [evidence.program.of(loop) for loop in statement.loops]
             if edit := next(
-                filter(None, (editor.wrap(each, _NO_GRAD) for each in (*around, statement) if is_idle(each))), None
+                filter(
+                    None, (editor.wrap(enclosing, _NO_GRAD) for enclosing in (*around, statement) if is_idle(enclosing))
+                ),
+                None,
             ):
                 return edit
     if statement is None or (node := _call_node(evidence, statement, call)) is None:
@@ -175,7 +178,7 @@ def _detached(evidence: Evidence, holding: Holding, saves: int | None, method: s
         else:
             edit = editor.replace(statement, keepers.with_method(keeper, holding, method, suspects))
         # Carried state is the one case in which backward has gone through the older graphs.
-        cuts = keeper.feeds_itself and any(each.keeps_graph for each in evidence.trace.activity.backwards)
+        cuts = keeper.feeds_itself and any(backward.keeps_graph for backward in evidence.trace.activity.backwards)
         caveat = "Gradients then no longer flow back into earlier passes." if cuts else ""
         found += change(
             "detach",

@@ -52,7 +52,8 @@ def oversized(evidence: Evidence, cause: Cause) -> Advice:
 
 def known_shapes(peak: MemoryPeak) -> Advice:
     """All pairs of two sets of points, and all pairs of a sequence's positions."""
-    statement, large = peak.statement, [each for each in (peak.request, *peak.tensors[:1]) if each]
+    statement = peak.statement
+    large = [each for each in (peak.request, *peak.tensors[:1]) if each]
     large = [each for each in large if 5 * shapes.total_bytes([each]) >= peak.demand]
     if (
         statement
@@ -75,7 +76,7 @@ def known_shapes(peak: MemoryPeak) -> Advice:
         if _is_attention(peak, form):
             own = ask(peak, lambda each: each.fused_attention(peak)) or Advice()
             words = f"There is a score for every pair of {form.shape[-1]} positions, as in attention."
-            is_fused = any(getattr(each, "is_fused", False) for each in library_objects_of(peak))
+            is_fused = any(getattr(library, "is_fused", False) for library in library_objects_of(peak))
             is_fused |= any(peak.evidence.program.calls("scaled_dot_product_attention"))
             return Advice() if is_fused else Advice(own.changes, f"{words} {_ATTENTION} {own.words}".strip())
     # Each layer's scores may be small, and all of them large.
@@ -97,9 +98,9 @@ def _is_attention(peak: MemoryPeak, square: Shaped) -> bool:
 def broadcast(peak: MemoryPeak) -> Advice:
     """A column against a row: the request has every pair of two variables' elements."""
     statement, request, operands = peak.statement, peak.request, peak.evidence.trace.scene.operands
-    if statement is None or request is None or any(isinstance(each, ast.MatMult) for each in ast.walk(statement.node)):
+    if statement is None or request is None or any(isinstance(node, ast.MatMult) for node in ast.walk(statement.node)):
         return Advice()
-    named = {each.name: each for frame in operands for each in frame if each.name in names_in(statement.node)}
+    named = {form.name: form for frame in operands for form in frame if form.name in names_in(statement.node)}
     for a, b in itertools.permutations(named.values(), 2):
         if a.shape == (*b.shape, 1) and math.prod(request.shape) == math.prod(b.shape) * b.shape[-1] > math.prod(
             a.shape
@@ -118,10 +119,11 @@ def _has_graph(evidence: Evidence) -> bool:
 
 def _paired_by_shape(peak: MemoryPeak, statement: Statement) -> tuple[str, str] | None:
     """Two sets of rows, where the request has a row for each pair and the line subtracts."""
-    shape, frames = peak.request.shape if peak.request else (), peak.evidence.trace.scene.operands
-    if len(shape) != 3 or not any(isinstance(each, ast.Sub) for each in ast.walk(statement.node)):
+    shape = peak.request.shape if peak.request else ()
+    frames = peak.evidence.trace.scene.operands
+    if len(shape) != 3 or not any(isinstance(node, ast.Sub) for node in ast.walk(statement.node)):
         return None
-    named = {each.name: each.shape for frame in frames[::-1] for each in frame if each.name in names_in(statement.node)}
+    named = {form.name: form.shape for frame in frames[::-1] for form in frame if form.name in names_in(statement.node)}
     pairs = itertools.permutations(named, 2)
     return next(((a, b) for a, b in pairs if (named[a], named[b]) == (shape[::2], shape[1:])), None)
 

@@ -25,4 +25,4 @@ def shorter_inputs(peak: MemoryPeak) -> Advice:
         return Advice()
     lengths = dict.fromkeys(each for each in (now // 2, now // 4, before) if 0 < each < now)
     found = [ask(peak, lambda each: each.shorter_inputs(peak, length)) or Advice() for length in lengths]  # noqa: B023
-    return Advice([change for each in found for change in each.changes], found[0].words)
+    return Advice([change for advice in found for change in advice.changes], found[0].words)

@@ -42,7 +42,7 @@ _KNOWN = {
 def known(peak: MemoryPeak) -> Advice:
     for statement, operator, shape, count in _large_tensors(peak):
         called = {
-            ast.unparse(each.func).rpartition(".")[2] for each in ast.walk(statement.node) if isinstance(each, ast.Call)
+            ast.unparse(node.func).rpartition(".")[2] for node in ast.walk(statement.node) if isinstance(node, ast.Call)
         }
         for name in (each for each in _KNOWN if each in called or each in (operator or "")):
             row = _KNOWN[name]

@@ -20,11 +20,11 @@ def one_tensor_at_a_time(peak: MemoryPeak) -> Advice:
     if peak.site.phase != "optimizer" or not peak.on_gpu or parts.temporaries < max(1, 3 * (peak.requested or largest)):
         return Advice()
     reason = "The optimizer updated all weights at once, with a temporary copy of them."
-    paths = [each.path for each in evidence.census.optimizers]
+    paths = [optimizer.path for optimizer in evidence.census.optimizers]
     statement = peak.statement
     steps = calls_in(statement.node, "step") if statement else []
     owner = steps[0].func.value if steps and isinstance(steps[0].func, ast.Attribute) else None
-    names = [ast.unparse(each) for each in (owner, *(steps[0].args if steps else ())) if each is not None]
+    names = [ast.unparse(node) for node in (owner, *(steps[0].args if steps else ())) if node is not None]
     name = next((each for each in names if each in paths or each.isidentifier()), None)
     code = f'for group in {name}.param_groups:\n    group["foreach"] = False'
     built = next(
@@ -34,7 +34,7 @@ def one_tensor_at_a_time(peak: MemoryPeak) -> Advice:
     if (
         (where := built or statement)
         and isinstance(call, ast.Call)
-        and not any(each.arg in ("foreach", "fused") for each in call.keywords)
+        and not any(keyword.arg in ("foreach", "fused") for keyword in call.keywords)
     ):
         arguments = [*map(where.code, (*call.args, *call.keywords)), "foreach=False"]
         edit = peak.editor.replace(where, where.rewritten({call: f"{where.code(call.func)}({', '.join(arguments)})"}))
@@ -54,11 +54,11 @@ def state_on_the_host(peak: MemoryPeak) -> Advice:
     state = peak.parts.optimizer
     if peak.site.phase == "optimizer":
         state = max(state, 2 * peak.parts.gradients)
-    kinds = {each.identity: each.kind for each in peak.evidence.trace.optimizers}
+    kinds = {run.identity: run.kind for run in peak.evidence.trace.optimizers}
     paths = [
-        each.path
-        for each in peak.evidence.census.optimizers
-        if kinds.get(each.identity, "") != "LBFGS" and not each.orphans
+        optimizer.path
+        for optimizer in peak.evidence.census.optimizers
+        if kinds.get(optimizer.identity, "") != "LBFGS" and not optimizer.orphans
     ]
     has_state = peak.parts.optimizer or (peak.site.phase == "optimizer" and "LBFGS" not in kinds.values())
     if not peak.on_gpu or not has_state or 8 * state < peak.demand or state > peak.host_room:
@@ -66,7 +66,7 @@ def state_on_the_host(peak: MemoryPeak) -> Advice:
     reason = "The optimizer's state now waits on the CPU, and comes to the GPU in parts for each step."
     activity = peak.evidence.trace.activity
     trained = dict.fromkeys(
-        activity.modules[each.module].path for each in activity.calls if each.start in activity.used
+        activity.modules[call.module].path for call in activity.calls if call.start in activity.used
     )
     if paths and all(map(str.isidentifier, paths)):
         edit = peak.editor.command("%offload", paths)

@@ -22,8 +22,8 @@ def from_float64(peak: MemoryPeak) -> Advice:
 def widened_weights(peak: MemoryPeak) -> Advice:
     """The failed request is a float32 copy of a half-precision weight, outside any forward pass."""
     evidence, halves = peak.evidence, ("bfloat16", "float16")
-    weights = (each.form for each in evidence.census.storages if each.role == "parameters" and each.form)
-    is_twice = any(each.dtype in halves and 2 * each.bytes == peak.requested for each in weights)
+    weights = (storage.form for storage in evidence.census.storages if storage.role == "parameters" and storage.form)
+    is_twice = any(form.dtype in halves and 2 * form.bytes == peak.requested for form in weights)
     is_weights = 2 * peak.parts.parameters >= peak.demand and peak.site.phase is None and peak.call is None
     if not (is_twice and is_weights and peak.weight_dtypes["float32"] and peak.statement):
         return Advice()
@@ -51,10 +51,8 @@ def half_weights(peak: MemoryPeak) -> Advice:
         if statement and model
         else None
     )
-    edit, facts = (
-        peak.editor.replace(statement, code) if statement else None,
-        f"The weights take {'' if moves else 'at least '}{size(wide)} in float32, and half of that in bfloat16.",
-    )
+    edit = peak.editor.replace(statement, code) if statement else None
+    facts = f"The weights take {'' if moves else 'at least '}{size(wide)} in float32, and half of that in bfloat16."
     changes = change("half-weights", "numbers", facts, edit, saves=wide // 2, caveat="That changes the numbers.")
     return Advice(
         changes, facts if changes else f"{facts} Load them with `dtype=torch.bfloat16`, which changes the numbers."
@@ -62,7 +60,8 @@ def half_weights(peak: MemoryPeak) -> Advice:
 
 
 def autocast(peak: MemoryPeak) -> Advice:
-    call, forms = peak.call, [form for _, form in peak.evidence.trace.activity.forms]
+    call = peak.call
+    forms = [form for _, form in peak.evidence.trace.activity.forms]
     statement = peak.evidence.program.at(*call.stack[-1]) if call and call.stack else None
     is_wide = bool(forms) and not any(each.dtype in ("float16", "bfloat16", "float64") for each in forms)
     if not peak.on_gpu or statement is None or not is_wide or 2 * peak.per_batch < peak.demand:

@@ -20,6 +20,7 @@ from gpumagic.record.units import listing, size
 _CURES = {
     "method": "An object stores its own bound method `{}`. Call it by name, or keep a `weakref.WeakMethod`.",
     "closure": "The inner function `{0}` is part of what it refers to. Set `{0} = None` when done, or move it out.",
+    "lambda": "An object stores a `lambda` that refers back to it. Make that a method.",
     "frame": "`{}` keeps a caught exception, which holds its frame. Keep `str(error)` instead.",
     "class": "`{}` objects refer back to their owner, or to each other. Make the back reference a `weakref`.",
 }
@@ -27,7 +28,8 @@ _CURES = {
 
 def stale_variables(evidence: Evidence, cause: Cause) -> Advice:
     """An assignment works whether or not the variable exists, so the cell still runs in a fresh kernel."""
-    editor, names = Editor(evidence), listing([f"`{name}`" for name in cause.paths], 5)
+    editor = Editor(evidence)
+    names = listing([f"`{name}`" for name in cause.paths], 5)
     edit = editor.at_top(f"{' = '.join(cause.paths)} = None\n{editor.free()}")
     successors = "ones" if len(cause.paths) > 1 else "one"
     reason = f"{names} from an earlier run stayed alive until the cell had made the new {successors}."
@@ -64,10 +66,8 @@ def leftover(evidence: Evidence, cause: Cause) -> Advice:
         )
     if uses:
         return Advice(words=f"Run {editor.written('%gpufree', *cause.paths)} when you no longer need it.")
-    edit, is_useless = (
-        editor.at_top(f"{' = '.join(cause.paths)} = None\n{editor.free()}"),
-        cause.kind == "orphaned-optimizer",
-    )
+    edit = editor.at_top(f"{' = '.join(cause.paths)} = None\n{editor.free()}")
+    is_useless = cause.kind == "orphaned-optimizer"
     caveat = "" if is_useless else "Do that only if you no longer need it."
     return Advice(
         change(
@@ -93,8 +93,6 @@ def cycles(evidence: Evidence, cause: Cause) -> Advice:
         )
     link, statement = cause.holding and cause.holding.through, evidence.program.in_cell(cause.site and cause.site.line)
     cure = _CURES[link.form].format(link.name) if link else "Break the cycle, or make one of its links a `weakref`."
-    if link and link.name == "<lambda>":
-        cure = "An object stores a `lambda` that refers back to it. Make that a method."
     body = getattr(statement.loops[-1], "body", []) if statement and statement.loops else []
     edit = Editor(evidence).insert(evidence.program.of(body[-1]), "gc.collect()") if body else None
     changes = change(
@@ -134,7 +132,7 @@ def unused_variables(peak: MemoryPeak) -> Advice:
         for root, held in by_root.items()
     }
     least, chosen = thresholds.CULPRIT_SHARE * peak.demand, dict[str, None]()
-    called = {root_of(each.path) for each in evidence.trace.activity.modules}
+    called = {root_of(module.path) for module in evidence.trace.activity.modules}
     for root in sorted(
         (root for root in sizes if sizes[root] >= least and not peak.is_hopeless), key=lambda root: -sizes[root]
     ):
@@ -145,10 +143,8 @@ def unused_variables(peak: MemoryPeak) -> Advice:
                 evidence.freed_by([each for name in chosen for each in by_root.get(name, ())])
             )[peak.device]
             if count >= max(evidence.shortfall, least):
-                edit, caveat = (
-                    peak.editor.at_top(peak.editor.free(*chosen)),
-                    f"Do that only if you are done with it: this cell does not use its {size(count)}.",
-                )
+                edit = peak.editor.at_top(peak.editor.free(*chosen))
+                caveat = f"Do that only if you are done with it: this cell does not use its {size(count)}."
                 return Advice(
                     change("delete", "variables", f"The cell does not use `{root}`.", edit, saves=count, caveat=caveat)
                 )
@@ -157,7 +153,8 @@ def unused_variables(peak: MemoryPeak) -> Advice:
 
 def carried_over(evidence: Evidence, cause: Cause) -> Advice:
     carried, assignments, excess, first = cause.details_as(SecondStep)
-    removable, changes = sum(carried.variables[name] for name in assignments), list[Change]()
+    removable = sum(carried.variables[name] for name in assignments)
+    changes = list[Change]()
     if removable:
         reason = f"{listing([f'`{name}`' for name in assignments])} from the last step stayed alive during the next."
         changes += change("release-each-step", "none", reason, _released(evidence, assignments), saves=removable)
@@ -199,7 +196,9 @@ def _released(evidence: Evidence, assignments: dict[str, Statement]) -> Edit | N
 
 def _cleared(evidence: Evidence) -> Edit | None:
     """Only where every forward pass is followed by `zero_grad()` before its `backward()`, so nothing adds up."""
-    forward = next((each for each in evidence.trace.activity.calls if each.with_grad and each.stack), None)
+    forward = next(
+        (model_call for model_call in evidence.trace.activity.calls if model_call.with_grad and model_call.stack), None
+    )
     backward = next((statement for statement, _ in evidence.program.calls("backward")), None)
     on_the_way = filter(None, (evidence.program.at(*place) for place in forward.stack[::-1])) if forward else ()
     model = next((each for each in on_the_way if backward and each.function is backward.function), None)

@@ -45,12 +45,12 @@ def recompute(peak: MemoryPeak) -> Advice:
         needed = peak.evidence.shortfall + _FOR_GAPS * (peak.demand - peak.evidence.shortfall)
         least = next((count for count, total in enumerate(totals) if total >= needed), len(blocks))
         counts = [*range(max(1, least), len(blocks), 1 + len(blocks) // 32), len(blocks)]
-    changes = []
+    changes, whole_list = [], " ".join(patterns(names, blocks))
     for count in counts:
         which = "They are" if count == len(blocks) else f"The first {count:,} are" if count > 1 else "The first is"
         reason = f"{plural(len(blocks), 'block')} kept their activations for backward. {which} now recomputed."
         edit = peak.editor.command("%recompute", patterns(names, blocks[:count]))
-        changes += change("recompute", "slower", reason, edit, saves=totals[count])
+        changes += change("recompute", "slower", reason, edit, saves=totals[count], target=whole_list)
     return Advice(changes, "The results are the same, and it keeps fewer activations." if changes else "")
 
 
@@ -75,30 +75,31 @@ def recompute_any(peak: MemoryPeak) -> Advice:
     """For a model without equal blocks, or several models. A long flat `Sequential` goes in runs of layers."""
     names = peak.evidence.trace.activity.modules
     load = loads(names, peak.instant.blocks if peak.instant and peak.is_training else [])
-    chosen = [each for each in holders_of_activations(names, load) if not _is_the_librarys(peak, each)]
-    total = sum(load[each].work for each in chosen)
+    chosen = [module for module in holders_of_activations(names, load) if not _is_the_librarys(peak, module)]
+    total = sum(load[module].work for module in chosen)
     if not chosen or 4 * total < peak.demand:
         return Advice()
     if peak.evidence.shortage:  # Their like were still to run.
-        alike = {(names[each].parent, names[each].kind) for each in chosen if names[each].parent != NO_MODULE}
-        chosen = sorted({*chosen, *(at for at, each in enumerate(names) if (each.parent, each.kind) in alike)})
-    lengths = {each: len(parts_of(names, each)) for each in chosen if names[each].kind == "Sequential"}
-    flat = [each for each, length in lengths.items() if length >= _LONG_SEQUENCE and 4 * load[each].work > total]
+        alike = {(names[module].parent, names[module].kind) for module in chosen if names[module].parent != NO_MODULE}
+        chosen = sorted({*chosen, *(at for at, name in enumerate(names) if (name.parent, name.kind) in alike)})
+    lengths = {module: len(parts_of(names, module)) for module in chosen if names[module].kind == "Sequential"}
+    flat = [module for module, length in lengths.items() if length >= _LONG_SEQUENCE and 4 * load[module].work > total]
     calls = peak.evidence.trace.activity.calls
     # A single call of a single module would need all its activations again at once.
     can_be_whole = len(chosen) > 1 or sum(call.module == chosen[0] for call in calls) != 1
-    paths, changes = listing([f"`{each}`" for each in patterns(names, chosen)]), list[Change]()
+    paths = listing([f"`{path}`" for path in patterns(names, chosen)])
+    changes = list[Change]()
     if flat:
-        whole = [each for each in chosen if each not in flat]
-        length = math.ceil(math.sqrt(max(lengths[each] for each in flat)))
+        whole = [module for module in chosen if module not in flat]
+        length = math.ceil(math.sqrt(max(lengths[module] for module in flat)))
         edits = [peak.editor.command("%recompute", patterns(names, whole))] if whole else []
-        edits.append(peak.editor.command("%recompute", [names[each].path for each in flat], layers=length))
+        edits.append(peak.editor.command("%recompute", [names[module].path for module in flat], layers=length))
         reason = f"The activations of all layers of {paths} were kept. They are now recomputed."
-        changes += change("recompute", "slower", reason, *edits, saves=total)
+        changes += change("recompute", "slower", reason, *edits, saves=total, target=f"the layers of {paths}")
     if can_be_whole and (not flat or (len(chosen) > 1 and peak.evidence.trace.goal)):
         reason = f"The activations of {paths} were kept. They are now recomputed."
         edit = peak.editor.command("%recompute", patterns(names, chosen))
-        changes += change("recompute", "slower", reason, edit, saves=total)
+        changes += change("recompute", "slower", reason, edit, saves=total, target=paths)
     return Advice(changes)
 
 
@@ -106,13 +107,19 @@ def idle_weights(peak: MemoryPeak) -> Advice:
     """Of models that do not learn here: each of several as a whole, or else the parts of one."""
     evidence, names = peak.evidence, peak.evidence.trace.activity.modules
     is_too_early = peak.is_building and evidence.shortage is not None
-    if not peak.on_gpu or is_too_early or any(each.places_the_model for each in library_objects_of(peak)):
+    if not peak.on_gpu or is_too_early or any(library.places_the_model for library in library_objects_of(peak)):
         return Advice()
-    learning = {each.model for each in evidence.census.weights if each.optimized or each.gradients}
-    learning |= {each.model for each in evidence.census.weights if each.trainable and peak.is_training and not learning}
-    models = [each for each in evidence.census.holdings if each.kind == "model" and each.path.isidentifier()]
+    learning = {weights.model for weights in evidence.census.weights if weights.optimized or weights.gradients}
+    learning |= {
+        weights.model for weights in evidence.census.weights if weights.trainable and peak.is_training and not learning
+    }
+    models = [
+        holding for holding in evidence.census.holdings if holding.kind == "model" and holding.path.isidentifier()
+    ]
     sizes = {
-        each.path: evidence.bytes_by_device(each.storages)[peak.device] for each in models if each.path not in learning
+        holding.path: evidence.bytes_by_device(holding.storages)[peak.device]
+        for holding in models
+        if holding.path not in learning
     }
     owned = owned_weights(evidence)
     sizes |= {names[at].path: owned[at].weights for at in parts_of(names, NO_MODULE) if names[at].path not in learning}
@@ -126,7 +133,8 @@ def idle_weights(peak: MemoryPeak) -> Advice:
     changes = []
     for paths in options:
         reason = f"The weights of {listing([f'`{each}`' for each in paths])} now wait on the CPU between calls."
-        changes += change("idle-weights", "slower", reason, peak.editor.command("%offload", paths, idle=True))
+        edit = peak.editor.command("%offload", paths, idle=True)
+        changes += change("idle-weights", "slower", reason, edit, target=" ".join(paths))
     return Advice(changes)
 
 
@@ -139,11 +147,11 @@ def offload_saved(peak: MemoryPeak) -> Advice:
     if peak.evidence.shortage and 2 * saved > peak.host_room:  # More was still to come.
         return Advice()
     load = loads(names, peak.instant.blocks if peak.instant else [])
-    models = [each for each in parts_of(names, NO_MODULE) if 10 * load[each].work >= saved] or [peak.call.module]
-    paths = [names[each].path for each in models]
-    reason = f"The activations of {listing([f'`{each}`' for each in paths])} now wait on the CPU."
+    models = [module for module in parts_of(names, NO_MODULE) if 10 * load[module].work >= saved] or [peak.call.module]
+    paths = [names[module].path for module in models]
+    reason = f"The activations of {listing([f'`{path}`' for path in paths])} now wait on the CPU."
     edit = peak.editor.command("%offload", paths, saved=True)
-    return Advice(change("offload-activations", "slower", reason, edit, saves=saved))
+    return Advice(change("offload-activations", "slower", reason, edit, saves=saved, target=" ".join(paths)))
 
 
 def offload_weights(peak: MemoryPeak) -> Advice:
@@ -171,12 +179,12 @@ def offload_weights(peak: MemoryPeak) -> Advice:
 def _offloaded(peak: MemoryPeak, module: int) -> Advice:
     path = peak.evidence.trace.activity.modules[module].path
     edit = peak.editor.command("%offload", [path]) if _can_move(peak, module) else None
-    return Advice(change("offload", "slower", f"`{path}` now runs on the CPU, with its weights.", edit))
+    return Advice(change("offload", "slower", f"`{path}` now runs on the CPU, with its weights.", edit, target=path))
 
 
 def _can_move(peak: MemoryPeak, module: int) -> bool:
     names = peak.evidence.trace.activity.modules
-    is_ours = peak.on_gpu and not any(each.places_the_model for each in library_objects_of(peak))
+    is_ours = peak.on_gpu and not any(library.places_the_model for library in library_objects_of(peak))
     return is_ours and not any(names[each].kind in _PARALLEL for each in lineage(names, module))
 
 
@@ -221,5 +229,5 @@ def logits_in_pieces(peak: MemoryPeak) -> Advice:
     for rows in dict.fromkeys(1 << max(0, (count // pieces).bit_length() - 1) for pieces in (16, 64)):
         reason = f"`{path}` made {classes:,} logits for each of {count:,} rows. The loss now takes {rows:,} at a time."
         edit = peak.editor.command("%recompute", [path], logits=rows)
-        changes += change("logits", "slower", reason, edit, saves=3 * in_float32)
+        changes += change("logits", "slower", reason, edit, saves=3 * in_float32, target=path)
     return Advice(changes, f"The loss then takes the {classes:,} logits of each row in pieces." if changes else "")
