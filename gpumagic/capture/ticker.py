@@ -31,6 +31,8 @@ class Ticker:
         if os.getpid() == self._process:  # A forked child has no such thread, and its lock may be taken for good.
             self._stopped.set()
             self._thread.join()
+            # Freeing it runs a callback that ignores exceptions. Left to the collector, that could swallow Ctrl-C.
+            del self._thread
 
     def _run(self) -> None:
         pause = _SECONDS

@@ -185,6 +185,21 @@ def test_a_signal_handlers_exception_reaches_the_cell():
     assert caught == 30
 
 
+def test_a_measurement_leaves_no_callback_in_which_a_later_signal_would_be_lost():
+    model, called = nn.Linear(4, 4), []
+    optimizer = torch.optim.SGD(model.parameters())
+    for _ in range(2):  # The first round imports things.
+        gc.collect()
+        gc.disable()
+        with gpumagic.measure():
+            model(torch.ones(4)).sum().backward()
+            optimizer.step()
+    sys.setprofile(lambda frame, event, _: event == "call" and called.append(frame.f_code))
+    gc.collect()
+    sys.setprofile(None)
+    assert not called
+
+
 @pytest.mark.parametrize("steps", [0, 5])
 def test_a_profiler_in_a_thread(steps):
     def profile():
