@@ -6,32 +6,38 @@ python -m benchmarks.answers [WORD]
 import subprocess
 import sys
 import time
+from statistics import median
 
 from benchmarks.harness import Shell, row
 from benchmarks.workloads import CLASSIFY, LLAMA_1B, TOWERS, training, vision
 from gpumagic.magics import gpufit
 
 ON = "--on 11GiB --context 300MiB"
+RUNS = 3
 
 
 def importing(code):
     """In a new interpreter, as a simulation has to."""
-    seconds = []
-    for _ in range(2):
-        started = time.perf_counter()
-        subprocess.run([sys.executable, "-c", f"{code}\nimport os; os._exit(0)"], check=True)
-        seconds.append(time.perf_counter() - started)
-    return min(seconds)
+    started = time.perf_counter()
+    subprocess.run([sys.executable, "-c", f"{code}\nimport os; os._exit(0)"], check=True)
+    return time.perf_counter() - started
 
 
-def fixing(shell, name, cell, flags, imports, target):
-    shell.run(f"%%gpumem -q {flags}\n{cell.strip()}")
-    floor, seconds = importing(imports), shell.run("%gpufix -q -v fix")
-    changes = shell.ns["fix"].changes
-    assert shell.ns["fix"].fits and all(
-        each.proof in ("same", "rounding") and each.kind != "offload" for each in changes
-    )
-    row(f"%gpufix on {name} ({seconds:.1f} s)", f"{seconds / floor:.1f}", target)
+def report(name, seconds, floors, target):
+    ratios = [taken / median(floors) for taken in seconds]
+    row(f"{name} ({median(seconds):.1f} s)", f"{median(ratios):.1f} ({min(ratios):.1f} to {max(ratios):.1f})", target)
+
+
+def fixing(shell, name, cell, flags, imports, target, runs=RUNS):
+    floors, seconds = [], []
+    for _ in range(runs):
+        shell.run(f"%%gpumem -q {flags}\n{cell.strip()}")
+        floors.append(importing(imports))
+        seconds.append(shell.run("%gpufix -q -v fix"))
+        assert shell.ns["fix"].fits
+        for change in shell.ns["fix"].changes:
+            assert change.proof in ("same", "rounding") and change.kind != "offload"
+    report(f"%gpufix on {name}", seconds, floors, target)
 
 
 def fitting(shell):
@@ -39,10 +45,16 @@ def fitting(shell):
     gpufit._show_as_they_come = lambda *args: show(
         *args[:2], (times.append(time.perf_counter()) or each for each in args[2])
     )
-    floor, started = importing("import torch, torchvision"), time.perf_counter()
-    shell.run(f"%%gpufit batch_size -q {ON}\n{training(vision('resnet50', 32), CLASSIFY).strip()}")
-    for name, end, target in (("the largest batch", times[0], "2.5"), ("the whole table", time.perf_counter(), "4")):
-        row(f"%%gpufit on ResNet-50, {name} ({end - started:.1f} s)", f"{(end - started) / floor:.1f}", target)
+    floors, to_the_batch, to_the_table = [], [], []
+    for _ in range(RUNS):
+        times.clear()
+        floors.append(importing("import torch, torchvision"))
+        started = time.perf_counter()
+        shell.run(f"%%gpufit batch_size -q {ON}\n{training(vision('resnet50', 32), CLASSIFY).strip()}")
+        to_the_table.append(time.perf_counter() - started)
+        to_the_batch.append(times[0] - started)
+    report("%%gpufit on ResNet-50, the largest batch", to_the_batch, floors, "2.5")
+    report("%%gpufit on ResNet-50, the whole table", to_the_table, floors, "4")
 
 
 if __name__ == "__main__":
@@ -54,4 +66,4 @@ if __name__ == "__main__":
     if word in "llama":
         fixing(shell, "a 1.2B Llama", LLAMA_1B, "--on T4", "from transformers import LlamaForCausalLM", "5")
     if word in "towers":
-        fixing(shell, "two towers", TOWERS, "--on T4", "import torchvision, transformers", "")
+        fixing(shell, "two towers", TOWERS, "--on T4", "import torchvision, transformers", "", runs=1)
