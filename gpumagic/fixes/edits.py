@@ -5,13 +5,15 @@ import itertools
 import re
 import textwrap
 from collections.abc import Sequence
+from functools import cached_property
 
 from gpumagic.diagnose.evidence import Evidence
 from gpumagic.diagnose.program import Statement
 from gpumagic.record.cell_syntax import parse
 from gpumagic.record.census import root_of
 from gpumagic.record.changes import Edit, Form
-from gpumagic.record.names import binds, stored_names
+from gpumagic.record.names import binds, reads, stored_names
+from gpumagic.record.trace import NO_MODULE, Line
 
 _INDENT = "    "
 
@@ -113,17 +115,48 @@ class Editor:
     def _builders(self, roots: set[str]) -> tuple[Statement | None, list[Statement]]:
         """The one after which the variables are ready, and all those of the cell itself."""
         # `model = fit(model)` assigns it too, but only after the work.
-        working = {place for call in self._trace.activity.calls if call.weight for place in call.stack}
-        builders = [
-            each
-            for each in self._evidence.program.simple
-            if roots & binds(each.node)
-            and not any((each.source.file, line) in working for line in range(each.node.lineno, each.last_line + 1))
-        ]
+        builders = [each for each in self._evidence.program.simple if roots & binds(each.node)]
+        builders = [each for each in builders if not self._does_the_work(each)]
         own = [each for each in builders if each.in_cell and not each.function]
-        running = [each.function for place in working if (each := self._evidence.program.at(*place))]
-        builders = [each for each in builders if each.function in running] or builders
-        return self._last_before_the_call(own or ([] if roots <= self._globals() else builders)), own
+        running = [each.function for place in self._working if (each := self._evidence.program.at(*place))]
+        local = [each for each in builders if each.function and each.function in running]
+        if own:
+            candidates = own
+        elif roots <= self._globals():
+            candidates = local if roots & self._locals else []
+        else:
+            candidates = local or builders
+        return self._last_before_the_call(candidates), own
+
+    @cached_property
+    def _working(self) -> set[Line]:
+        """The lines on the way to a model's call."""
+        return {place for call in self._trace.activity.calls if call.weight for place in call.stack}
+
+    def _does_the_work(self, statement: Statement) -> bool:
+        lines = range(statement.node.lineno, statement.last_line + 1)
+        return any((statement.source.file, line) in self._working for line in lines)
+
+    @cached_property
+    def _results(self) -> set[str]:
+        """The variables that get their model only when the work is done, as in `model = train()`."""
+        outermost = (each for each in self._evidence.program.simple if each.in_cell and not each.function)
+        return {name for each in outermost if self._does_the_work(each) for name in binds(each.node) - reads(each.node)}
+
+    @cached_property
+    def _locals(self) -> set[str]:
+        """The names that models had only in a function. A global variable of such a name is another model."""
+        models = [name for name in self._trace.activity.modules if name.parent == NO_MODULE or name.called_as]
+        gone = {name.path for name in models if not name.called_as}
+        return gone | {name.called_as for name in models if root_of(name.path) in self._results}
+
+    def _during_the_work(self, path: str) -> str:
+        """A model that a function returns has another name while that function trains it."""
+        if root_of(path) in self._results:
+            for name in self._trace.activity.modules:
+                if name.called_as and re.match(rf"{re.escape(name.path)}(?!\w)", path):
+                    return name.called_as + path.removeprefix(name.path)
+        return path
 
     def _globals(self) -> set[str]:
         if self._is_whole_script:  # Its holders include the variables of its `main`.
@@ -147,11 +180,13 @@ class Editor:
 
     def command(self, magic: str, paths: list[str], **options: str | int) -> Edit | None:
         """Placed as by `before_use`."""
+        paths = list(map(self._during_the_work, paths))
         roots = set(map(root_of, paths))
         if not roots or not all(map(str.isidentifier, roots)):
             return None
         builder, own = self._builders(roots)
-        if not builder and not roots <= self._globals() and (user := self._first_user(roots)):
+        is_global = roots <= self._globals() - self._locals
+        if not builder and not is_global and (user := self._first_user(roots)):
             return self.insert(user, _as_call(magic, paths, options), "before")
         is_magic = self.has_magics and not (builder and builder.function)
         code = _as_magic(f"{magic} -q", paths, options) if is_magic else _as_call(magic, paths, options)

@@ -216,6 +216,8 @@ class ModuleName(NamedTuple):
     path: str
     kind: str
     parent: int
+    called_as: str = ""
+    """For a model that `path` reaches at the cell's end, its name at its first call."""
 
 
 class ScriptOption(NamedTuple):

@@ -56,6 +56,35 @@ def test_a_model_that_is_loaded_again_at_the_end_gets_its_remedy_before_the_trai
     assert found.cell.split("\n")[1].startswith("%recompute")
 
 
+@pytest.mark.parametrize(
+    ("earlier", "cell"),
+    [
+        ("pass", "model = train()"),
+        ("pass", "best, losses = train(), []"),
+        ("pass", "model = fit(build())"),
+        ("pass", "runs = {'first': fit(build())}"),
+        ("model = build()", "train();"),
+        ("net = build()", "fit(build());"),
+        ("model = build()", "model = fit(build())"),
+    ],
+)
+def test_a_model_that_a_function_makes_gets_its_remedy_in_that_function(nb, earlier, cell):
+    nb.run("""
+    def build():
+        return nn.Sequential(nn.Linear(8, 512), nn.GELU(), nn.Linear(512, 8))
+    def fit(net):
+        net.cuda()(torch.ones(60_000, 8).cuda()).mean().backward()
+        return net
+    def train():
+        model = build().cuda()
+        model(torch.ones(60_000, 8).cuda()).mean().backward()
+        return model
+    """)
+    nb.run(earlier)
+    found = planned(nb, cell, 0.5)
+    assert [each.kind for each in found.changes] == ["rows"] and "gpumagic.recompute(" in found.cell
+
+
 def test_blocks_in_several_stages_are_chosen_at_the_first_try(nb, monkeypatch):
     tries, run = [], Trials.run
     monkeypatch.setattr(

@@ -1,6 +1,7 @@
 """Whatever `%gpufix` calls the same gives the same values, and a change that does not is caught."""
 
 import os
+from contextlib import contextmanager
 
 import pytest
 import torch
@@ -104,9 +105,10 @@ RIGHT = [
 ]
 
 
-def test_every_planted_wrong_change_is_caught_and_every_right_one_passes(nb):
-    nb.run(SETUP)
-    workspace, lines = Workspace(nb.shell), tuple(CELL.split("\n"))
+@contextmanager
+def proving(nb, text):
+    """Gives a function that replaces a part of the cell, and says what the proof calls that."""
+    workspace, lines = Workspace(nb.shell), tuple(text.split("\n"))
     cell = cell_of(workspace, CellText("<cell>", 1, lines), None)
     setting = make_setup(workspace, [cell], "T4", None)
     with simulator(setting, quiet=True) as (running, tell):
@@ -114,13 +116,36 @@ def test_every_planted_wrong_change_is_caught_and_every_right_one_passes(nb):
         prover, before = Prover(trials), trials.explore(trials.run(Patched(lines), ""))
 
         def proof(old, new):
-            assert old in CELL
-            after = trials.run(Patched(tuple(CELL.replace(old, new).split("\n"))), "", before)
+            assert old in text
+            after = trials.run(Patched(tuple(text.replace(old, new).split("\n"))), "", before)
             assert after.result.trace, after.result.obstacle
             return prover.in_full(before, after, before.result.courses).proof
 
+        yield proof
+
+
+def test_every_planted_wrong_change_is_caught_and_every_right_one_passes(nb):
+    nb.run(SETUP)
+    with proving(nb, CELL) as proof:
         assert [each for each in WRONG if proof(*each) != "differs"] == []
         assert [proof(old, new) for old, new, _ in RIGHT] == [each[2] for each in RIGHT]
+
+
+@pytest.mark.cards
+def test_a_table_that_was_on_the_gpu_before_the_cell_is_the_same_in_a_copy(nb):
+    nb.run("""
+    class Placed(nn.Linear):
+        def forward(self, x):
+            return super().forward(x + self.positions[: len(x)]).tanh()
+    model = Placed(256, 8)
+    model.register_buffer("positions", torch.randn(200, 256))
+    model.cuda()
+    """)
+    with proving(nb, "pass\nmodel(torch.ones(40, 256).cuda()).sum().backward()") as proof:
+        assert proof("pass", "gpumagic.recompute(model)") == "same"
+        assert proof("pass", "model.positions = model.positions.cpu().cuda()") == "same"
+        assert proof("pass", "model.positions = model.positions.clone().add_(1)") == "differs"
+        assert proof("pass", "model.positions = model.positions.clone(); model.positions[3] = 1") == "differs"
 
 
 def test_a_kept_loss_term_is_not_detached(nb):

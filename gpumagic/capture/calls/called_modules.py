@@ -132,7 +132,9 @@ class Models:
             if (row := rows.setdefault(identity, len(table))) == len(table):
                 table.append(None)
             if table[row] is None:
-                table[row] = ModuleName(path, kind, NO_MODULE if parent is None else from_variables(parent))
+                above = NO_MODULE if parent is None else from_variables(parent)
+                was_called = row < len(self._seen) and self.is_root(row)
+                table[row] = ModuleName(path, kind, above, self._seen[row].step if was_called else "")
             return row
 
         def from_calls(row: int) -> ModuleName:

@@ -22,6 +22,7 @@ from gpumagic.dryrun.gpu.tensor import (
     META,
     Memory,
     Simulated,
+    is_small,
     memory_of,
     meta_like,
     native_device,
@@ -33,7 +34,6 @@ from gpumagic.dryrun.world import HOST, world
 from gpumagic.internals import autograd, dispatch
 from gpumagic.internals.dispatch import map_tensors, tensors_in
 from gpumagic.internals.tensors import SIMULATED
-from gpumagic.record.units import KiB, MiB
 
 aten: Any = torch.ops.aten
 overrides: dict[Any, Callable[..., Any]] = {}
@@ -213,7 +213,7 @@ class _Call:
             values is None
             and not self.traits.is_view
             and not self.traits.writes
-            and all(_is_small(each, gpu) for each in outputs)
+            and all(is_small(each, gpu) for each in outputs)
         ):
             values = self._small_values(gpu, results)
         if values is not None and gpu == HOST:
@@ -338,8 +338,3 @@ def _describe(value: Any) -> Any:
     if isinstance(value, (list, tuple)):
         return tuple(map(_describe, value))
     return (type(value), value) if isinstance(value, _MAY_SET_A_SHAPE) else type(value)
-
-
-def _is_small(tensor: torch.Tensor, gpu: int) -> bool:
-    limits = (MiB, 16 * KiB) if tensor.is_floating_point() else (64 * MiB, 4 * MiB)
-    return tensor.numel() * tensor.element_size() <= limits[gpu != HOST]

@@ -10,6 +10,7 @@ import torch
 from gpumagic.dryrun.world import HOST, world
 from gpumagic.internals import dispatch
 from gpumagic.internals.tensors import SIMULATED
+from gpumagic.record.units import KiB, MiB
 
 META, CPU = torch.device("meta"), torch.device("cpu")
 _empty_strided = torch.empty_strided  # From before it is wrapped.
@@ -18,7 +19,7 @@ _empty_strided = torch.empty_strided  # From before it is wrapped.
 class Memory:
     """Lives on the storage's Python object, so it dies exactly when the storage does."""
 
-    __slots__ = ("geometry", "gpu", "number", "numbers", "place", "size", "values")
+    __slots__ = ("geometry", "gpu", "number", "numbers", "original", "place", "size", "values")
 
     def __init__(self, gpu: int, size: int, real_address: int = 0) -> None:
         self.gpu, self.size = gpu, size
@@ -26,6 +27,8 @@ class Memory:
         """The contents, for small tensors that were computed from known ones."""
         self.number, self.geometry, self.numbers = 0, tuple[int, ...](), dict[tuple[int, ...], int]()
         """See `numbering`: that of the tensor with this geometry, or those of known values by their geometries."""
+        self.original: torch.UntypedStorage | None = None
+        """The known contents of which this is a copy. They give it its numbers, and nothing is computed from them."""
         self.place: tuple[str, int, int] | None = None
         if gpu == HOST:
             world.host_bytes += size
@@ -147,11 +150,18 @@ def value_of(tensor: Any) -> Any:
     if not isinstance(tensor, Simulated):
         return tensor
     values = memory_of(tensor).values
-    if values is None:
-        return None
-    return torch.empty(0, dtype=tensor.dtype, device=CPU).set_(
-        values, tensor.storage_offset(), tensor.shape, tensor.stride()
-    )
+    return None if values is None else laid_out_like(tensor, values)
+
+
+def laid_out_like(tensor: Any, values: torch.UntypedStorage) -> torch.Tensor:
+    real = torch.empty(0, dtype=tensor.dtype, device=CPU)
+    return real.set_(values, tensor.storage_offset(), tensor.shape, tensor.stride())
+
+
+def is_small(tensor: torch.Tensor, gpu: int) -> bool:
+    """Whether its values are worth knowing."""
+    on_the_host, on_a_gpu = (MiB, 16 * KiB) if tensor.is_floating_point() else (64 * MiB, 4 * MiB)
+    return tensor.numel() * tensor.element_size() <= (on_the_host if gpu == HOST else on_a_gpu)
 
 
 def readable(tensor: Any) -> Any:

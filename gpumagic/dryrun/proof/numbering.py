@@ -13,8 +13,8 @@ from typing import Any, TypeVar
 
 import torch
 
-from gpumagic.dryrun.gpu.tensor import Memory, Simulated, for_real, memory_of, value_of
-from gpumagic.dryrun.world import world
+from gpumagic.dryrun.gpu.tensor import Memory, Simulated, for_real, is_small, laid_out_like, memory_of, value_of
+from gpumagic.dryrun.world import HOST, world
 from gpumagic.internals import dispatch
 from gpumagic.internals.dispatch import tensors_in
 
@@ -26,16 +26,17 @@ _WHICH_RESULTS = {"compute_log_sumexp", "output_mask", "grad_input_mask"}
 _NO_EFFECT_ON_VALUES = _PLACEMENT | _WHICH_RESULTS
 _LARGEST_READ = 64 << 20
 _arrivals = itertools.count(1)
+_originals: dict[tuple[int, tuple[int, ...]], torch.UntypedStorage] = {}
 
 
 def number_of(tensor: Any) -> int:
     if not isinstance(tensor, Simulated):
         return _of_values(tensor)
     memory, geometry = memory_of(tensor), _geometry(tensor)
-    if memory.values is not None:
+    if (contents := _contents(memory)) is not None:
         if geometry not in memory.numbers:
             with for_real():
-                memory.numbers[geometry] = _of_values(value_of(tensor))
+                memory.numbers[geometry] = _of_values(laid_out_like(tensor, contents))
         return memory.numbers[geometry]
     return memory.number if geometry == memory.geometry else hash((memory.number, memory.geometry, geometry))
 
@@ -65,6 +66,8 @@ def numbered(
         results = run()
         if unknown := [each for each in tensors_in(results) if _is_unknown(each)]:
             _assign(_of_call(name, given, is_random), unknown, {})
+            if name in _COPIES:
+                _inherit(given.get("src", given["self"]), results)
         return results
     number = _of_call(name, given, is_random)
     before = {id(each): _of_storage(each) for each in written}
@@ -77,16 +80,36 @@ def numbered(
     )
     made = [each for each in places if id(each) not in before]
     _assign(number, [*written, *made], before)
-    if name in _COPIES and _is_same_storage(source := given.get("src", given["self"]), results):
-        memory_of(results).number, memory_of(results).geometry = memory_of(source).number, memory_of(source).geometry
+    if name in _COPIES:
+        _inherit(given.get("src", given["self"]), results)
     return results
 
 
-def _is_same_storage(source: Any, copy: Any) -> bool:
-    """Whether the two storages are equal byte for byte, so that each view of one equals that view of the other."""
-    if not (_is_unknown(source) and _is_unknown(copy)) or _geometry(source) != _geometry(copy):
-        return False
-    return bool(source.nbytes == memory_of(source).size == memory_of(copy).size)
+def _inherit(source: Any, copy: Any) -> None:
+    """Where two storages are equal byte for byte, each view of the copy gets the number of that view of `source`."""
+    if not isinstance(source, torch.Tensor) or _geometry(source) != _geometry(copy):
+        return
+    original = memory_of(source).original if _is_unknown(source) else _original_of(source)
+    if _is_unknown(copy) and (memory := memory_of(copy)).size == source.nbytes:
+        if _is_unknown(source) and (its := memory_of(source)).size == memory.size:
+            memory.number, memory.geometry, memory.original = its.number, its.geometry, original
+        elif not _is_unknown(source):
+            memory.original = original
+
+
+def _original_of(known: Any) -> torch.UntypedStorage | None:
+    """A tensor that was on the user's GPU brings more values than a copy keeps. They may come back through the host."""
+    if is_small(known, 0) or not is_small(known, HOST):
+        return None
+    key = (number_of(known), _geometry(known))
+    if isinstance(known, Simulated) and key not in _originals:
+        with for_real():
+            _originals[key] = value_of(known).clone().untyped_storage()
+    return _originals.get(key)
+
+
+def _contents(memory: Memory) -> torch.UntypedStorage | None:
+    return memory.original if memory.values is None else memory.values
 
 
 def _assign(number: int, tensors: list[Any], before: dict[int, int]) -> None:
@@ -97,7 +120,7 @@ def _assign(number: int, tensors: list[Any], before: dict[int, int]) -> None:
                 note_read(own, "a value that is written to a tensor of the CPU")
             continue
         memory = memory_of(tensor)
-        memory.numbers = {}
+        memory.numbers, memory.original = {}, None
         if id(tensor) in before and tensor.numel() * tensor.element_size() < memory.size:
             memory.number, memory.geometry = hash((before[id(tensor)], _geometry(tensor), own)), ()
         else:
@@ -189,9 +212,9 @@ def _of_storage(tensor: Any) -> int:
     if not isinstance(tensor, Simulated):
         return 0
     memory = memory_of(tensor)
-    if memory.values is None:
+    if (contents := _contents(memory)) is None:
         return hash((memory.number, memory.geometry))
-    return of_bytes(ctypes.string_at(memory.values.data_ptr(), memory.values.nbytes()))
+    return of_bytes(ctypes.string_at(contents.data_ptr(), contents.nbytes()))
 
 
 def _of_values(tensor: torch.Tensor) -> int:
