@@ -9,6 +9,8 @@ COSTS: tuple[Cost, ...] = ("none", "slower", "numbers", "variables")
 SAME_RESULTS: tuple[Cost, ...] = ("none", "slower")
 Proof = Literal["same", "rounding", "differs"]
 Form = Literal["replace", "before", "after", "wrap", "remove", "command", "pass"]
+ROWS_REHEARSED = 3
+"""`%recompute --rows` first runs a module on so many rows at once, to see whether they affect each other."""
 
 
 @dataclass(frozen=True)

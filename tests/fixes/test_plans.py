@@ -85,6 +85,14 @@ def test_a_model_that_a_function_makes_gets_its_remedy_in_that_function(nb, earl
     assert [each.kind for each in found.changes] == ["rows"] and "gpumagic.recompute(" in found.cell
 
 
+@pytest.mark.parametrize(("batch", "advice"), [(4, "Use a smaller batch"), (12, "--rows 3`")])
+def test_inference_is_offered_no_pieces_smaller_than_their_rehearsal(nb, batch, advice):
+    nb.run("model = nn.Sequential(nn.Conv2d(3, 64, 1), nn.ReLU(), nn.Conv2d(64, 3, 1))")
+    cell = f"with torch.no_grad():\n    model.cuda()(torch.ones({batch}, 3, 512, 512).cuda())"
+    report = nb.measure(cell, f"--on {batch * 35}MiB --context 0")
+    assert advice in report["findings"][0]["fix"]
+
+
 def test_blocks_in_several_stages_are_chosen_at_the_first_try(nb, monkeypatch):
     tries, run = [], Trials.run
     monkeypatch.setattr(

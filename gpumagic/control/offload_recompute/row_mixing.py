@@ -13,8 +13,9 @@ import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from gpumagic.internals import dispatch
+from gpumagic.record.changes import ROWS_REHEARSED
 
-FEW, MORE = 2, 3
+FEW, MORE = ROWS_REHEARSED - 1, ROWS_REHEARSED
 _ROWS_COME_FIRST = re.compile("conv|pool|upsample|grid_sampler|_pad|attention|im2col|col2im|fft")
 _HAS_SCRATCH_RESULTS = re.compile("batch_norm|rnn|attention|embedding_bag|ctc")
 _RESHAPES = ("view", "_unsafe_view", "reshape", "_reshape_alias")

@@ -9,7 +9,7 @@ from gpumagic.fixes.advice import Advice, change
 from gpumagic.fixes.library_object import ask
 from gpumagic.fixes.memory_peak import MemoryPeak
 from gpumagic.fixes.rules import library_settings
-from gpumagic.record.changes import Change
+from gpumagic.record.changes import ROWS_REHEARSED, Change
 from gpumagic.record.trace import NO_MODULE
 from gpumagic.record.units import listing, plural, size
 
@@ -90,8 +90,11 @@ def in_pieces(peak: MemoryPeak, share: float | None = None) -> Advice:
     # The module's input and its joined output stay whole. A failed run does not show what the pieces would save.
     has_failed = peak.evidence.shortage is not None
     margins = (3, 8, _MOST_PIECES) if has_failed else (1, 4 / 3, 2, 3, 5, 8, _MOST_PIECES)
-    pieces = dict.fromkeys(math.ceil(max(sizes[0] / margin, batch / _MOST_PIECES)) for margin in margins)
-    for modules in _takers_of_rows(peak):
+    # The rehearsal saves nothing for backward. So it is small beside training, but sets the peak of inference.
+    fewest = 1 if peak.is_training else ROWS_REHEARSED
+    pieces = dict.fromkeys(math.ceil(max(sizes[0] / margin, batch / _MOST_PIECES, fewest)) for margin in margins)
+    can_help = fewest <= sizes[0] if has_failed else fewest < batch
+    for modules in _takers_of_rows(peak) if can_help else ():
         paths = patterns(peak.evidence.trace.activity.modules, modules)
         names = listing([f"`{each}`" for each in paths])
         for rows in pieces:
