@@ -1,5 +1,5 @@
 # about: With compute_metrics set, Trainer.evaluate() joins every batch's vocabulary-sized logits on the card.
-# cards: 2GiB
+# cards: 740MiB
 # raises: OutOfMemoryError
 # cause: Trainer keeps all evaluation logits for compute_metrics; reduce them with preprocess_logits_for_metrics (or eval_accumulation_steps, batch_eval_metrics). A smaller batch does not help.
 # mentions: logits preprocess_logits_for_metrics|eval_accumulation_steps|batch_eval_metrics
@@ -11,9 +11,9 @@ import torch
 from transformers import BertConfig, BertForMaskedLM, Trainer, TrainingArguments
 
 model = BertForMaskedLM(
-    BertConfig(vocab_size=30_000, hidden_size=64, num_hidden_layers=2, num_attention_heads=2, intermediate_size=128)
+    BertConfig(vocab_size=7_500, hidden_size=64, num_hidden_layers=2, num_attention_heads=2, intermediate_size=128)
 )
-held_out = [{"input_ids": ids, "labels": ids} for ids in torch.randint(30_000, (160, 128))]
+held_out = [{"input_ids": ids, "labels": ids} for ids in torch.randint(7_500, (160, 128))]
 
 
 def score(result):

@@ -1,5 +1,5 @@
 # about: An autoencoder is trained as in Lightning's introduction, with the loader from an earlier cell.
-# cards: 2GiB
+# cards: 740MiB
 # raises: OutOfMemoryError
 # cause: The activations of a whole batch do not fit.
 # mentions: batch_size accumulate_grad_batches
@@ -32,7 +32,7 @@ class LitAutoEncoder(L.LightningModule):
 
 autoencoder = LitAutoEncoder()
 # %% setup
-dataset = torch.rand(128, 1, 160, 160)
+dataset = torch.rand(128, 1, 80, 80)
 train_loader = utils.data.DataLoader(dataset, 64, shuffle=True)
 trainer = L.Trainer(max_epochs=1)
 # %% faulty

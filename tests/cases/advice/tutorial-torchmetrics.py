@@ -1,5 +1,5 @@
 # about: A pixel-wise AUROC is updated with every batch of a validation set.
-# cards: 2GiB
+# cards: 740MiB
 # raises: OutOfMemoryError
 # cause: The metric keeps every prediction and target on the GPU.
 # mentions: compute_on_cpu thresholds reset
@@ -14,5 +14,5 @@ metric = torchmetrics.AUROC(task="binary", validate_args=False).cuda()
 # %% faulty
 with torch.no_grad():
     for step in range(24):
-        images, masks = torch.rand(8, 1, 1024, 1024, device="cuda"), torch.ones(8, 1, 1024, 1024, device="cuda").long()
+        images, masks = torch.rand(8, 1, 512, 512, device="cuda"), torch.ones(8, 1, 512, 512, device="cuda").long()
         metric.update(model(images), masks)

@@ -1,5 +1,5 @@
 # about: A U-Net is trained with the script's default batch size, which the card cannot hold.
-# cards: 2GiB
+# cards: 840MiB
 # raises: OutOfMemoryError
 # cause: Saved activations of a batch of 10 full-size images; use a smaller batch (or mixed precision, or smaller images).
 # mentions: activation batch|rows
@@ -26,7 +26,7 @@ class Cars(Dataset):
         return 20
 
     def __getitem__(self, i):
-        return {"image": torch.rand(3, 256, 384), "mask": (torch.rand(1, 256, 384) > 0.5).float()}
+        return {"image": torch.rand(3, 128, 192), "mask": (torch.rand(1, 128, 192) > 0.5).float()}
 
 
 def block(a, b):
