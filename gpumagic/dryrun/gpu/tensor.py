@@ -158,10 +158,14 @@ def laid_out_like(tensor: Any, values: torch.UntypedStorage) -> torch.Tensor:
     return real.set_(values, tensor.storage_offset(), tensor.shape, tensor.stride())
 
 
-def is_small(tensor: torch.Tensor, gpu: int) -> bool:
-    """Whether its values are worth knowing."""
+def most_known_bytes(tensor: torch.Tensor, gpu: int) -> int:
+    """Up to this size, the values of a tensor of its type are worth knowing."""
     on_the_host, on_a_gpu = (MiB, 16 * KiB) if tensor.is_floating_point() else (64 * MiB, 4 * MiB)
-    return tensor.numel() * tensor.element_size() <= (on_the_host if gpu == HOST else on_a_gpu)
+    return on_the_host if gpu == HOST else on_a_gpu
+
+
+def is_small(tensor: torch.Tensor, gpu: int) -> bool:
+    return tensor.numel() * tensor.element_size() <= most_known_bytes(tensor, gpu)
 
 
 def readable(tensor: Any) -> Any:

@@ -89,17 +89,20 @@ def _inherit(source: Any, copy: Any) -> None:
     """Where two storages are equal byte for byte, each view of the copy gets the number of that view of `source`."""
     if not isinstance(source, torch.Tensor) or _geometry(source) != _geometry(copy):
         return
-    original = memory_of(source).original if _is_unknown(source) else _original_of(source)
-    if _is_unknown(copy) and (memory := memory_of(copy)).size == source.nbytes:
-        if _is_unknown(source) and (its := memory_of(source)).size == memory.size:
-            memory.number, memory.geometry, memory.original = its.number, its.geometry, original
-        elif not _is_unknown(source):
+    memory = memory_of(copy) if _is_unknown(copy) else None
+    if not _is_unknown(source):
+        original = _original_of(source)  # It is noted even if this copy is known, as one on the host is.
+        if memory and memory.size == source.nbytes:
             memory.original = original
+    elif memory and memory.size == source.nbytes == (its := memory_of(source)).size:
+        memory.number, memory.geometry, memory.original = its.number, its.geometry, its.original
 
 
 def _original_of(known: Any) -> torch.UntypedStorage | None:
     """A tensor that was on the user's GPU brings more values than a copy keeps. They may come back through the host."""
     if is_small(known, 0) or not is_small(known, HOST):
+        return None
+    if not _originals and not isinstance(known, Simulated):  # Or each batch would be read for nothing.
         return None
     key = (number_of(known), _geometry(known))
     if isinstance(known, Simulated) and key not in _originals:

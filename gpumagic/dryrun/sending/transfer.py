@@ -17,14 +17,13 @@ from tqdm.std import tqdm
 
 from gpumagic.control.freeze import eval_mode
 from gpumagic.dryrun.flow import rewriting
-from gpumagic.dryrun.gpu.tensor import META, Memory, for_real, simulated
+from gpumagic.dryrun.gpu.tensor import META, Memory, for_real, most_known_bytes, simulated
 from gpumagic.dryrun.proof import numbering
 from gpumagic.dryrun.sending.arrays import reduce_array
 from gpumagic.dryrun.sending.caches import reduce_cache
 from gpumagic.dryrun.world import HOST, world
 from gpumagic.internals import dispatch, tensors
 from gpumagic.record.gaps import describe
-from gpumagic.record.units import MiB
 
 GRAPH = "_gpumagic_graph"
 """On a tensor that had a graph: the memory that stands in for it."""
@@ -68,11 +67,12 @@ def unpack(data: bytes) -> dict[str, Any]:
 
 class _Storage:
     def __init__(self, tensor: torch.Tensor) -> None:
-        self._storage, self._is_float = tensor.untyped_storage(), tensor.is_floating_point()
+        self._storage = tensor.untyped_storage()
+        self._most_known_bytes = most_known_bytes(tensor, HOST)  # Also for one that is on a GPU.
 
     def __reduce__(self) -> tuple[Any, ...]:
         storage, contents = self._storage, None
-        if 0 < storage.nbytes() <= (MiB if self._is_float else 64 * MiB):
+        if 0 < storage.nbytes() <= self._most_known_bytes:
             contents = bytearray(storage.nbytes())
             torch.frombuffer(contents, dtype=torch.uint8).untyped_storage().copy_(storage)
         return _rebuild_storage, (
