@@ -6,6 +6,7 @@ from typing import NamedTuple
 from gpumagic.display import html, text
 from gpumagic.display.outline import Focus, Outline
 from gpumagic.display.shown import Shown
+from gpumagic.record.census import is_inside
 from gpumagic.record.report import CATEGORIES, Finding, Record
 from gpumagic.record.units import signed, size
 
@@ -69,7 +70,7 @@ class Pair(NamedTuple):
         told = [
             row
             for row in changed
-            if not any(_is_inside(inner.name, row.name) and moves[inner] >= 0.9 * moves[row] for inner in changed)
+            if not any(is_inside(inner.name, row.name) and moves[inner] >= 0.9 * moves[row] for inner in changed)
         ]
         chief = sorted(told, key=lambda row: -moves[row])[:_MOST_MODULES]
         return sorted(chief, key=lambda row: re.sub(r"\d+", lambda number: number[0].zfill(6), row.name))
@@ -156,10 +157,6 @@ def _why_stopped(record: Record) -> str:
 
 def _moment_of(focus: Focus) -> str:
     return focus.when if focus.moment else "has none"
-
-
-def _is_inside(path: str, outer: str) -> bool:
-    return path.startswith((f"{outer}.", f"{outer}["))
 
 
 def _only_in(one: Record, other: Record) -> list[Finding]:

@@ -10,7 +10,7 @@ from functools import cached_property
 from gpumagic.diagnose.evidence import Evidence
 from gpumagic.diagnose.program import Statement
 from gpumagic.record.cell_syntax import parse
-from gpumagic.record.census import root_of
+from gpumagic.record.census import is_inside, root_of
 from gpumagic.record.changes import Edit, Form
 from gpumagic.record.names import binds, reads, stored_names
 from gpumagic.record.trace import NO_MODULE, Line
@@ -154,7 +154,7 @@ class Editor:
         """A model that a function returns has another name while that function trains it."""
         if root_of(path) in self._results:
             for name in self._trace.activity.modules:
-                if name.called_as and re.match(rf"{re.escape(name.path)}(?!\w)", path):
+                if name.called_as and (path == name.path or is_inside(path, name.path)):
                     return name.called_as + path.removeprefix(name.path)
         return path
 

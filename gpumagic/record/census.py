@@ -27,6 +27,10 @@ def root_of(path: str) -> str:
     return as_typed(path).partition(".")[0].partition("[")[0]
 
 
+def is_inside(path: str, outer: str) -> bool:
+    return path.startswith((f"{outer}.", f"{outer}["))
+
+
 Kind = Literal[
     "tensor",
     "container",

@@ -6,7 +6,7 @@ from dataclasses import replace
 from gpumagic.diagnose import thresholds
 from gpumagic.diagnose.cause import Cause
 from gpumagic.diagnose.evidence import Evidence
-from gpumagic.record.census import Holding
+from gpumagic.record.census import Holding, is_inside
 from gpumagic.record.report import Severity
 from gpumagic.record.units import size
 
@@ -61,9 +61,7 @@ def kept_models(evidence: Evidence) -> Iterator[Cause]:
     census = evidence.census
     called = {name.path for name in evidence.trace.activity.modules}
     for holding in (kept for kept in census.holdings if kept.kind == "container" and not kept.root.startswith("(")):
-        models = {
-            each.model for each in census.weights if each.model.startswith((f"{holding.root}.", f"{holding.root}["))
-        }
+        models = {each.model for each in census.weights if is_inside(each.model, holding.root)}
         weights = [number for number in evidence.freed_by([holding]) if census.storages[number].role == "parameters"]
         device, count = evidence.main_device(weights)
         if (

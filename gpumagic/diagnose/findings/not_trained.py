@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from gpumagic.diagnose.cause import Cause
 from gpumagic.diagnose.evidence import Evidence
+from gpumagic.record.census import is_inside
 from gpumagic.record.trace import FreezeFault, Site
 from gpumagic.record.units import listing, plural
 
@@ -17,8 +18,8 @@ def not_trained(evidence: Evidence) -> Iterator[Cause]:
     hidden = [
         names[each.module].path
         for each in faults["unregistered"]
-        if each.site and _is_in(names[each.module].path, names[each.site.module].path)
-        if any(path == names[each.module].path or _is_in(path, names[each.module].path) for path in unread)
+        if each.site and is_inside(names[each.module].path, names[each.site.module].path)
+        if any(path == names[each.module].path or is_inside(path, names[each.module].path) for path in unread)
     ]
     if hidden:
         message = (
@@ -56,10 +57,6 @@ def _replaced_layers(evidence: Evidence) -> Iterator[Cause]:
             f"has {plural(stale[0].orphans, 'weight')} that no model has, as happens when a layer is replaced."
         )
         yield _cause(evidence, "replaced-layers", message, left_out[0], None)
-
-
-def _is_in(path: str, outer: str) -> bool:
-    return path.startswith((f"{outer}.", f"{outer}["))
 
 
 def _listed(paths: list[str]) -> str:
