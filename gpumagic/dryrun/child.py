@@ -22,6 +22,7 @@ from gpumagic.dryrun.gpu.simulated_meter import SimulatedMeter
 from gpumagic.dryrun.job import Result, SimulationSetup, Trial
 from gpumagic.dryrun.outside import confinement, processes, sockets
 from gpumagic.dryrun.outside.notebook_process import notebook_process
+from gpumagic.dryrun.proof import mapped_files
 from gpumagic.dryrun.shared_imports import SharedImports, import_all
 from gpumagic.record.census import Census
 from gpumagic.record.gaps import describe
@@ -85,6 +86,7 @@ def _seal(scratch: Path, overlay: Overlay) -> list[str]:
     python_calls.install(overlay, may_start_programs=not within_reach)
     native_calls.install(overlay)
     downloads.install(overlay)
+    mapped_files.install(overlay)
     sockets.install(scratch, confinement.NETWORK not in within_reach)
     processes.install(confinement.SIGNALS not in within_reach)
     if not within_reach:

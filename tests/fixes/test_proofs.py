@@ -148,6 +148,30 @@ def test_a_table_that_was_on_the_gpu_before_the_cell_is_the_same_in_a_copy(nb):
         assert proof("pass", "model.positions = model.positions.clone(); model.positions[3] = 1") == "differs"
 
 
+@pytest.mark.parametrize("load", ["torch.load", "load_file"])
+def test_a_checkpoint_is_not_read_and_yet_another_weight_is_caught(nb, tmp_path, monkeypatch, load):
+    monkeypatch.chdir(tmp_path)
+    if load == "load_file":
+        pytest.importorskip("safetensors")
+        nb.run("from safetensors.torch import load_file, save_file as save")
+    nb.run(f"""
+    for name in ("first", "second"):
+        {"torch.save" if load == "torch.load" else "save"}({{key: torch.randn(4096, 2048) for key in "ab"}}, name)
+    """)
+    cell = f"""weights = {load}("first")
+pass
+out = weights["a"].cuda() @ weights["b"].cuda().T
+maps = open("/proc/self/smaps").read().partition("/first\\n")[2]
+del weights, maps"""
+    with proving(nb, cell) as proof:
+        resident = 'int(maps.split("Rss:")[1].split()[0])'
+        assert proof("del weights", f"assert {resident} < 16_000; del weights") == "same"
+        assert proof('["a"].cuda()', '["a"].clone().cuda()') == "same"
+        assert proof('"first")', '"second")') == "differs"
+        assert proof('["a"]', '["b"]') == "differs"
+        assert proof("pass", 'weights["a"].data[77, 5] = 0') == "differs"
+
+
 def test_a_kept_loss_term_is_not_detached(nb):
     nb.run("gate, head = nn.Linear(64, 8), nn.Linear(64, 1)\nx = torch.randn(20_000, 64)")
     nb.run("optimizer = torch.optim.SGD([*gate.parameters(), *head.parameters()], lr=0.1)")

@@ -29,7 +29,7 @@ from gpumagic.dryrun.gpu.tensor import (
     simulated,
     value_of,
 )
-from gpumagic.dryrun.proof import numbering
+from gpumagic.dryrun.proof import mapped_files, numbering
 from gpumagic.dryrun.world import HOST, world
 from gpumagic.internals import autograd, dispatch
 from gpumagic.internals.dispatch import map_tensors, tensors_in
@@ -104,6 +104,10 @@ class Mode(dispatch.Mode):  # type: ignore[misc]
         if wrappers and any(kind in wrappers for kind in types):
             return NotImplemented
         traits = _traits(operator)
+        if traits.writes and world.is_numbered and not traits.is_view:
+            mapped_files.note_written(
+                each for each in _written(traits, args, kwargs) if not isinstance(each, Simulated)
+            )
         if not types and (traits.is_view or traits.writes) and not kwargs and not traits.is_composite:
             return operator(*args)  # Real tensors, as when a batch is put together.
         if traits.is_plain_view and type(args[0]) is Simulated:
@@ -124,6 +128,10 @@ class Mode(dispatch.Mode):  # type: ignore[misc]
             if call.simulated or isinstance(results, Simulated):
                 work.count(operator, args, call.kwargs, call.inputs, results)
             return results
+
+
+def _written(traits: _Traits, args: Any, kwargs: dict[str, Any]) -> list[Any]:
+    return tensors_in([args[at] if at < len(args) else kwargs.get(name) for at, name in traits.writes])
 
 
 def _view(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -289,9 +297,7 @@ class _Call:
         return [by_form[form] for form in forms]
 
     def written(self) -> list[Any]:
-        if not (places := self.traits.writes):
-            return []
-        return tensors_in([self.args[at] if at < len(self.args) else self.kwargs.get(name) for at, name in places])
+        return _written(self.traits, self.args, self.kwargs) if self.traits.writes else []
 
     def _write(self) -> Any:
         """The one tensor that was written, if there is just one."""

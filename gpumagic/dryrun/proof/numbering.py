@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 import torch
 
 from gpumagic.dryrun.gpu.tensor import Memory, Simulated, for_real, is_small, laid_out_like, memory_of, value_of
+from gpumagic.dryrun.proof import mapped_files
 from gpumagic.dryrun.world import HOST, world
 from gpumagic.internals import dispatch
 from gpumagic.internals.dispatch import tensors_in
@@ -225,6 +226,8 @@ def _of_values(tensor: torch.Tensor) -> int:
     if tensor.is_meta or tensor.layout != torch.strided or not tensor.numel():
         return form
     with for_real():
+        if not is_small(tensor, HOST) and (place := mapped_files.place_of(tensor)):
+            return hash((form, place, tensor.stride()))
         while tensor.nbytes > _LARGEST_READ:  # An array of the user's. Some of its rows tell it from any other.
             tensor = tensor[::16] if len(tensor) > 1 else tensor[0]
         dense = tensor.detach().resolve_conj().contiguous()
