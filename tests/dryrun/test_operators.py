@@ -77,6 +77,10 @@ torch.where(on(N, N) > 0, on(N, N), half(N, N))
 torch.lerp(on(N, N), half(N, N), 0.5)
 F.grid_sample(half(1, 3, N, N), on(1, N, N, 2), align_corners=False)
 F.prelu(half(N, N), on(1))
+F.ctc_loss(on(N, 4, N), long(4, 9) + 1, torch.full((4,), N), torch.full((4,), 9))
+F.ctc_loss(on(N, 4, N), host(36).long(), torch.full((4,), N), torch.full((4,), 9), reduction="none")
+F.logsigmoid(on(4, 5))
+F.batch_norm(on(4, 5), on(5), on(5))
 nn.LSTM(8, 8).cuda()(half(N, 2, 8))[0]
 nn.LSTM(8, 8).cuda()(host(N, 2, 8))[0]
 nn.GRU(8, 8).cuda()(on(N, 2, 8), host(1, 2, 8))[0]
@@ -170,6 +174,24 @@ def test_sizes_that_follow_from_known_values_are_those_of_the_cpu(nb, mode):
     nb.ns["DEVICE"] = "cuda"
     expected = json.loads(json.dumps(expected).replace('"cpu"]', '"cuda"]'))
     assert not (found := differences(nb, lines, expected)), found
+
+
+@pytest.mark.parametrize(
+    ("line", "is_sure"),
+    [
+        ("classes.bincount(minlength=5000)", True),
+        ("classes.view(-1, 2).unique(dim=0)", True),
+        ("scores.index_fill(0, classes, scores.max()).sum().backward()", True),
+        ("scores.repeat_interleave(classes, 0, output_size=900)", True),
+        ("F.ctc_loss(scores.view(150, 4, -1), classes.view(4, -1), classes[:4].cpu(), classes[:4]).backward()", True),
+        ("scores.repeat_interleave(classes, 0)", False),
+    ],
+)
+def test_sizes_that_follow_from_unknown_values_do_not_stop_the_simulation(nb, line, is_sure):
+    code = f"scores = torch.randn(600, 600, device='cuda', requires_grad=True)\nclasses = scores.argmax(1)\n{line}"
+    report = nb.measure(code, "--on T4")
+    assert report["devices"]["cuda:0"]["peak"] > 600 * 600 * 4
+    assert bool(report["assumptions"]) is not is_sure
 
 
 def test_an_operator_that_runs_out_at_its_second_result_keeps_nothing(nb):

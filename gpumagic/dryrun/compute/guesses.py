@@ -12,7 +12,7 @@ from gpumagic.dryrun.flow import conditions
 from gpumagic.dryrun.gpu.tensor import META
 from gpumagic.dryrun.proof import numbering
 from gpumagic.dryrun.world import world
-from gpumagic.internals import call_stack, user_code
+from gpumagic.internals import call_stack, dispatch, user_code
 
 aten: Any = torch.ops.aten
 # Assertions hold, and LBFGS's curvature is positive, so that its history fills as it would.
@@ -35,6 +35,12 @@ def guess(operator: Any, args: Any) -> Any:
         longest = args[1].size(-1) if isinstance(args[3], torch.Tensor) else max(args[3])
         alphas = _empty(first.size(1), first.size(0), 2 * longest + 1, dtype=first.dtype)
         return _empty(first.size(1), dtype=first.dtype), alphas
+    if packet is aten.bincount:
+        given = dict(zip(dispatch.argument_names(operator), args, strict=False))
+        count, weights = max(given.get("minlength", 0), int(_scalar(torch.long, [first])) + 1), given.get("weights")
+        return _empty(count, dtype=torch.long if weights is None else weights.dtype)
+    if packet is aten.repeat_interleave:
+        return _empty(len(first) * int(_scalar(torch.long, [first])), dtype=first.dtype)
     world.note(f"Guessed the largest possible result for `{packet.__name__}`")
     if operator.name() == NMS:
         return _empty(len(first))
@@ -44,6 +50,10 @@ def guess(operator: Any, args: Any) -> Any:
         return _empty(torch.broadcast_shapes(first.shape, args[1].shape).numel(), dtype=first.dtype)
     if packet in (aten._unique2, aten.unique_consecutive):
         return _empty(first.numel(), dtype=first.dtype), _empty(*first.shape), _empty(first.numel())
+    if packet is aten._unique:
+        return _empty(first.numel(), dtype=first.dtype), _empty(*first.shape)
+    if packet is aten.unique_dim:
+        return _empty(*first.shape, dtype=first.dtype), _empty(first.size(args[1])), _empty(first.size(args[1]))
     if packet is aten.index:
         spread = ([_empty(each.numel())] * each.dim() if is_mask(each) else [each] for each in args[1])
         return operator(first, list(itertools.chain.from_iterable(spread)))

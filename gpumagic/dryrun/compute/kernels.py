@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 
 from gpumagic.dryrun.compute import operators, refusals
+from gpumagic.dryrun.gpu.tensor import Simulated, memory_of
 from gpumagic.dryrun.proof.numbering import as_one_operator
 from gpumagic.dryrun.world import world
 from gpumagic.internals import dispatch
@@ -34,6 +35,7 @@ def install() -> None:
         aten.cumprod.default: lambda x, dim, dtype=None: _Product.apply(x, dim, None, dtype),
         aten.softmax.int: functools.partial(_softmax, aten._softmax),
         aten.log_softmax.int: functools.partial(_softmax, aten._log_softmax),
+        aten.ctc_loss.Tensor: _ctc_loss,
         aten.lstm_cell.default: _lstm_cell,
         aten.gru_cell.default: _gru_cell,
     }
@@ -63,6 +65,16 @@ def _softmax(kernel: Any, x: Any, dim: int, dtype: torch.dtype | None = None) ->
     """A GPU's kernel reads float16 and writes float32, without a copy in between."""
     widens = x.is_cuda and x.dtype == torch.half and dtype == torch.float
     return kernel(x if widens or dtype is None else x.to(dtype), dim, widens)
+
+
+def _ctc_loss(scores: Any, targets: Any, input_lengths: Any, target_lengths: Any, *rest: Any) -> Any:
+    """A GPU reads the lengths, wherever they are. For a subclass PyTorch keeps them as tensors."""
+    lengths = (input_lengths, target_lengths)
+    if all(type(each) is not Simulated or memory_of(each).values is not None for each in lengths):
+        return aten.ctc_loss.IntList(scores, targets, *(each.flatten().tolist() for each in lengths), *rest)
+    return dispatch.decompose(
+        aten.ctc_loss.Tensor, scores, targets, *(each.to(scores.device) for each in lengths), *rest
+    )
 
 
 def _rms_norm(x: Any, shape: Any, weight: Any = None, eps: float | None = None) -> Any:

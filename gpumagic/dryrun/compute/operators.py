@@ -231,6 +231,8 @@ class _Call:
             kernel_temporaries.with_spare_room(self.packet, self.args, results) if gpu != HOST else results,
         )
         for output, value in zip(tensors_in(results), tensors_in(values), strict=False):
+            if value.shape != output.shape:  # What a kernel keeps for backward differs between devices.
+                continue
             copy = torch.empty_strided(output.shape, output.stride(), dtype=output.dtype, device=CPU).copy_(value)
             memory_of(output).values = copy.untyped_storage()
         return results
@@ -248,6 +250,8 @@ class _Call:
             self.packet is aten.bincount and (indices := value_of(self.args[0])) is not None
         ):  # Only the weights are not.
             return meta_like(self.operator(indices, None, *self.args[2:])).to(self.args[1].dtype)
+        if self.kwargs.get("output_size") is not None:
+            return self._on(META, _as_meta)
         return guesses.guess(self.operator, map_tensors(_as_meta, self.args))
 
     def _shapes(self) -> Any:
