@@ -121,7 +121,7 @@ class MemoryPeak:
         ):
             return True
         if call is None:
-            return True if evidence.trace.optimizer_steps else None
+            return True if evidence.trace.optimizer_steps or activity.backwards else None
         if evidence.shortage is None:
             return False
         # The first forward pass failed. Only the code that was still to run can tell.

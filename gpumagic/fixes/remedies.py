@@ -17,6 +17,7 @@ from gpumagic.fixes.rules import (
     other_gpus,
     precision,
     release,
+    saved,
     submodules,
 )
 from gpumagic.record.changes import Change
@@ -43,7 +44,8 @@ FOR_HEALTHY_CODE: tuple[Remedy, ...] = (
     submodules.recompute_any,
     optimizers.state_on_the_host,
     submodules.idle_weights,
-    submodules.offload_saved,
+    saved.of_models,
+    saved.of_statements,
     precision.half_weights,
     submodules.offload_weights,
     batches.data_on_the_host,

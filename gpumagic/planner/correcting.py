@@ -110,7 +110,11 @@ def _about_the_peak(search: Search) -> list[str]:
             words += f"{shape(newest.origin.form.shape)}, with {size(newest.size)}."
         elif newest.origin:
             words += " That much is on the GPU before the cell can change anything."
-        notes.insert(0, f"{words} Weights, gradients and optimizer state then take {size(last.weights)}.")
+        if last.weights:
+            words += f" Weights, gradients and optimizer state then take {size(last.weights)}."
+        if not search.best.result.finds_room and search.best.peak <= min(search.goal.values()):
+            words += " The tensors would fit, but the gaps between them could leave no room for a large one."
+        notes.insert(0, words)
     return list(filter(None, notes))
 
 

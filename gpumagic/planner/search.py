@@ -64,6 +64,10 @@ class Search:
         return tuple(each.step for each in self._taken)
 
     @property
+    def goal(self) -> dict[str, int]:
+        return self._trials.goal
+
+    @property
     def stages(self) -> list[tuple[ShownChange, Outcome]]:
         return [(taken.step, taken.after) for taken in self._taken]
 

@@ -24,6 +24,7 @@ from gpumagic.record.census import owners
 from gpumagic.record.gaps import Gaps
 from gpumagic.record.names import reads
 from gpumagic.record.report import CellText
+from gpumagic.record.trace import SourceFile
 from gpumagic.record.units import size
 from gpumagic.retention.object_layout import is_users_module
 from gpumagic.retention.take_census import take_census
@@ -93,6 +94,7 @@ def make_setup(
             "instead."
         )
     sources = {file: workspace.read(file) for file in parcel.files}
+    sources |= {cell.text.file: SourceFile(cell.number, cell.text.lines) for cell in cells if cell not in own}
     return SimulationSetup(
         gpus,
         tuple(cells),

@@ -1,6 +1,9 @@
 """Which remedy the planner takes, and where it puts it."""
 
+import re
+
 import pytest
+import torch
 
 from gpumagic.planner.trials import Trials
 from tests.notebook import MiB
@@ -35,6 +38,46 @@ def test_a_loss_module_gets_no_pieces_and_does_not_misplace_the_command(nb):
     loss = "loss_of(model(torch.ones(80_000, 16, device='cuda')))"
     found = planned(nb, "model.cuda()" + OPTIMIZER + STEPS.format(loss) + "weights(model)", 0.55)
     assert found.cell.startswith("%recompute -q model --rows")
+
+
+def test_what_a_plain_function_saves_waits_on_the_host(nb):
+    nb.run("""
+    def net(x, weights):
+        for weight in weights:
+            x = (x @ weight).tanh()
+        return x.square().mean()
+    """)
+    cell = """
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    torch.manual_seed(0)
+    weights = [torch.randn(32, 32).to(device).requires_grad_() for _ in range(16)]
+    loss = net(torch.randn(200_000, 32).to(device), weights)
+    gradients = torch.autograd.grad(loss, weights)
+    """
+    found = planned(nb, cell, 0.5)
+    assert "save_on_cpu():\n    loss = net(" in found.cell and [each.proof for each in found.changes] == ["same"]
+    nb.run(cell)
+    expected = nb.ns.pop("gradients")
+    nb.run(found.cell)
+    torch.testing.assert_close(nb.ns["gradients"], expected, rtol=0, atol=0)
+
+
+def test_the_smallest_peak_counts_a_remedy_that_is_not_enough(nb):
+    nb.run("model = nn.Sequential(nn.Linear(512, 256), nn.GELU(), nn.Linear(256, 1))")
+    cell = "x = torch.ones(100_000, 512).cuda()\nmodel.cuda()(x).mean().backward()"
+    nb.measure(cell, "--on 16GiB --context 0")
+    nb.run("%gpufix -q -v fix --on 100MiB --context 0")
+    assert nb.ns["fix"].fits is False and 195 * MiB < nb.ns["fix"].peak < 260 * MiB
+
+
+def test_a_repeated_statement_is_named_by_its_cell(nb):
+    nb.run("""
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    def make():
+        return torch.ones(2**24, device=device)
+    """)
+    text = nb.text("%%gpumem --on T4 --full\nx = make()")
+    assert "repeated these statements" in text and "replayed" not in text and re.search(r"cell \d+, line 3", text)
 
 
 def test_the_batch_of_a_recurrent_layer_is_its_second_dimension(nb):

@@ -67,7 +67,9 @@ def data_on_the_host(peak: MemoryPeak) -> Advice:
 
 
 def _scales(peak: MemoryPeak) -> bool:
-    is_enough = peak.per_batch >= max(peak.evidence.shortfall, 0.25 * peak.demand)
+    """A search also takes what is only a part of the way."""
+    needed = 0 if peak.evidence.trace.goal else peak.evidence.shortfall
+    is_enough = peak.per_batch >= max(needed, 0.25 * peak.demand)
     return is_enough and (peak.batch or 0) > 1
 
 

@@ -138,22 +138,6 @@ def idle_weights(peak: MemoryPeak) -> Advice:
     return Advice(changes)
 
 
-def offload_saved(peak: MemoryPeak) -> Advice:
-    """Of every model that holds a fair share. A search also tries it where it can gain only a little."""
-    names, saved = peak.evidence.trace.activity.modules, peak.parts.activations
-    least = (0.1 if peak.evidence.trace.goal else 0.5) * peak.demand
-    if not peak.call or not peak.on_gpu or not peak.is_training or saved < least:
-        return Advice()
-    if peak.evidence.shortage and 2 * saved > peak.host_room:  # More was still to come.
-        return Advice()
-    load = loads(names, peak.instant.blocks if peak.instant else [])
-    models = [module for module in parts_of(names, NO_MODULE) if 10 * load[module].work >= saved] or [peak.call.module]
-    paths = [names[module].path for module in models]
-    reason = f"The activations of {listing([f'`{path}`' for path in paths])} now wait on the CPU."
-    edit = peak.editor.command("%offload", paths, saved=True)
-    return Advice(change("offload-activations", "slower", reason, edit, saves=saved, target=" ".join(paths)))
-
-
 def offload_weights(peak: MemoryPeak) -> Advice:
     """Ever larger parts, short of most of the model: that would be training on the CPU."""
     evidence, names = peak.evidence, peak.evidence.trace.activity.modules
