@@ -157,7 +157,7 @@ def test_a_cell_that_uses_no_card_says_so(nb):
 @pytest.mark.parametrize(
     ("line", "cause"),
     [
-        ("torch.bincount(x.long())", "bincount"),
+        ("torch.geqrf(x.view(1024, 1024))", "geqrf"),
         ("nn.Embedding(9, 9, sparse=True).cuda()(x.long()).sum().backward()", "sparse"),
     ],
 )
