@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
+from torch.overrides import TorchFunctionMode
 
 from gpumagic.internals import dispatch
 from gpumagic.record.changes import ROWS_REHEARSED
@@ -21,6 +22,10 @@ _HAS_SCRATCH_RESULTS = re.compile("batch_norm|rnn|attention|embedding_bag|ctc")
 _RESHAPES = ("view", "_unsafe_view", "reshape", "_reshape_alias")
 _INDEXING = ("index", "index_put", "index_put_", "_index_put_impl_")
 _DIMENSIONS = ("dim", "dims")
+_ALONG_THE_FIRST = ("cat", "roll", "slice", "split", "unsafe_split")
+"""Where no dimension is named."""
+_FAR = 2**60
+"""A slice's bound that lies beyond any tensor."""
 
 
 class Mixing(Exception):
@@ -80,6 +85,21 @@ class Recorder(dispatch.Mode):  # type: ignore[misc]
         name = operator.overloadpacket.__name__
         self.steps.append(_Operation(name, operator.is_view, arguments, numbers, inputs, list(map(described, made))))
         return results
+
+
+class EverySlice(TorchFunctionMode):
+    """PyTorch runs no operator for a slice that takes all there is, as `x[:5, 0]` does of three rows."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function in (torch.Tensor.__getitem__, torch.Tensor.__setitem__) and type(args[1]) is tuple:
+            args = (args[0], tuple(map(_from_far_before, args[1])), *args[2:])
+        return function(*args, **kwargs or {})
+
+
+def _from_far_before(index: Any) -> Any:
+    if type(index) is slice and index.stop is not None and not index.start:
+        return slice(-_FAR, index.stop, index.step)
+    return index
 
 
 def is_recording() -> bool:
@@ -188,15 +208,19 @@ class Follower:
         dimensions = [
             dimension % max(1, rank) for value in named for dimension in (value if isinstance(value, list) else [value])
         ]
-        dimensions = dimensions or ([0] if more.name in ("cat", "roll") else [])
+        dimensions = dimensions or ([0] if more.name in _ALONG_THE_FIRST else [])
         is_along_rows = first is not None and first.dimension in dimensions and more.name != "stack"
         is_summary = not any(each.is_float or MORE in each.shape for each in more.outputs)
         if is_along_rows and not more.is_view and not is_summary:
             raise Mixing(f"{what} works along the rows")
+        if is_along_rows and ("split" in more.name or (more.name == "slice" and not _takes_all(few, more))):
+            raise Mixing(f"{what} picks rows by their numbers")
 
     def _result(self, step: _Operation, tensor: _Tensor, dimension: int, sources: list[tuple[_Tensor, _Rows]]) -> _Rows:
         size = tensor.shape[dimension]
         if not sources:
+            if step.is_view and step.name != "expand":
+                raise Mixing(f"`{step.name}` uses each row's place in the batch")
             if step.name in ("linspace", "randperm") or (step.name == "arange" and step.arguments.get("start")):
                 raise Mixing(f"`{step.name}` gives each row a number that depends on the others")
             return _Rows(dimension, 1 if size == MORE else None, step.name == "arange")
@@ -213,3 +237,9 @@ class Follower:
         if not runs and any(its.run for _, its in sources) and (step.is_view or size != MORE):
             raise Mixing(f"{what} rearranges the rows")
         return _Rows(dimension, min(runs, default=1 if size == MORE else None), rows.are_numbered and len(sources) == 1)
+
+
+def _takes_all(few: _Operation, more: _Operation) -> bool:
+    """Whether a slice would leave out nothing, however many rows there were."""
+    start, end = more.arguments.get("start") or 0, more.arguments.get("end")
+    return start in (0, -_FAR) and (end is None or end >= _FAR or end != few.arguments["end"])

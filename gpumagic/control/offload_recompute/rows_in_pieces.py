@@ -153,7 +153,7 @@ def _rehearsal(module: nn.Module, inputs: Any, dimensions: Any, rows: int) -> It
         start = StartingPoint(module, *_with_tensors(inputs, _as_shared(given, cut)))
         start.assume_changed()
         dropping = torch.autograd.graph.saved_tensors_hooks(lambda _: None, lambda _: torch.empty(0))
-        with start.again() as arguments, dropping:
+        with start.again() as arguments, dropping, row_mixing.EverySlice():
             torch.set_autocast_cache_enabled(False)  # Or only the first rehearsal would cast the weights.
             yield arguments
 
