@@ -21,7 +21,7 @@ MAY_IMPORT = {
     "capture": BASE,
     "retention": BASE,
     "control": BASE,
-    "chunked": {"internals"},
+    "chunked": {"internals", "control"},
     "dryrun": BASE | {"capture", "retention", "control"},
     "diagnose": {"record"},
     "fixes": {"record", "diagnose"},

@@ -124,6 +124,8 @@ class Evidence:
         figures = self.trace.devices.get(device)
         if figures is None or figures.peak is None or figures.end is None:
             return None
+        if device in self.trace.goal:  # The simulated GPU has no limit.
+            return max(0, self.trace.goal[device] - figures.peak)
         if figures.rss:
             return max(0, figures.rss.available - (figures.peak - figures.end))
         if figures.whole_gpu and figures.whole_gpu.free is not None:

@@ -65,6 +65,8 @@ def _measured(loop: Rounds, key: Key, final: Held | None, failed: bool) -> Grown
         return None
     points = points[drops[-1] if drops else 0 :]
     held = final if final and not is_gone else held
+    if held.holding.kind == "tensor":  # To come into being is not to grow.
+        points = [point for point in points if point[1]] or points
     if not _keeps_growing(points, max(held.holding.items, 1) if held.holding.kind != "tensor" else None):
         return None
     return Grown(key[1], held, (points[-1][1] - points[0][1]) // (points[-1][0] - points[0][0]), loop, is_gone)

@@ -66,16 +66,16 @@ class Statement:
         start = lines.line_to_offset(node.lineno, lines.from_utf8_col(node.lineno, node.col_offset))
         return start, lines.line_to_offset(last, lines.from_utf8_col(last, last_column))
 
-    def spliced(self, patches: Iterable[Patch]) -> str:
-        """The statement with its own line breaks and comments, and with other code in those spans."""
-        first, last = self.span(self.node)
+    def spliced(self, patches: Iterable[Patch], part: ast.expr | None = None) -> str:
+        """The statement or a part of it, with its own line breaks and comments, and with other code in those spans."""
+        first, last = self.span(part or self.node)
         inside = [(start - first, end - first, new) for start, end, new in patches]
         return str(asttokens.util.replace(self.text[first:last], inside))
 
-    def rewritten(self, changes: dict[ast.expr, str]) -> str:
-        """The statement on one line, with some of its expressions replaced."""
-        code = self.spliced((*self.span(node), new) for node, new in changes.items())
-        return ast.unparse(ast.parse(code)) if "\n" in code else code
+    def rewritten(self, changes: dict[ast.expr, str], part: ast.expr | None = None) -> str:
+        """The statement or a part of it on one line, with some of its expressions replaced."""
+        code = self.spliced(((*self.span(node), new) for node, new in changes.items()), part)
+        return ast.unparse(ast.parse(f"({code})" if part else code)) if "\n" in code else code
 
 
 def elsewhere(source: Source, in_cell: bool) -> str:

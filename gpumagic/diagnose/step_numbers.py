@@ -18,14 +18,18 @@ class StepNumbers:
         self.kind: StepKind | None = None
         self.times: list[int] = []
         """When each step ended, or for module calls, began."""
+        self.are_parts_of_a_round = False
+        """Whether a loop calls the model from several places, so that the second call repeats nothing."""
         if trace.optimizer_steps or (trace.error_site and trace.error_site.phase == "optimizer"):
             self.kind, self.times = "optimizer", list(activity.optimizer_steps)
         elif activity.backwards:
             self.kind = "backward"
             self.times = [backward.end for backward in activity.backwards]
         elif activity.calls:
-            self.kind = "module"
-            self.times = [call.start for call in _main_calls(trace)]
+            self.kind, calls = "module", _main_calls(trace)
+            self.times = [call.start for call in calls]
+            places = [(call.stack, call.column) for call in calls]
+            self.are_parts_of_a_round = places[0] in places[2:] and places[0] != places[1]
         steps_later = any(".step(" in line for source in trace.sources.values() for line in source.lines)
         self.are_micro_batches = self.kind == "backward" and self._failed and steps_later
         """Whether the cell failed while it added gradients up for its first step."""

@@ -28,6 +28,7 @@ EQUIVALENCES = {
     "predictions gathered on the CPU": Equivalence(r"(eval_accumulation_steps ?= ?)\d+", r"\1None"),
     "prompts in parts": Equivalence(r"(?<!def )in_parts\((.*?), \d+, \d+\)", r"\1"),
     "images one at a time": Equivalence(r"(?m)^(\s*).*\.enable_slicing\(\)$", r"\1pass"),
+    "a line in pieces": Equivalence(r"gpumagic\.chunked\.rows\(", "(lambda f, *a, pieces: f(*a))("),
     "a sum in pieces": Equivalence(r"gpumagic\.chunked\.add_\(", "(lambda a, b, **k: a.add_(b.to(a.device), **k))("),
     "an operation in pieces": Equivalence(r"gpumagic\.chunked\.apply_\(", "(lambda f, a, b: f(a, b.to(a.device)))("),
 }

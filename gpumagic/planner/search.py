@@ -20,7 +20,7 @@ from gpumagic.record.units import size
 
 _MOST_CHANGES, _MOST_TRIALS = 6, 40
 _LEAST_GAIN, _DEARER, _MARGIN = 0.02, 1.5, 1.6
-_DEAR_FOR = {"recompute": 1.55, "rows": 2, "logits": 2}
+_DEAR_FOR = {"recompute": 1.55, "rows": 2, "line-in-pieces": 2, "logits": 2}
 """These cost a second forward pass. Each is tried beside a change that fits only if that one is this much slower."""
 
 

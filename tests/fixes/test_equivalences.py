@@ -54,6 +54,10 @@ EXAMPLES = {
         "import diffusers\nvae, x = diffusers.AutoencoderKL(), torch.randn(3, 4, 8, 8)",
         "vae.enable_slicing()\nresult = vae.decode(x).sample",
     ),
+    "a line in pieces": (
+        MLP,
+        f"loss = gpumagic.chunked.rows(lambda a, b: (model(a) @ b).amax(1), x, x.T[:4], pieces=3).sum()\n{GRADIENTS}",
+    ),
     "a sum in pieces": ("a, b = torch.randn(2, 50, 50)", "gpumagic.chunked.add_(a, b, alpha=2)\nresult = a"),
     "an operation in pieces": (
         "a, b = torch.randn(2, 50, 50)",

@@ -21,14 +21,15 @@ Call = Callable[..., Any]
 _SAMPLES = 61
 
 
-def recomputed(name: str, module: nn.Module, call: Call, /, *args: Any, **kwargs: Any) -> Any:
+def recomputed(name: str, owner: Call, call: Call, /, *args: Any, **kwargs: Any) -> Any:
+    """`owner` is the module or the function whose state `call` reads."""
     if not torch.is_grad_enabled():
         return call(*args, **kwargs)
     if torch.compiler.is_compiling():
-        return checkpoint(functools.partial(_compiled, name, module, call), *args, use_reentrant=False, **kwargs)
+        return checkpoint(functools.partial(_compiled, name, owner, call), *args, use_reentrant=False, **kwargs)
     if row_mixing.is_recording():
         return call(*args, **kwargs)
-    return _Run(name, call).first(module, args, kwargs, True)
+    return _Run(name, call).first(owner, args, kwargs, True)
 
 
 def in_runs(name: str, sequence: nn.Module, length: int, value: Any) -> Any:
@@ -39,10 +40,10 @@ def in_runs(name: str, sequence: nn.Module, length: int, value: Any) -> Any:
     return value
 
 
-def _compiled(name: str, module: nn.Module, call: Call, /, *args: Any, **kwargs: Any) -> Any:
+def _compiled(name: str, owner: Call, call: Call, /, *args: Any, **kwargs: Any) -> Any:
     """The compiler takes a checkpoint only if it has no side effects. Otherwise it leaves this to run as Python."""
     return (
-        call(*args, **kwargs) if torch.compiler.is_compiling() else _Run(name, call).first(module, args, kwargs, False)
+        call(*args, **kwargs) if torch.compiler.is_compiling() else _Run(name, call).first(owner, args, kwargs, False)
     )
 
 
@@ -62,8 +63,8 @@ class _Run:
         self._saved: list[weakref.ref[Saved]] = []
         self._start: StartingPoint | None = None
 
-    def first(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], may_hand_on: bool) -> Any:
-        start = StartingPoint(module, args, kwargs)
+    def first(self, owner: Call, args: tuple[Any, ...], kwargs: dict[str, Any], may_hand_on: bool) -> Any:
+        start = StartingPoint(owner, args, kwargs)
         with torch.autograd.graph.saved_tensors_hooks(self._pack, self._unpack):
             output = self._call(*args, **kwargs)
         # Only now, since `rrelu` saves a tensor first and fills it then.
@@ -133,10 +134,10 @@ class _Run:
             saved.tensor, saved.version = tensor, tensors.version(tensor)
 
     def _refuse(self, reason: str) -> NoReturn:
-        raise RuntimeError(
-            f"Cannot recompute {self._name}, because {reason}. The gradients would be wrong. Undo that with "
-            "`%recompute --undo`, and recompute parts inside it, or use `%offload --saved`."
-        )
+        advice = "Undo that with `%recompute --undo`, and recompute parts inside it, or use `%offload --saved`."
+        if self._start and self._start.is_function:
+            advice = "Call the function directly."
+        raise RuntimeError(f"Cannot recompute {self._name}, because {reason}. The gradients would be wrong. {advice}")
 
 
 def _form(tensor: torch.Tensor) -> tuple[object, ...]:

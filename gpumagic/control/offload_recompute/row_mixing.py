@@ -69,6 +69,11 @@ class Recorder(dispatch.Mode):  # type: ignore[misc]
         self.steps: list[_Operation] = []
         self.storages: list[tuple[int, StorageWeakRef]] = []
         """Of each result that is no view, by its step."""
+        self._protected: set[StorageWeakRef] = set()
+
+    def protect(self, tensors: list[torch.Tensor]) -> None:
+        """A write to one of them is refused before it happens."""
+        self._protected = _storages_of(tensors)
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -77,6 +82,9 @@ class Recorder(dispatch.Mode):  # type: ignore[misc]
         given = dict(zip(dispatch.argument_names(operator), args, strict=False)) | kwargs
         arguments = {name: dispatch.map_tensors(described, value) for name, value in given.items()}
         inputs = list(map(described, dispatch.tensors_in(list(given.values()))))
+        written = dispatch.tensors_in([given.get(name) for _, name in dispatch.written_arguments(operator)])
+        if not self._protected.isdisjoint(_storages_of(written)):
+            raise Mixing("it changes an input or a variable in place")
         results = operator(*args, **kwargs)
         made = dispatch.tensors_in(results)
         if not operator.is_view and not dispatch.written_arguments(operator):
@@ -85,6 +93,10 @@ class Recorder(dispatch.Mode):  # type: ignore[misc]
         name = operator.overloadpacket.__name__
         self.steps.append(_Operation(name, operator.is_view, arguments, numbers, inputs, list(map(described, made))))
         return results
+
+
+def _storages_of(tensors: list[torch.Tensor]) -> set[StorageWeakRef]:
+    return {StorageWeakRef(each.untyped_storage()) for each in tensors if each.layout == torch.strided}
 
 
 class EverySlice(TorchFunctionMode):

@@ -1,7 +1,9 @@
-"""Give a module a few rows of its batch at a time, and join the results. The loss then still sees the whole batch."""
+"""Give a module or a function a few rows at a time, and join the results. A loss then still sees the whole batch."""
 
+import functools
 import gc
 import itertools
+import math
 import warnings
 import weakref
 from collections.abc import Callable, Iterator
@@ -15,9 +17,10 @@ from torch.nn.utils.rnn import PackedSequence
 from gpumagic.control.offload_recompute import containers, recomputing, row_mixing
 from gpumagic.control.offload_recompute.row_mixing import FEW, MORE, Mixing
 from gpumagic.control.offload_recompute.starting_point import StartingPoint
-from gpumagic.internals import tensors
 
 Call = Callable[..., Any]
+_Candidates = list[tuple[int, torch.Tensor]]
+"""Dimensions of tensors that may be the rows."""
 _MOST_LAYOUTS = 4
 
 
@@ -26,6 +29,9 @@ class _Layout(NamedTuple):
 
     inputs: tuple[int | None, ...]
     outputs: tuple[int | None, ...]
+
+    def rows_in(self, given: list[torch.Tensor]) -> int:
+        return next(each.shape[at] for each, at in zip(given, self.inputs, strict=True) if at is not None)
 
 
 _layouts: weakref.WeakKeyDictionary[nn.Module, dict[Any, _Layout | None]] = weakref.WeakKeyDictionary()
@@ -39,19 +45,64 @@ def in_pieces(name: str, module: nn.Module, rows: int, call: Call, /, *args: Any
     sizes = [size for each in _leading(given) for size in each.shape[:2]]
     is_too_large = max(sizes, default=0) > rows and not row_mixing.is_recording()
     layout = _layout(name, module, call, args, kwargs) if is_too_large else None
-    count = (
-        next((each.shape[at] for each, at in zip(given, layout.inputs, strict=True) if at is not None)) if layout else 0
-    )
-    if layout is None or count <= rows:
+    if layout is None or layout.rows_in(given) <= rows:
         return recomputing.recomputed(name, module, call, *args, **kwargs)
+    return _piece_by_piece(functools.partial(recomputing.recomputed, name, module, call), args, kwargs, layout, rows)
+
+
+def function_in_pieces(function: Call, args: tuple[Any, ...], pieces: int) -> Any:
+    """Each call is rehearsed, since nothing tells whether the models that it reaches are still in the same mode."""
+    if row_mixing.is_recording():
+        return function(*args)
+    given = _tensors_in(args)
+    # The longest first. With a short one cut, such as the width of a product, the rehearsal is as large as the whole.
+    candidates = sorted(_first_dimensions(given), key=lambda pair: -pair[1].shape[pair[0]])
+    try:
+        layout = _observed(function, function, args, {}, candidates)
+    except Mixing as reason:
+        warnings.warn(f"This call gets all rows at once, because {reason}.", stacklevel=3)
+    else:
+        run = functools.partial(recomputing.recomputed, "the function of `chunked.rows`", function, function)
+        return _piece_by_piece(run, args, {}, layout, math.ceil(layout.rows_in(given) / pieces))
+    return function(*args)
+
+
+def _piece_by_piece(run: Call, args: Any, kwargs: Any, layout: _Layout, rows: int) -> Any:
+    given = _tensors_in((args, kwargs))
+    count = layout.rows_in(given)
     # One split for each tensor, since the gradient of each slice would be as large as the whole.
     splits = [None if at is None else each.split(rows, at) for each, at in zip(given, layout.inputs, strict=True)]
-    results = []
-    for piece in range(-(-count // rows)):
+
+    def result_of(piece: int) -> Any:
         parts = [each if split is None else split[piece] for each, split in zip(given, splits, strict=True)]
         own_args, own_kwargs = _with_tensors((args, kwargs), _as_shared(given, parts))
-        results.append(recomputing.recomputed(name, module, call, *own_args, **own_kwargs))
-    return _joined(results, layout)
+        return run(*own_args, **own_kwargs)
+
+    pieces = range(math.ceil(count / rows))
+    if torch.is_grad_enabled():
+        return _joined([result_of(piece) for piece in pieces], layout)
+    # Without a graph, each piece can go to its place at once, so that the result never exists twice.
+    whole = _with_room(first := result_of(0), layout, count / min(rows, count))
+    _fill(whole, first, layout, 0)
+    del first
+    for piece in pieces[1:]:
+        _fill(whole, result_of(piece), layout, piece * rows / count)
+    return whole
+
+
+def _with_room(result: Any, layout: _Layout, factor: float) -> Any:
+    """Like the result of one piece, with `factor` times its rows, and not yet filled."""
+    empty = []
+    for tensor, at in zip(_tensors_in(result), layout.outputs, strict=True):
+        shape = [round(size * factor) if dimension == at else size for dimension, size in enumerate(tensor.shape)]
+        empty.append(tensor if at is None else tensor.new_empty(shape))
+    return _with_tensors(result, iter(empty))
+
+
+def _fill(whole: Any, result: Any, layout: _Layout, share_before: float) -> None:
+    for target, part, at in zip(_tensors_in(whole), _tensors_in(result), layout.outputs, strict=True):
+        if at is not None:
+            target.narrow(at, round(share_before * target.shape[at]), part.shape[at]).copy_(part)
 
 
 def _as_shared(given: list[torch.Tensor], parts: list[torch.Tensor]) -> Iterator[torch.Tensor]:
@@ -74,7 +125,9 @@ def _layout(name: str, module: nn.Module, call: Call, args: Any, kwargs: Any) ->
     known = _layouts.setdefault(module, {})
     if kind not in known:
         try:
-            known[kind] = _observed(module, call, args, kwargs)
+            known[kind] = _observed(
+                module, call, args, kwargs, _first_dimensions(_leading(_tensors_in((args, kwargs))))
+            )
         except Mixing as reason:
             words = f"{name} cannot take its rows in pieces, because {reason}."
             if not any(known.values()):
@@ -85,11 +138,11 @@ def _layout(name: str, module: nn.Module, call: Call, args: Any, kwargs: Any) ->
     return known[kind]
 
 
-def _observed(module: nn.Module, call: Call, args: Any, kwargs: Any) -> _Layout:
+def _observed(owner: Call, call: Call, args: Any, kwargs: Any, candidates: _Candidates) -> _Layout:
     reasons: list[Mixing] = []
-    for dimensions in dict.fromkeys(_possible_dimensions(_tensors_in((args, kwargs)))):
+    for dimensions in dict.fromkeys(_possible_dimensions(_tensors_in((args, kwargs)), candidates)):
         try:
-            return _Layout(dimensions, _output_dimensions(module, call, args, kwargs, dimensions))
+            return _Layout(dimensions, _output_dimensions(owner, call, args, kwargs, dimensions))
         except Mixing as reason:
             reasons.append(Mixing(str(reason)))  # Without its frames.
         except torch.OutOfMemoryError:
@@ -108,28 +161,28 @@ def _leading(given: list[torch.Tensor]) -> list[torch.Tensor]:
     return [largest] if largest is shaped[0] else [largest, shaped[0]]
 
 
-def _possible_dimensions(given: list[torch.Tensor]) -> Iterator[tuple[int | None, ...]]:
-    """The rows are a leading tensor's first or second dimension. Any other tensor may have as many, or be shared."""
-    for at, first in itertools.product((0, 1), _leading(given)):
-        if (count := first.shape[at] if at < first.dim() else 0) > 1:
-            own = [[n for n in dict.fromkeys([at, 0, 1]) if each.shape[n : n + 1] == (count,)] for each in given]
-            choices = ([at] if each is first else [*found, None] for each, found in zip(given, own, strict=True))
-            yield from itertools.islice(itertools.product(*choices), _MOST_LAYOUTS)
+def _first_dimensions(given: list[torch.Tensor]) -> _Candidates:
+    return [
+        (at, tensor) for at, tensor in itertools.product((0, 1), given) if at < tensor.dim() and tensor.size(at) > 1
+    ]
 
 
-def _output_dimensions(
-    module: nn.Module, call: Call, args: Any, kwargs: Any, dimensions: Any
-) -> tuple[int | None, ...]:
+def _possible_dimensions(given: list[torch.Tensor], candidates: _Candidates) -> Iterator[tuple[int | None, ...]]:
+    """Beside a candidate, any other tensor may have as many rows, or be shared."""
+    for at, first in candidates:
+        count = first.shape[at]
+        own = [[n for n in dict.fromkeys([at, 0, 1]) if each.shape[n : n + 1] == (count,)] for each in given]
+        choices = ([at] if each is first else [*found, None] for each, found in zip(given, own, strict=True))
+        yield from itertools.islice(itertools.product(*choices), _MOST_LAYOUTS)
+
+
+def _output_dimensions(owner: Call, call: Call, args: Any, kwargs: Any, dimensions: Any) -> tuple[int | None, ...]:
     few, more = row_mixing.Recorder(), row_mixing.Recorder()
-    with _rehearsal(module, (args, kwargs), dimensions, FEW) as (own_args, own_kwargs), few:
+    with _rehearsal(owner, (args, kwargs), dimensions, FEW, few) as (own_args, own_kwargs):
         smaller = [each.shape for each in _tensors_in(call(*own_args, **own_kwargs))]
-    with _rehearsal(module, (args, kwargs), dimensions, MORE) as (own_args, own_kwargs):
-        inputs = [(each, tensors.version(each)) for each in _tensors_in((own_args, own_kwargs))]
-        with more:
-            results = list(map(row_mixing.described, _tensors_in(call(*own_args, **own_kwargs))))
+    with _rehearsal(owner, (args, kwargs), dimensions, MORE, more) as (own_args, own_kwargs):
+        results = list(map(row_mixing.described, _tensors_in(call(*own_args, **own_kwargs))))
         follower = row_mixing.check(few, more)
-        if any(tensors.version(each) != version for each, version in inputs):
-            raise Mixing("it changes its input in place")
         if row_mixing.kept_rows(few, more):
             gc.collect()
         if operator := row_mixing.kept_rows(few, more):
@@ -145,17 +198,20 @@ def _output_dimensions(
 
 
 @contextmanager
-def _rehearsal(module: nn.Module, inputs: Any, dimensions: Any, rows: int) -> Iterator[Any]:
+def _rehearsal(owner: Call, inputs: Any, dimensions: Any, rows: int, recorder: row_mixing.Recorder) -> Iterator[Any]:
     """On copies of a few rows. It leaves no trace, saves nothing for backward, and takes no fast path for inference."""
-    given = _tensors_in(inputs)
+    given, is_inference = _tensors_in(inputs), torch.is_inference_mode_enabled()
     with torch.inference_mode(False):
         cut = [each if at is None else _rows_of(each, at, rows) for each, at in zip(given, dimensions, strict=True)]
-        start = StartingPoint(module, *_with_tensors(inputs, _as_shared(given, cut)))
+        args, kwargs = _with_tensors(inputs, _as_shared(given, cut))
+        start = StartingPoint(owner, args, kwargs, copies_inputs=False)  # One that is not cut may be huge.
         start.assume_changed()
+        recorder.protect(start.uncopied())
         dropping = torch.autograd.graph.saved_tensors_hooks(lambda _: None, lambda _: torch.empty(0))
-        with start.again() as arguments, dropping, row_mixing.EverySlice():
+        with start.again() as arguments, dropping, row_mixing.EverySlice(), torch.set_grad_enabled(not is_inference):
             torch.set_autocast_cache_enabled(False)  # Or only the first rehearsal would cast the weights.
-            yield arguments
+            with recorder:
+                yield arguments
 
 
 def _rows_of(tensor: torch.Tensor, dimension: int, count: int) -> torch.Tensor:

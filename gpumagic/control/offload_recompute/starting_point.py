@@ -31,22 +31,22 @@ class Kept:
         can_change = may_copy and tensor.layout == torch.strided and not tensor.is_nested and 0 not in tensor.stride()
         self._copy = self.tensor.clone() if can_change else None
         self._unpack: Callable[[Any], Any] | None = None
-        self._is_copy = False
+        self.is_copy = False
 
     def settle(self) -> None:
         """After the first run, keep the copy only where it is needed. Statistics and `.data` change without a trace."""
         spare, self._copy = self._copy, None
         if spare is not None and (self.has_changed or (self._is_state and _may_differ(spare, self.tensor))):
-            self.tensor, self._version, self._is_copy = spare, tensors.version(spare), True
+            self.tensor, self._version, self.is_copy = spare, tensors.version(spare), True
 
     def assume_changed(self) -> None:
         """Without a first run. Whatever runs next gets copies of the module's own state."""
         if self._copy is not None and self._is_state:
-            self.tensor, self._version, self._is_copy = self._copy, tensors.version(self._copy), True
+            self.tensor, self._version, self.is_copy = self._copy, tensors.version(self._copy), True
 
     def hand_to(self, pack: Callable[[Any], Any], unpack: Callable[[Any], Any]) -> None:
         """Let an enclosing `%offload --saved` or checkpoint look after an input."""
-        if not self._is_state and not self._is_copy and not self.has_changed:
+        if not self._is_state and not self.is_copy and not self.has_changed:
             self.tensor, self._unpack = pack(self.tensor), unpack
 
     @property
@@ -58,7 +58,7 @@ class Kept:
         if self.has_changed:  # Its contents are lost. The second run may not need them, and fails if it does.
             tensor = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
         tensor = tensor.detach().requires_grad_(self._requires_grad)
-        return tensor.clone() if self._is_copy else tensor
+        return tensor.clone() if self.is_copy else tensor
 
 
 def _thawed(made: dict[Kept, torch.Tensor], value: Any, *_: Any) -> Any:
@@ -80,14 +80,16 @@ class StartingPoint:
     The module's state is noted where it is, and put back there for the length of the second run.
     """
 
-    def __init__(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def __init__(self, owner: Any, args: tuple[Any, ...], kwargs: dict[str, Any], copies_inputs: bool = True) -> None:
+        """`owner` is a module, or a function. A function's state is that of every module that its variables lead to."""
+        self.is_function = not isinstance(owner, nn.Module)
         self.kept: dict[int, Kept] = {}
         self._generators: list[random_state.Accessors] = []
         self._state: dict[int, tuple[Any, Entries]] = {}
         self._variables: list[tuple[Any, str, Any]] = []
         self._flags: list[tuple[torch.Tensor, bool]] = []
-        self._note(module, 0, True)
-        self._arguments = self._copied((args, kwargs), self._keep_input, {}, 0, True)
+        self._note(owner, 0, True)
+        self._arguments = self._copied((args, kwargs), self._keep_input, {}, 0, copies_inputs)
         devices = {each.tensor.device for each in self.kept.values()} | {weight.device for weight, _ in self._flags}
         self._random = [(pair, pair[0]()) for pair in (*self._generators, *random_state.of_process(devices))]
         self._autocast = [
@@ -107,10 +109,15 @@ class StartingPoint:
         for kept in self.kept.values():
             kept.assume_changed()
 
+    def uncopied(self) -> list[torch.Tensor]:
+        """The tensors to which a write could not be taken back."""
+        return [kept.tensor for kept in self.kept.values() if not kept.is_copy]
+
     @contextmanager
     def again(self) -> Iterator[tuple[tuple[Any, ...], dict[str, Any]]]:
         """Gives the arguments. Whatever the block does to them, to the module or to a generator is thrown away."""
         with ExitStack() as undo:
+            undo.enter_context(torch.inference_mode(False))
             undo.enter_context(torch.enable_grad())
             thawed = functools.partial(_thawed, {})
             for container, before in self._state.values():
@@ -140,6 +147,8 @@ class StartingPoint:
         """An object such as an attention cache holds every layer's tensors, which are too many to copy each time."""
         if generator := random_state.of_object(value):
             self._generators.append(generator)
+        if self.is_function and isinstance(value, nn.Module):
+            self._note_modules(value)
         return self._keep(value, is_direct, False) if isinstance(value, torch.Tensor) else value
 
     def _copied(self, value: Any, leaf: Callable[..., Any], copies: dict[int, Any], depth: int, is_direct: bool) -> Any:
@@ -172,7 +181,8 @@ class StartingPoint:
         if isinstance(value, torch.Tensor):
             return self._keep(value, is_own or value.nbytes <= _SMALL_BYTES, True)
         if isinstance(value, nn.Module):
-            self._note_modules(value if depth == 0 else None)
+            if depth == 0 or self.is_function:
+                self._note_modules(value)
         elif generator := random_state.of_object(value):
             self._generators.append(generator)
         elif isinstance(value, tuple):
@@ -189,20 +199,17 @@ class StartingPoint:
             self._note(containers.attributes(value), depth + 1, False)
         return value
 
-    def _note_modules(self, root: nn.Module | None) -> None:
-        if root is not None:
-            for module in root.modules():
-                own = vars(module)
-                self._state[id(own)] = (own, before := [])
-                before += [
-                    (key, item if key in _BOOKKEEPING else self._note(item, 1, True)) for key, item in own.items()
-                ]
-                self._flags += [(each, each.requires_grad) for _, each in modules.table(module, "_parameters")]
-                forward = modules.forward_of(type(module))
-                hooks = (
-                    (*module._forward_hooks.values(), *module._forward_pre_hooks.values()) if module is not root else ()
-                )
-                self._note((getattr(forward, "__wrapped__", forward), *hooks), 1, False)
+    def _note_modules(self, root: nn.Module) -> None:
+        members = [module for module in root.modules() if id(vars(module)) not in self._state]
+        self._state |= {id(vars(module)): (vars(module), []) for module in members}
+        for module in members:
+            own, before = self._state[id(vars(module))]
+            before += [(key, item if key in _BOOKKEEPING else self._note(item, 1, True)) for key, item in own.items()]
+            self._flags += [(each, each.requires_grad) for _, each in modules.table(module, "_parameters")]
+            forward = modules.forward_of(type(module))
+            hooks = (*module._forward_hooks.values(), *module._forward_pre_hooks.values())
+            has_run_hooks = module is root and not self.is_function
+            self._note((getattr(forward, "__wrapped__", forward), *(() if has_run_hooks else hooks)), 1, False)
 
     def _note_variables(self, function: types.FunctionType, depth: int) -> None:
         """The globals that the user's function names, and those of enclosing functions."""

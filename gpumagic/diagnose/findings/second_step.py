@@ -42,6 +42,7 @@ def second_step_growth(evidence: Evidence) -> Iterator[Cause]:
     starts_at = 1 if steps.kind == "module" else 0
     if (
         steps.are_micro_batches
+        or steps.are_parts_of_a_round
         or len(steps.times) <= starts_at
         or any(each.start < steps.times[: starts_at + 2][-1] for each in evidence.trace.activity.pauses)
     ):
