@@ -61,7 +61,8 @@ class _Reader:
             return Sizes("", batch)
         rest = [size for at, size in enumerate(self._input.shape) if at != axis]
         found = [f"the {batch:,} rows of the batch{self._origin(batch, _BATCH)}"] if batch > 1 else []
-        is_area = len(rest) > 2 and self._has_most(lambda shape: len(shape) > 3 or math.prod(rest[1:]) in shape)
+        is_image = len(rest) > 2 and math.prod(rest[1:]) > 1  # A generator's noise has sides of 1.
+        is_area = is_image and self._has_most(lambda shape: len(shape) > 3 or math.prod(rest[1:]) in shape)
         if is_area:
             sides = " x ".join(f"{each:,}" for each in rest[1:])
             found.append(

@@ -151,6 +151,8 @@ class Search:
                     later = (change for change in ranked if self._rank(change) > self._rank(forms[0]))
                     following = _families(change for change in later if self._rank(change)[0] == is_last_resort)
                     self._look_ahead([family[0] for family in (*families[at:], *following)])
+                if any(_is_a_part_of(forms[0], option) for option in gains):
+                    continue
                 if not fitting or _might_be_cheaper(forms[0], before, min(fitting)):
                     gains += filter(None, [self._weakest_that_fits(forms)])
             least = min(_LEAST_GAIN * before.peak, before.excess)
@@ -289,6 +291,12 @@ def _worth_trying(stronger: list[Change], tried: _Taken, gain: int) -> list[Chan
         needed = tried.change.saves * (1 + _MARGIN * tried.after.excess / gain)
         return [form for form in stronger if (form.saves or 0) >= needed] or stronger[-1:]
     return stronger[-1:] if tried.after.excess > gain else stronger
+
+
+def _is_a_part_of(change: Change, option: _Taken) -> bool:
+    """A part of an expression is only worth a try where the whole of it gained nothing."""
+    is_inside = change.kind == option.change.kind == "line-in-pieces" and change.target in option.change.target
+    return is_inside and option.after.peak < (1 - _LEAST_GAIN) * option.before.peak
 
 
 def _might_be_cheaper(change: Change, before: Outcome, slowdown: float) -> bool:

@@ -213,3 +213,37 @@ def test_group_norm_needs_what_it_does_on_a_gpu(nb, x):
 def test_the_notebooks_default_dtype_and_device_reach_the_simulation(nb):
     nb.run("torch.set_default_dtype(torch.float64)\ntorch.set_default_device('cuda')")
     assert nb.measure("x = torch.ones(2**20)", "--on T4")["devices"]["cuda:0"]["peak"] == 8 * 2**20
+
+
+@pytest.mark.cards("4GiB")
+@pytest.mark.parametrize("use", ["{} @ x", "{}.mT.sin()", "{}", "{}.sin().half()"])
+@pytest.mark.parametrize("softmax", ["x.softmax(-1)", "x.permute(0, 3, 1, 2).log_softmax(1)"])
+def test_softmax_needs_what_it_does_on_a_gpu(nb, softmax, use):
+    nb.run(TENSORS)
+    code = f"x = on(8, 128, 128, 128).requires_grad_()\n({use.format(softmax)}).sum().backward()"
+    predicted = nb.measure(code, "--on 4GiB")["devices"]["cuda:0"]["peak"]
+    assert predicted == pytest.approx(nb.measure(code)["devices"]["cuda:0"]["peak"], 0.02)
+
+
+COPIES = """
+h.to("cuda", non_blocking=True)
+h.to("cuda", torch.half)
+h.byte().to("cuda", torch.float, non_blocking=True)
+h[:, ::2].cuda()
+h[None].to("cuda", memory_format=torch.channels_last)
+h.cuda().to(torch.half, non_blocking=True)
+h.cuda().mT.cpu()
+h.cuda()[:, ::2].cpu()
+h.cuda().to("cpu", torch.half)
+h.cuda().to("cpu", torch.half, non_blocking=True)
+h.cuda().mT.copy_(h)
+h.cuda().copy_(h.half(), True)
+"""
+
+
+@pytest.mark.cards("4GiB")
+def test_a_copy_needs_what_it_does_on_a_gpu(nb):
+    nb.run("h = torch.ones(8, 1024, 1024)")
+    for line in COPIES.strip().split("\n"):
+        predicted, real = (nb.measure(f"{line};", flags)["devices"]["cuda:0"]["peak"] for flags in ("--on 4GiB", ""))
+        assert predicted == real, line

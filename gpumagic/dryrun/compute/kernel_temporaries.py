@@ -20,7 +20,7 @@ _NEEDS_CONTIGUOUS = {
     aten.convolution,
     aten.convolution_backward,
 }
-_NEEDS_CONTIGUOUS |= {aten._softmax, aten._log_softmax, aten._softmax_backward_data, aten._log_softmax_backward_data}
+_SOFTMAX = {aten._softmax, aten._log_softmax, aten._log_softmax_backward_data}
 _ACCUMULATORS = dict.fromkeys([aten.sum, aten.mean, aten.amax, aten.amin], 1)
 _ACCUMULATORS |= dict.fromkeys([aten.std, aten.var, aten.std_mean, aten.var_mean], 4)
 """The floats that a reduction keeps for each result."""
@@ -29,6 +29,7 @@ _ATTENTION_BACKWARD = (
     aten._scaled_dot_product_efficient_attention_backward,
 )
 GROUP_NORM = (aten.native_group_norm, aten.native_group_norm_backward)
+COPIES = (aten._to_copy, aten.copy_)
 _SORTED_IN_PLACE = 4096
 _BLOCKS_AT_ONCE = 82 * 12
 """An RTX 3090's. Other GPUs are within a factor of two."""
@@ -49,6 +50,11 @@ def use(operator: Any, args: Any, kwargs: Any, inputs: list[Any], outputs: list[
         sizes = _attention_backward(packet is _ATTENTION_BACKWARD[0], args)
     elif packet in GROUP_NORM:
         sizes = _group_norm(args, is_backward=packet is aten.native_group_norm_backward)
+    elif packet is aten._softmax_backward_data:  # The product of the gradient and the result, in the gradient's layout.
+        is_permuted = not args[0].is_contiguous() and 0 not in args[0].stride()
+        sizes = [args[1].nbytes] * (2 if is_permuted else 1)
+    elif packet in _SOFTMAX:
+        sizes = [each.nbytes for each in inputs if not each.is_contiguous()]
     elif packet in _NEEDS_CONTIGUOUS:
         sizes = _copies(inputs[:2])
     elif (
@@ -74,7 +80,7 @@ def use(operator: Any, args: Any, kwargs: Any, inputs: list[Any], outputs: list[
         sizes = [len(inputs[0]) * -(-len(inputs[0]) // 64) * 8, 2 * inputs[0].nbytes]
     elif packet is aten._ctc_loss_backward:
         sizes = [inputs[-1].nbytes]  # The betas, beside the alphas.
-    elif packet is not aten.sort:
+    elif packet not in (aten.sort, *COPIES):
         sizes = [kernel_table.temporaries(operator, args, kwargs, inputs, outputs)]
     held = [Memory(gpu, size) for size in sizes if size]
     if packet in _USES_BLAS:
@@ -82,6 +88,17 @@ def use(operator: Any, args: Any, kwargs: Any, inputs: list[Any], outputs: list[
     held.clear()
     if packet in (aten.convolution, aten.convolution_backward) and torch.backends.cudnn.benchmark:
         _try_algorithms((packet, gpu, *(each.shape for each in inputs)), gpu)
+
+
+def use_for_a_copy(source: Any, target: Any, is_non_blocking: bool) -> None:
+    """Only plain bytes travel to and from the host. They are converted on the GPU if the copy need not wait."""
+    is_plain = source.dtype == target.dtype and (source.stride() == target.stride() or source.numel() < 2)
+    if source.is_cuda == target.is_cuda or is_plain:
+        return
+    on_gpu, on_host = (source, target) if source.is_cuda else (target, source)
+    sent = on_host.dtype if is_non_blocking else on_gpu.dtype
+    if sent != on_gpu.dtype or not on_gpu.is_contiguous():
+        Memory(on_gpu.get_device(), target.numel() * sent.itemsize)
 
 
 def _try_algorithms(problem: tuple[object, ...], gpu: int) -> None:

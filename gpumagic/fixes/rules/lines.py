@@ -13,7 +13,7 @@ from gpumagic.record.changes import Change
 from gpumagic.record.names import binds, names_in
 from gpumagic.record.trace import BEFORE, NO_MODULE
 
-_PIECES = (2, 4, 8, 16, 64)
+_PIECES = (2, 4, 8, 16, 32)
 _LEAST_SHARE, _MOST_EXPRESSIONS = 0.3, 3
 _OPERATIONS = (ast.Call, ast.BinOp)
 _WITH_THEIR_OWN_FLOW = (ast.comprehension, ast.Lambda, ast.IfExp, ast.BoolOp, ast.NamedExpr, ast.Await, ast.Yield)
