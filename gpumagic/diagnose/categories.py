@@ -31,7 +31,8 @@ class Categories:
         activity = self._activity
         born_in = span_at(activity.backwards, block.born)
         freed_in = span_at(activity.backwards, block.freed) if block.freed != NEVER else None
-        if freed_in and born_in is None:
+        # A backward pass that makes a graph saves tensors too, as for a gradient penalty.
+        if freed_in and (born_in is None or (born_in.keeps_graph and born_in != freed_in)):
             return "activations"
         if block.born == BEFORE:
             return "other"

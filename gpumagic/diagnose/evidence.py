@@ -248,14 +248,15 @@ class Evidence:
         return block.freed != NEVER and not is_after_failure and not span_at(self.trace.activity.pauses, block.freed)
 
     def call_at(self, device: str) -> Call | None:
-        """The heaviest model's latest call in the step of the critical instant."""
+        """The heaviest model's largest call in the step of the critical instant, and of equal ones the latest."""
         instant, activity = self.critical(device), self.trace.activity
         time = self.shortage.time if self.shortage and instant and self.ran_out(device) else instant and instant.time
         calls = [call for call in activity.calls if time and call.weight and call.start <= time]
         if calls and time and time <= calls[-1].end:
             return calls[-1]
         since = max((each for each in activity.optimizer_steps if time and each < time), default=0)
-        return max((call for call in calls[::-1] if call.start > since), key=lambda each: each.weight, default=None)
+        in_the_step = (call for call in calls[::-1] if call.start > since)
+        return max(in_the_step, key=lambda call: (call.weight, sum(each.bytes for each in call.inputs)), default=None)
 
     @cached_property
     def short_device(self) -> str | None:

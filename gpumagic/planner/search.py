@@ -252,8 +252,8 @@ class Search:
         is_idle = "nothing-trained" in {each.code for each in after.findings} - {each.code for each in before.findings}
         is_allowed = verdict.is_same or (is_meant_to_differ and not (verdict.loses_work or verdict.freezes or is_idle))
         if not is_allowed or change.cost == "variables":
-            gain = f" The peak would be {size(after.peak)}." if after.peak < (1 - _LEAST_GAIN) * before.peak else ""
-            self._leave_out(change, verdict, gain)
+            has_gained = after.peak < (1 - _LEAST_GAIN) * before.peak and not after.result.is_timed_out
+            self._leave_out(change, verdict, f" The peak would be {size(after.peak)}." if has_gained else "")
             return None
         in_text = [edit for edit in patching.edits_of(change) if edit.file != COMMAND_LINE]
         lines = [line for edit in in_text for line in patching.difference(self._lines_of(edit.file), edit)]
@@ -294,8 +294,8 @@ def _worth_trying(stronger: list[Change], tried: _Taken, gain: int) -> list[Chan
 
 
 def _is_a_part_of(change: Change, option: _Taken) -> bool:
-    """A part of an expression is only worth a try where the whole of it gained nothing."""
-    is_inside = change.kind == option.change.kind == "line-in-pieces" and change.target in option.change.target
+    """Expressions come from the outside in. An inner one is only worth a try where the outer gained nothing."""
+    is_inside = change.kind == option.change.kind == "line-in-pieces"
     return is_inside and option.after.peak < (1 - _LEAST_GAIN) * option.before.peak
 
 

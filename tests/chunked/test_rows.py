@@ -103,3 +103,14 @@ def test_without_a_graph_the_result_exists_once():
     with torch.no_grad():
         chunked.rows(lambda x: (x + 1).sin(), x, pieces=16)
     assert torch.cuda.max_memory_allocated() < 2.3 * x.nbytes
+
+
+def test_no_rehearsal_leaves_one_of_two_batches_whole():
+    def score(tokens):
+        seen.append(tokens.numel())
+        return tokens.sin().sum(1)
+
+    seen, chosen, rejected = [], torch.randn(16, 129), torch.randn(16, 129)
+    found = chunked.rows(lambda a, b: score(a) - score(b), chosen, rejected, pieces=4)
+    assert max(seen) == 4 * 129
+    torch.testing.assert_close(found, score(chosen) - score(rejected))

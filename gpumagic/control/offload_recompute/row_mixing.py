@@ -32,6 +32,10 @@ class Mixing(Exception):
     """It says how the rows affect each other."""
 
 
+class Pairing(Mixing):
+    """Two tensors' rows meet. It may still be that one of them can be cut."""
+
+
 class _Tensor(NamedTuple):
     key: int
     shape: tuple[int, ...]
@@ -126,7 +130,7 @@ def described(tensor: torch.Tensor) -> _Tensor:
 def row_dimension(few: tuple[int, ...], more: tuple[int, ...], what: str) -> int | None:
     changed = [at for at, (one, other) in enumerate(zip(few, more, strict=False)) if one != other]
     if len(few) != len(more) or len(changed) > 1:
-        raise Mixing(f"{what} pairs every row with every other")
+        raise Pairing(f"{what} pairs every row with every other")
     if changed and few[changed[0]] * MORE != more[changed[0]] * FEW:
         raise Mixing(f"the size of what {what} makes is no multiple of the rows")
     return changed[0] if changed else None

@@ -140,11 +140,17 @@ def _layout(name: str, module: nn.Module, call: Call, args: Any, kwargs: Any) ->
 
 def _observed(owner: Call, call: Call, args: Any, kwargs: Any, candidates: _Candidates) -> _Layout:
     reasons: list[Mixing] = []
-    for dimensions in dict.fromkeys(_possible_dimensions(_tensors_in((args, kwargs)), candidates)):
+    given, hopeless = _tensors_in((args, kwargs)), set[tuple[int, int]]()
+    for dimensions in dict.fromkeys(_possible_dimensions(given, candidates)):
+        axis = next((at, each.shape[at]) for each, at in zip(given, dimensions, strict=True) if at is not None)
+        if axis in hopeless:  # With fewer tensors cut it would mix as well, and the rehearsal could be huge.
+            continue
         try:
             return _Layout(dimensions, _output_dimensions(owner, call, args, kwargs, dimensions))
         except Mixing as reason:
             reasons.append(Mixing(str(reason)))  # Without its frames.
+            if not isinstance(reason, row_mixing.Pairing):
+                hopeless.add(axis)
         except torch.OutOfMemoryError:
             raise
         except (RuntimeError, IndexError, ValueError, AssertionError):

@@ -44,7 +44,7 @@ def _heavy_statements(peak: MemoryPeak) -> list[tuple[Statement, int]]:
     for block, category in peak.instant.blocks if peak.instant else ():
         is_work = category in ("activations", "temporaries", "other") and block.born != BEFORE
         if is_work and block.site and module_of(block) in with_parts:
-            found = (program.at(*block.site.source_line), program.in_cell(block.site.line))
+            found = (program.in_cell(block.site.line), program.at(*block.site.source_line))
             own = {each.node: each for each in found if each}
             statements |= own
             held.update(dict.fromkeys(own, block.size))
