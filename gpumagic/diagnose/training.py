@@ -7,8 +7,6 @@ from gpumagic.diagnose.shares import lineage
 from gpumagic.record.report import Reason, Weight
 from gpumagic.record.trace import NO_MODULE, Watched
 
-CHANGING: tuple[Reason, ...] = ("optimizer", "statistics", "written")
-
 
 def weights(evidence: Evidence) -> list[tuple[Weight, Watched]]:
     names, rows = evidence.trace.activity.modules, []

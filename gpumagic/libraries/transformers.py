@@ -169,8 +169,8 @@ class Model(LibraryObject):
         causes = [
             _as_cache(each) if each.holding and _CACHE_ENTRY.search(each.holding.example) else each for each in causes
         ]
-        strains = (peak_of(evidence, name) for name in evidence.histories) if self.skips_checkpointing else ()
-        peak = max(filter(None, strains), key=lambda each: each.parts.activations, default=None)
+        peaks = (peak_of(evidence, name) for name in evidence.histories) if self.skips_checkpointing else ()
+        peak = max(filter(None, peaks), key=lambda each: each.parts.activations, default=None)
         if peak is None or not peak.is_training or self not in library_objects_of(peak):
             return causes
         count = peak.parts.activations

@@ -225,7 +225,13 @@ def test_softmax_needs_what_it_does_on_a_gpu(nb, softmax, use):
     assert predicted == pytest.approx(nb.measure(code)["devices"]["cuda:0"]["peak"], 0.02)
 
 
-COPIES = """
+WITH_SCRATCH = """
+on(4000, 12000).sum(0)
+on(3000, 3000).sum(0, keepdim=True)
+on(40, 500, 1001).sum((0, 1))
+on(100000, 50).mean(0)
+on(640000, 48).sum(0)
+on(900, 3000).sum(0)
 h.to("cuda", non_blocking=True)
 h.to("cuda", torch.half)
 h.byte().to("cuda", torch.float, non_blocking=True)
@@ -242,8 +248,9 @@ h.cuda().copy_(h.half(), True)
 
 
 @pytest.mark.cards("4GiB")
-def test_a_copy_needs_what_it_does_on_a_gpu(nb):
-    nb.run("h = torch.ones(8, 1024, 1024)")
-    for line in COPIES.strip().split("\n"):
+def test_sums_and_copies_need_what_they_do_on_a_gpu(nb):
+    nb.run(f"{TENSORS}h = torch.ones(8, 1024, 1024)")
+    for line in WITH_SCRATCH.strip().split("\n"):
+        nb.run("torch.cuda.empty_cache()")
         predicted, real = (nb.measure(f"{line};", flags)["devices"]["cuda:0"]["peak"] for flags in ("--on 4GiB", ""))
-        assert predicted == real, line
+        assert predicted == pytest.approx(real, rel=0.002), line

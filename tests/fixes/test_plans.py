@@ -62,6 +62,34 @@ def test_what_a_plain_function_saves_waits_on_the_host(nb):
     torch.testing.assert_close(nb.ns["gradients"], expected, rtol=0, atol=0)
 
 
+def test_what_a_derivative_saves_waits_on_the_host(nb):
+    nb.run("model = nn.Sequential(*(part for _ in range(4) for part in (nn.Linear(32, 32), nn.Tanh())))")
+    cell = """
+    x = torch.rand(100_000, 32, device="cuda", requires_grad=True)
+    slope = torch.autograd.grad(model.cuda()(x).sum(), x, create_graph=True)[0]
+    bend = torch.autograd.grad(slope.sum(), x, create_graph=True)[0]
+    (bend.square().mean() + model(x[:16]).sum()).backward()
+    """
+    parts = nb.measure(cell, "--on 16GiB")["devices"]["cuda:0"]["at_peak"]
+    assert parts["activations"] > 2 * parts["other"]
+    assert "save_on_cpu():\n    bend = " in planned(nb, cell, 0.7).cell
+
+
+def test_two_calls_in_one_round_are_no_growth(nb):
+    nb.run("model, batches = nn.Conv2d(3, 19, 1), [torch.ones(8, 3, 384, 640) for _ in range(2)]")
+    cell = """
+    model.cuda()
+    with torch.no_grad():
+        for image in batches:
+            image = image.cuda()
+            scores = model(image).softmax(1)
+            scores = (scores + model(image.flip(-1)).flip(-1).softmax(1)) / 2
+            classes = scores.max(1).indices
+    """
+    codes = {each["code"] for each in nb.measure(cell, "--on 16GiB")["findings"]}
+    assert not codes & {"tensors-retained", "second-step-growth"}
+
+
 def test_the_smallest_peak_counts_a_remedy_that_is_not_enough(nb):
     nb.run("model = nn.Sequential(nn.Linear(512, 256), nn.GELU(), nn.Linear(256, 1))")
     cell = "x = torch.ones(100_000, 512).cuda()\nmodel.cuda()(x).mean().backward()"

@@ -31,7 +31,7 @@ _ATTENTION_BACKWARD = (
 GROUP_NORM = (aten.native_group_norm, aten.native_group_norm_backward)
 COPIES = (aten._to_copy, aten.copy_)
 _SORTED_IN_PLACE = 4096
-_BLOCKS_AT_ONCE = 82 * 12
+_THREADS_AT_ONCE = 82 * 1536
 """An RTX 3090's. Other GPUs are within a factor of two."""
 _benchmarked: set[tuple[object, ...]] = set()
 
@@ -174,15 +174,15 @@ def is_channels_last(tensor: torch.Tensor) -> bool:
 
 
 def _partial_sums(shape: torch.Size, dimensions: list[int]) -> int:
-    """A sum down long columns, like a bias's gradient, is split among blocks, which each stage 128 floats an output."""
+    """A sum down long columns, like a bias's gradient, is split among blocks, which each stage floats for an output."""
     rows, columns = math.prod(shape[: len(dimensions)]), math.prod(shape[len(dimensions) :])
-    per_thread, blocks = -(-rows // 4), -(-columns // 128)
-    if (
-        sorted(dimensions) != list(range(len(dimensions)))
-        or columns % 128
-        or per_thread < 256
-        or not 0 < blocks <= _BLOCKS_AT_ONCE
-    ):
+    if sorted(dimensions) != list(range(len(dimensions))) or columns < 2 or not rows:
         return 0
-    splits = min(max(-(-_BLOCKS_AT_ONCE // blocks), -(-per_thread // 256)), -(-per_thread // 16))
-    return columns * splits * 128 * 4
+    in_a_thread = math.gcd(columns, 4)
+    width, threads = min(32, 1 << (columns // in_a_thread).bit_length() - 1), 512 // in_a_thread
+    per_thread, blocks = math.ceil(rows / (threads // width)), math.ceil(columns / (in_a_thread * width))
+    if per_thread < 256 or blocks > _THREADS_AT_ONCE // threads:
+        return 0
+    to_fill_the_gpu = min(math.ceil(_THREADS_AT_ONCE // threads / blocks), math.ceil(per_thread / 16))
+    splits = max(to_fill_the_gpu, math.ceil(per_thread / 256))
+    return 4 * columns * splits * width * in_a_thread if splits > 1 else 0

@@ -20,6 +20,7 @@ from gpumagic.record.report import Shaped
 from gpumagic.record.units import MiB
 
 _CHUNKED = "`gpumagic.chunked.apply_` does an elementwise operation a piece at a time."
+_BY_ROWS = "Do this line on a slice at a time, as `gpumagic.chunked.rows` does."
 _NEW_AXIS = re.compile(r"([\w.]+?)(?:\[[^]]*None[^]]*\]|\.unsqueeze\([^)]*\))")
 _ATTENTION = "`F.scaled_dot_product_attention`, which libraries call `sdpa`, never builds that matrix."
 
@@ -28,18 +29,12 @@ def oversized(evidence: Evidence, cause: Cause) -> Advice:
     peak = peak_of(evidence, cause.finding.device)
     statement = cause.site and evidence.program.at(cause.site.file, cause.site.file_line)
     if peak is None or not statement:
-        return Advice(words="Do this line on a slice at a time.")
+        return Advice(words=_BY_ROWS)
     if any(known := operators.known(peak)) or any(known := known_shapes(peak)):
         return known
     if _has_graph(evidence):  # In-place operations can overwrite what autograd has saved.
-        if peak.site.phase is None:
-            return Advice(words="Do this line on a slice at a time.")
-        smaller = batches.in_pieces(peak)
-        return (
-            smaller
-            if smaller.words or smaller.changes
-            else Advice(words="Do this line on a slice at a time, under `torch.utils.checkpoint.checkpoint`.")
-        )
+        smaller = batches.in_pieces(peak) if peak.site.phase else Advice()
+        return smaller if any(smaller) else Advice(words=_BY_ROWS)
     floats = {
         each.path: each.shown_bytes
         for each in evidence.census.holdings
@@ -47,7 +42,7 @@ def oversized(evidence: Evidence, cause: Cause) -> Advice:
     }
     edit = Editor(evidence).replace(statement, in_place_form(statement, floats))
     changes = change("in-place", "none", f"{statement.place().capitalize()} held several intermediates at once.", edit)
-    return Advice(changes, f"If that is not enough, {_CHUNKED}" if changes else "Do this line on a slice at a time.")
+    return Advice(changes, f"If that is not enough, {_CHUNKED}" if changes else _BY_ROWS)
 
 
 def known_shapes(peak: MemoryPeak) -> Advice:
