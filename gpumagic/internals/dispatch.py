@@ -9,7 +9,7 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
-from torch.utils import _device, _foreach_utils, _python_dispatch
+from torch.utils import _device, _foreach_utils, _python_dispatch, _pytree
 
 _C: Any = torch._C
 _KEYS = _C.DispatchKey
@@ -20,6 +20,7 @@ NO_TORCH_FUNCTION: Any = _C._disabled_torch_function_impl
 ASK_DEVICE: Any = torch.ops.prim.device.default
 below_autograd: Any = _C._AutoDispatchBelowAutograd
 no_torch_function: Any = _C.DisableTorchFunction
+leaves_of: Callable[[Any], list[Any]] = _pytree.tree_leaves
 no_subclass_function: Any = _C.DisableTorchFunctionSubclass
 no_dispatch: Any = _C._DisableTorchDispatch
 flatten: Any = torch._utils._flatten_dense_tensors

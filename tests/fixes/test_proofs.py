@@ -191,8 +191,8 @@ def test_a_kept_loss_term_is_not_detached(nb):
 
 
 def test_a_cell_is_inserted_once_and_only_if_it_fits(nb):
-    setup, cell = programs.generate(0)
-    nb.run(setup)
+    nb.run("model = nn.Sequential(nn.Linear(16, 1024), nn.GELU(), nn.Linear(1024, 1))")
+    cell = "model.cuda()(torch.ones(30_000, 16).cuda()).sum().backward()"
     peak = nb.measure(cell, "--on 1GiB --context 1MiB")["devices"]["cuda:0"]["peak"]
     nb.shell.set_next_input = (inserted := []).append
     assert "No cell was inserted" in nb.text("%gpufix --within 1MiB") and inserted == []

@@ -1,0 +1,147 @@
+"""Find out which dimensions of a call's tensors are its rows, by rehearsing the call on a few of them."""
+
+import gc
+import itertools
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import torch
+
+from gpumagic.control.offload_recompute import containers, row_mixing
+from gpumagic.control.offload_recompute.row_mixing import FEW, MORE, Mixing
+from gpumagic.control.offload_recompute.starting_point import StartingPoint
+from gpumagic.internals import dispatch
+
+Call = Callable[..., Any]
+_Candidates = list[tuple[int, torch.Tensor]]
+"""Dimensions of tensors that may be the rows."""
+_MOST_LAYOUTS = 4
+
+
+class Layout(NamedTuple):
+    """The row dimension of each tensor that goes in and comes out. None for one that is the same for all rows."""
+
+    inputs: tuple[int | None, ...]
+    outputs: tuple[int | None, ...]
+
+    def rows_in(self, given: list[torch.Tensor]) -> int:
+        return next(each.shape[at] for each, at in zip(given, self.inputs, strict=True) if at is not None)
+
+
+def observed(owner: Call, call: Call, args: Any, kwargs: Any, candidates: _Candidates) -> Layout:
+    reasons: list[Mixing] = []
+    given, hopeless = tensors_in((args, kwargs)), set[tuple[int, int]]()
+    for dimensions in dict.fromkeys(_possible_dimensions(given, candidates)):
+        axis = next((at, each.shape[at]) for each, at in zip(given, dimensions, strict=True) if at is not None)
+        if axis in hopeless:  # With fewer tensors cut it would mix as well, and the rehearsal could be huge.
+            continue
+        try:
+            return Layout(dimensions, _output_dimensions(owner, call, args, kwargs, dimensions))
+        except Mixing as reason:
+            reasons.append(Mixing(str(reason)))  # Without its frames.
+            if not isinstance(reason, row_mixing.Pairing):
+                hopeless.add(axis)
+        except torch.OutOfMemoryError:
+            raise
+        except (RuntimeError, IndexError, ValueError, AssertionError):
+            continue  # The tensors do not go together when they are cut that way.
+    raise reasons[0] if reasons else Mixing("no dimension of its inputs could be cut")
+
+
+def leading(given: list[torch.Tensor]) -> list[torch.Tensor]:
+    """The batch is in the largest tensor, even if a table or a mask comes before it, or else in the first."""
+    shaped = [each for each in given if each.dim()]
+    if not shaped:
+        return []
+    largest = max(shaped, key=torch.Tensor.numel)
+    return [largest] if largest is shaped[0] else [largest, shaped[0]]
+
+
+def first_dimensions(given: list[torch.Tensor]) -> _Candidates:
+    return [
+        (at, tensor) for at, tensor in itertools.product((0, 1), given) if at < tensor.dim() and tensor.size(at) > 1
+    ]
+
+
+def _possible_dimensions(given: list[torch.Tensor], candidates: _Candidates) -> Iterator[tuple[int | None, ...]]:
+    """Beside a candidate, any other tensor may have as many rows, or be shared."""
+    for at, first in candidates:
+        count = first.shape[at]
+        own = [[n for n in dict.fromkeys([at, 0, 1]) if each.shape[n : n + 1] == (count,)] for each in given]
+        choices = ([at] if each is first else [*found, None] for each, found in zip(given, own, strict=True))
+        yield from itertools.islice(itertools.product(*choices), _MOST_LAYOUTS)
+
+
+def _output_dimensions(owner: Call, call: Call, args: Any, kwargs: Any, dimensions: Any) -> tuple[int | None, ...]:
+    few, more = row_mixing.Recorder(), row_mixing.Recorder()
+    with _rehearsal(owner, (args, kwargs), dimensions, FEW, few) as (own_args, own_kwargs):
+        smaller, plain_parts = _described(call(*own_args, **own_kwargs))
+    with _rehearsal(owner, (args, kwargs), dimensions, MORE, more) as (own_args, own_kwargs):
+        results, more_plain_parts = _described(call(*own_args, **own_kwargs))
+        follower = row_mixing.check(few, more)
+        if row_mixing.kept_rows(few, more):
+            gc.collect()
+        if operator := row_mixing.kept_rows(few, more):
+            raise Mixing(f"it or a hook keeps the result of `{operator}`, and would have only a piece of that")
+    if plain_parts != more_plain_parts:
+        raise Mixing("its result has a list, an array or a count that depends on the rows")
+    found = tuple(
+        row_mixing.row_dimension(one.shape, other.shape, "it") for one, other in zip(smaller, results, strict=True)
+    )
+    if any(map(follower.is_summary, results)):
+        raise Mixing("it returns something that was worked out from all rows")
+    if not all(at is None or follower.are_rows_in_order(result) for at, result in zip(found, results, strict=True)):
+        raise Mixing("its result has the rows merged with another dimension")
+    if not any(at is not None for at in found):
+        raise Mixing("its result has no rows")
+    return found
+
+
+def _described(result: Any) -> tuple[list[Any], list[Any]]:
+    """Its tensors, and the sizes of whatever else it has. Only tensors can be joined."""
+    others = (leaf for leaf in dispatch.leaves_of(result) if not isinstance(leaf, torch.Tensor))
+    sizes = [leaf if isinstance(leaf, int | torch.Size) else getattr(leaf, "shape", None) for leaf in others]
+    return list(map(row_mixing.described, tensors_in(result))), sizes
+
+
+@contextmanager
+def _rehearsal(owner: Call, inputs: Any, dimensions: Any, rows: int, recorder: row_mixing.Recorder) -> Iterator[Any]:
+    """On copies of a few rows. It leaves no trace, saves nothing for backward, and takes no fast path for inference."""
+    given, is_inference = tensors_in(inputs), torch.is_inference_mode_enabled()
+    with torch.inference_mode(False):
+        cut = [each if at is None else _rows_of(each, at, rows) for each, at in zip(given, dimensions, strict=True)]
+        args, kwargs = with_tensors(inputs, as_shared(given, cut))
+        start = StartingPoint(owner, args, kwargs, copies_inputs=False)  # One that is not cut may be huge.
+        start.assume_changed()
+        recorder.protect(start.uncopied())
+        dropping = torch.autograd.graph.saved_tensors_hooks(lambda _: None, lambda _: torch.empty(0))
+        with start.again() as arguments, dropping, row_mixing.EverySlice(), torch.set_grad_enabled(not is_inference):
+            torch.set_autocast_cache_enabled(False)  # Or only the first rehearsal would cast the weights.
+            with recorder:
+                yield arguments
+
+
+def _rows_of(tensor: torch.Tensor, dimension: int, count: int) -> torch.Tensor:
+    return torch.cat([tensor.detach().narrow(dimension, 0, 1)] * count, dimension)
+
+
+def tensors_in(value: Any) -> list[torch.Tensor]:
+    found: list[torch.Tensor] = []
+
+    def note(tensor: torch.Tensor) -> torch.Tensor:
+        found.append(tensor)
+        return tensor
+
+    containers.map_tensors(note, value, in_objects=True)
+    return found
+
+
+def with_tensors(value: Any, new: Iterator[torch.Tensor]) -> Any:
+    return containers.map_tensors(lambda _: next(new), value, in_objects=True)
+
+
+def as_shared(given: list[torch.Tensor], parts: list[torch.Tensor]) -> Iterator[torch.Tensor]:
+    """Attention checks whether its query is its key."""
+    first: dict[int, torch.Tensor] = {}
+    return (first.setdefault(id(whole), part) for whole, part in zip(given, parts, strict=True))
