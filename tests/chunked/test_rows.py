@@ -114,3 +114,13 @@ def test_no_rehearsal_leaves_one_of_two_batches_whole():
     found = chunked.rows(lambda a, b: score(a) - score(b), chosen, rejected, pieces=4)
     assert max(seen) == 4 * 129
     torch.testing.assert_close(found, score(chosen) - score(rejected))
+
+
+def test_no_rehearsal_cuts_only_the_labels_of_a_bank():
+    def nearest_labels(queries, bank, labels):
+        seen.append((scores := queries @ bank).numel())
+        return labels[scores.topk(5).indices]
+
+    seen, operands = [], (torch.randn(40, 8), torch.randn(8, 300), torch.arange(300))
+    found = chunked.rows(nearest_labels, *operands, pieces=4)
+    assert max(seen) == 10 * 300 and torch.equal(found, nearest_labels(*operands))

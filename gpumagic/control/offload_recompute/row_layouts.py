@@ -32,8 +32,9 @@ class Layout(NamedTuple):
 def observed(owner: Call, call: Call, args: Any, kwargs: Any, candidates: _Candidates) -> Layout:
     reasons: list[Mixing] = []
     given, hopeless = tensors_in((args, kwargs)), set[tuple[int, int]]()
-    for dimensions in dict.fromkeys(_possible_dimensions(given, candidates)):
-        axis = next((at, each.shape[at]) for each, at in zip(given, dimensions, strict=True) if at is not None)
+    pending = list(dict.fromkeys(_possible_dimensions(given, candidates)))
+    while pending:
+        axis = _axis(given, dimensions := pending.pop(0))
         if axis in hopeless:  # With fewer tensors cut it would mix as well, and the rehearsal could be huge.
             continue
         try:
@@ -45,8 +46,14 @@ def observed(owner: Call, call: Call, args: Any, kwargs: Any, candidates: _Candi
         except torch.OutOfMemoryError:
             raise
         except (RuntimeError, IndexError, ValueError, AssertionError):
-            continue  # The tensors do not go together when they are cut that way.
+            # They do not go together when cut that way. Other sizes come first, for the same reason as above.
+            pending.sort(key=lambda other, count=axis[1]: _axis(given, other)[1] == count)  # type: ignore[misc]
     raise reasons[0] if reasons else Mixing("no dimension of its inputs could be cut")
+
+
+def _axis(given: list[torch.Tensor], dimensions: tuple[int | None, ...]) -> tuple[int, int]:
+    """The first dimension that is cut, and its size."""
+    return next((at, each.shape[at]) for each, at in zip(given, dimensions, strict=True) if at is not None)
 
 
 def leading(given: list[torch.Tensor]) -> list[torch.Tensor]:
