@@ -89,6 +89,11 @@ def argument_names(operator: Any) -> list[str]:
     return [each.name for each in operator._schema.arguments]
 
 
+def by_name(operator: Any, args: Any, kwargs: Any) -> dict[str, Any]:
+    """The arguments of a call. Those that were left at their defaults may be missing."""
+    return dict(zip(argument_names(operator), args, strict=False)) | dict(kwargs)
+
+
 @functools.cache
 def value_arguments(operator: Any) -> list[str]:
     """Those that may be numbers to compute with, as opposed to sizes and dimensions."""

@@ -252,7 +252,7 @@ class Search:
         is_idle = "nothing-trained" in {each.code for each in after.findings} - {each.code for each in before.findings}
         is_allowed = verdict.is_same or (is_meant_to_differ and not (verdict.loses_work or verdict.freezes or is_idle))
         if not is_allowed or change.cost == "variables":
-            has_gained = after.peak < (1 - _LEAST_GAIN) * before.peak and not after.result.is_timed_out
+            has_gained = _lowers_the_peak(before, after) and not after.result.is_timed_out
             self._leave_out(change, verdict, f" The peak would be {size(after.peak)}." if has_gained else "")
             return None
         in_text = [edit for edit in patching.edits_of(change) if edit.file != COMMAND_LINE]
@@ -296,7 +296,11 @@ def _worth_trying(stronger: list[Change], tried: _Taken, gain: int) -> list[Chan
 def _is_a_part_of(change: Change, option: _Taken) -> bool:
     """Expressions come from the outside in. An inner one is only worth a try where the outer gained nothing."""
     is_inside = change.kind == option.change.kind == "line-in-pieces"
-    return is_inside and option.after.peak < (1 - _LEAST_GAIN) * option.before.peak
+    return is_inside and _lowers_the_peak(option.before, option.after)
+
+
+def _lowers_the_peak(before: Outcome, after: Outcome) -> bool:
+    return after.peak < (1 - _LEAST_GAIN) * before.peak
 
 
 def _might_be_cheaper(change: Change, before: Outcome, slowdown: float) -> bool:

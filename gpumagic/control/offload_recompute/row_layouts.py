@@ -19,6 +19,11 @@ _Candidates = list[tuple[int, torch.Tensor]]
 _MOST_LAYOUTS = 4
 
 
+class _Axis(NamedTuple):
+    dimension: int
+    size: int
+
+
 class Layout(NamedTuple):
     """The row dimension of each tensor that goes in and comes out. None for one that is the same for all rows."""
 
@@ -26,12 +31,12 @@ class Layout(NamedTuple):
     outputs: tuple[int | None, ...]
 
     def rows_in(self, given: list[torch.Tensor]) -> int:
-        return next(each.shape[at] for each, at in zip(given, self.inputs, strict=True) if at is not None)
+        return _axis(given, self.inputs).size
 
 
 def observed(owner: Call, call: Call, args: Any, kwargs: Any, candidates: _Candidates) -> Layout:
     reasons: list[Mixing] = []
-    given, hopeless = tensors_in((args, kwargs)), set[tuple[int, int]]()
+    given, hopeless = tensors_in((args, kwargs)), set[_Axis]()
     pending = list(dict.fromkeys(_possible_dimensions(given, candidates)))
     while pending:
         axis = _axis(given, dimensions := pending.pop(0))
@@ -47,13 +52,14 @@ def observed(owner: Call, call: Call, args: Any, kwargs: Any, candidates: _Candi
             raise
         except (RuntimeError, IndexError, ValueError, AssertionError):
             # They do not go together when cut that way. Other sizes come first, for the same reason as above.
-            pending.sort(key=lambda other, count=axis[1]: _axis(given, other)[1] == count)  # type: ignore[misc]
+            postponed = [other for other in pending if _axis(given, other).size == axis.size]
+            pending = [other for other in pending if other not in postponed] + postponed
     raise reasons[0] if reasons else Mixing("no dimension of its inputs could be cut")
 
 
-def _axis(given: list[torch.Tensor], dimensions: tuple[int | None, ...]) -> tuple[int, int]:
-    """The first dimension that is cut, and its size."""
-    return next((at, each.shape[at]) for each, at in zip(given, dimensions, strict=True) if at is not None)
+def _axis(given: list[torch.Tensor], dimensions: tuple[int | None, ...]) -> _Axis:
+    """The first that is cut."""
+    return next(_Axis(at, each.shape[at]) for each, at in zip(given, dimensions, strict=True) if at is not None)
 
 
 def leading(given: list[torch.Tensor]) -> list[torch.Tensor]:

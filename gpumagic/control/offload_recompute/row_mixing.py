@@ -83,7 +83,7 @@ class Recorder(dispatch.Mode):  # type: ignore[misc]
         kwargs = kwargs or {}
         if operator.namespace in ("prim", "profiler"):
             return operator(*args, **kwargs)
-        given = dict(zip(dispatch.argument_names(operator), args, strict=False)) | kwargs
+        given = dispatch.by_name(operator, args, kwargs)
         arguments = {name: dispatch.map_tensors(described, value) for name, value in given.items()}
         inputs = list(map(described, dispatch.tensors_in(list(given.values()))))
         written = dispatch.tensors_in([given.get(name) for _, name in dispatch.written_arguments(operator)])

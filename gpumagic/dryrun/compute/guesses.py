@@ -36,7 +36,7 @@ def guess(operator: Any, args: Any) -> Any:
         alphas = _empty(first.size(1), first.size(0), 2 * longest + 1, dtype=first.dtype)
         return _empty(first.size(1), dtype=first.dtype), alphas
     if packet is aten.bincount:
-        given = dict(zip(dispatch.argument_names(operator), args, strict=False))
+        given = dispatch.by_name(operator, args, {})
         count, weights = max(given.get("minlength", 0), int(_scalar(torch.long, [first])) + 1), given.get("weights")
         return _empty(count, dtype=torch.long if weights is None else weights.dtype)
     if packet is aten.repeat_interleave:

@@ -21,7 +21,7 @@ def is_checked(name: str) -> bool:
 
 def form_of(operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any], inputs: Sequence[Any]) -> str:
     """What a kernel's choices go by: its dimension, its first inputs' layouts and element sizes, and its switches."""
-    given = dict(zip(dispatch.argument_names(operator), args, strict=False)) | dict(kwargs)
+    given = dispatch.by_name(operator, args, kwargs)
     dimension = given.get("dim")
     rank = inputs[0].dim() if inputs else 0
     dimensions = [dimension] if isinstance(dimension, int) else list(dimension or ())

@@ -181,7 +181,7 @@ class _Call:
         if not traits.is_view:
             origins.note(self.packet.__name__, self.simulated, tensors_in(results))
         if self.packet in kernel_temporaries.COPIES:
-            given = dict(zip(dispatch.argument_names(self.operator), self.args, strict=False)) | self.kwargs
+            given = dispatch.by_name(self.operator, self.args, self.kwargs)
             kernel_temporaries.use_for_a_copy(self.inputs[-1], results, given.get("non_blocking", False))
         if gpu is not None and gpu != HOST and not traits.is_view:
             backward_formulas.note(self.packet, outputs := tensors_in(results))
