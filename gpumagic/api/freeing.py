@@ -15,7 +15,7 @@ from gpumagic.display.message import Message
 from gpumagic.internals import accelerator, cuda, other_threads, tensors
 from gpumagic.record.census import UNREACHABLE, Census
 from gpumagic.record.report import HOST
-from gpumagic.record.units import MiB, listing, size
+from gpumagic.record.units import MiB, listing, quoted, size
 from gpumagic.retention import heap, releasing
 from gpumagic.retention.releasing import Release
 from gpumagic.retention.roots import Root
@@ -137,7 +137,5 @@ def _still_held(workspace: Workspace, held: dict[str, dict[tuple[str, int], int]
                 dict.fromkeys(each.removesuffix(".param_groups") for each in paths if each not in (UNREACHABLE, name))
             )
             remedy = f" Run `%gpufree {' '.join(named)}` too." if named else ""
-            warnings.append(
-                f"{size(count)} of `{name}` is still held by {listing([f'`{path}`' for path in paths])}.{remedy}"
-            )
+            warnings.append(f"{size(count)} of `{name}` is still held by {quoted(paths)}.{remedy}")
     return warnings

@@ -14,7 +14,7 @@ from gpumagic.cli.script import Script
 from gpumagic.dryrun.job import OPERATORS_AT_FIRST, SimulationSetup, Trial
 from gpumagic.fixes import diffs
 from gpumagic.planner import correcting, fitting
-from gpumagic.planner.setup import SCRIPT_VALUE, setting_for_script
+from gpumagic.planner.setup import SCRIPT_VALUE, setup_for_script
 from gpumagic.planner.simulation import DEFAULT_SECONDS, simulator
 from gpumagic.planner.trials import Trials
 from gpumagic.record.gaps import faults_ignored
@@ -30,7 +30,7 @@ def predict(script: Script, options: argparse.Namespace) -> Report:
 
 def needed_without_a_limit(script: Script) -> int | None:
     with faults_ignored():
-        setup = setting_for_script(script.text, script.argv, script.package, None, None, 0)
+        setup = setup_for_script(script.text, script.argv, script.package, None, None, 0)
         with simulator(dataclasses.replace(setup, segments=(), bystanders=()), _is_quiet()) as (running, _):
             trial = Trial(DEFAULT_SECONDS, is_unlimited=True, explain=False, most_operators=OPERATORS_AT_FIRST)
             return running.run(trial).peak
@@ -76,7 +76,7 @@ def _searched_option(arguments: list[str]) -> str | None:
 
 def _setup(script: Script, options: argparse.Namespace) -> SimulationSetup:
     script.enter_folder()
-    return setting_for_script(script.text, script.argv, script.package, options.on, options.context, options.ranks)
+    return setup_for_script(script.text, script.argv, script.package, options.on, options.context, options.ranks)
 
 
 def _is_quiet() -> bool:

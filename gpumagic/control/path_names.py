@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable
 
-from gpumagic.record.units import listing
+from gpumagic.record.units import quoted
 
 
 def sliced(paths: Iterable[str]) -> list[str]:
@@ -26,4 +26,4 @@ def sliced(paths: Iterable[str]) -> list[str]:
 
 
 def in_words(paths: Iterable[str]) -> str:
-    return listing([f"`{path}`" for path in sliced(paths)])
+    return quoted(sliced(paths))

@@ -15,11 +15,10 @@ from gpumagic.diagnose.program import calls_in
 from gpumagic.diagnose.shares import lineage
 from gpumagic.diagnose.timeline import Instant
 from gpumagic.record.census import Holding
-from gpumagic.record.report import Category, Group, NextRead, Shaped
+from gpumagic.record.report import WEIGHTS, Category, Group, NextRead, Shaped
 from gpumagic.record.trace import BEFORE, NEVER, NO_MODULE, Block, Site
 
 _MOST_GROUPS, _MOST_SHAPES, _MOST_BLOCKS = 8, 5, 5000
-_WEIGHTS = ("parameters", "gradients", "optimizer")
 _READS: dict[NextRead | None, str] = {
     "now": "in use by the running operator",
     "backward": "saved for backward",
@@ -38,7 +37,7 @@ class _Survivor(NamedTuple):
 class Description:
     def __init__(self, evidence: Evidence, device: str, instant: Instant | None) -> None:
         self._evidence, self._device, self._instant = evidence, device, instant
-        self._names = evidence.trace.activity.modules
+        self._names = evidence.modules
         self._blocks = sorted(instant.blocks if instant else [], key=lambda pair: -pair[0].size)[:_MOST_BLOCKS]
 
     @cached_property
@@ -49,7 +48,7 @@ class Description:
             form, place, holding = self.form_of(block), block.site and block.site.lines_only, self._holding_of(block)
             if self._is_copy(block):
                 alike[place].append((block, category))
-            elif category not in _WEIGHTS and not block.label:
+            elif category not in WEIGHTS and not block.label:
                 operator = block.origin and block.origin.operator
                 alike[place or (holding and holding.path), operator, form and form.shape, category].append(
                     (block, category)
@@ -91,7 +90,7 @@ class Description:
             for block in history.blocks:
                 at_address[block.address].append(block)
         found: dict[tuple[object, int], set[Shaped]] = defaultdict(set)
-        for seen in (each for each in self._evidence.trace.activity.sightings if each.device == self._device):
+        for seen in (each for each in self._evidence.activity.sightings if each.device == self._device):
             blocks = at_address[seen.address]
             position = bisect_right(blocks, seen.time, key=lambda each: each.born)
             if position and (block := blocks[position - 1]).freed >= seen.time and block.size >= seen.form.bytes:
@@ -123,20 +122,20 @@ class Description:
         return found.holding if found and not found.is_saved and not found.holding.path.startswith("(") else None
 
     def _is_copy(self, block: Block) -> bool:
-        site, activity = block.site, self._evidence.trace.activity
+        site, activity = block.site, self._evidence.activity
         if site is None or site.phase is not None:
             return False
         if site.source_line in self._deep_copies:
             return True
         if block.origin:
             return block.origin.operator == "clone" and site.module == NO_MODULE
-        statement = self._evidence.program.at(site.file, site.file_line) if activity.traced else None
+        statement = self._evidence.program.at_site(site) if activity.traced else None
         value = getattr(statement.node, "value", None) if statement else None
         return value is not None and value in calls_in(value, "clone")
 
     @cached_property
     def _deep_copies(self) -> set[tuple[object, ...]]:
-        return {site.source_line for site in self._evidence.trace.activity.sites_where("copies")}
+        return {site.source_line for site in self._evidence.activity.sites_where("copies")}
 
     def _next_read(self, block: Block, category: Category) -> NextRead | None:
         evidence, instant = self._evidence, self._instant
@@ -155,7 +154,7 @@ class Description:
             return "now"
         return (
             "backward"
-            if category == "activations" and span_at(evidence.trace.activity.backwards, block.reads[-1])
+            if category == "activations" and span_at(evidence.activity.backwards, block.reads[-1])
             else "later"
         )
 
@@ -194,7 +193,7 @@ class Description:
         return next((self._names[each].path for each in lines[0] if all(each in line for line in lines)), None)
 
     def _phrase(self, group: Group, site: Site | None) -> str:
-        statement = self._evidence.program.at(site.file, site.file_line) if site else None
+        statement = self._evidence.program.at_site(site)
         function = statement.function.name if statement and statement.function and not group.module else None
         makers = [f"`{each}`" for each in (group.operator, group.module or function) if each]
         place = self._evidence.place(site)

@@ -59,7 +59,7 @@ def explained_device(evidence: Evidence, name: str, gaps: Gaps) -> Device:
         fullest_seen=moment,
         lines=lines,
         modules=modules,
-        timeline=Timeline(history.points(next((span.start for span in evidence.trace.activity.pauses), NEVER)), later),
+        timeline=Timeline(history.points(next((span.start for span in evidence.activity.pauses), NEVER)), later),
     )
 
 
@@ -94,7 +94,7 @@ def failure(evidence: Evidence, shortage: Shortage) -> Failure:
     stage = evidence.trace.scene.libraries.stage or evidence.steps.stage_at(shortage.time, site)
     moment = _staged(evidence, moment, stage, shortage.after_steps)
     free = figures.rss.available if figures and figures.rss else shortage.free
-    module = None if site.module == NO_MODULE else evidence.trace.activity.modules[site.module].path
+    module = None if site.module == NO_MODULE else evidence.modules[site.module].path
     inputs, usual = shapes.inputs_at(evidence, shortage.device)
     return Failure(
         *(shortage.device, shortage.requested, free, moment, module),

@@ -30,7 +30,7 @@ class Growth:
 class Evidence:
     def __init__(self, trace: Trace, census: Census) -> None:
         self.trace, self.census = trace, census
-        self.shortage = trace.shortage
+        self.shortage, self.activity, self.modules = trace.shortage, trace.activity, trace.activity.modules
         self.steps = StepNumbers(trace)
         self.program = Program(trace)
         self.descriptions: dict[str, Any] = {}
@@ -55,7 +55,7 @@ class Evidence:
     def layer_widths(self) -> set[int]:
         """Only large weights have their shapes recorded, so the outputs of linear layers count too."""
         weights = (each.form for each in self.census.storages if each.role == "parameters" and each.form)
-        activity = self.trace.activity
+        activity = self.activity
         outputs = (form for at, form in activity.forms if at != NO_MODULE and activity.modules[at].kind == "Linear")
         return {size for form in weights for size in form.shape} | {form.shape[-1] for form in outputs}
 
@@ -182,7 +182,7 @@ class Evidence:
 
     def was_building_data(self, time: int) -> bool:
         """Whether a model ran, but only after that time."""
-        calls = [call.start for call in self.trace.activity.calls if call.weight]
+        calls = [call.start for call in self.activity.calls if call.weight]
         return bool(calls) and calls[0] >= time
 
     def grown_at(self, path: str) -> Grown | None:
@@ -213,7 +213,7 @@ class Evidence:
             for each in self.library_objects_at(name)
         )
         seen = [
-            *(each for call in self.trace.activity.calls for each in call.library_objects),
+            *(each for call in self.activity.calls for each in call.library_objects),
             *self.trace.libraries.library_objects,
             *critical,
         ]
@@ -233,7 +233,7 @@ class Evidence:
     @cached_property
     def unused_calls(self) -> dict[tuple[int, tuple[Line, ...], bool], list[Call]]:
         """By module, place and mode: the calls that made graphs, where no backward pass used any of them."""
-        activity, groups = self.trace.activity, defaultdict[tuple[int, tuple[Line, ...], bool], list[Call]](list)
+        activity, groups = self.activity, defaultdict[tuple[int, tuple[Line, ...], bool], list[Call]](list)
         for call in (each for each in activity.calls if each.with_grad and each.nodes and each.weight):
             groups[call.module, call.stack, call.training].append(call)
         return {key: calls for key, calls in groups.items() if not any(each.start in activity.used for each in calls)}
@@ -245,11 +245,11 @@ class Evidence:
     def was_seen_freed(self, block: Block) -> bool:
         """By the program itself, and not while the window was closed or an error unwound."""
         is_after_failure = self.shortage is not None and block.freed >= self.shortage.time
-        return block.freed != NEVER and not is_after_failure and not span_at(self.trace.activity.pauses, block.freed)
+        return block.freed != NEVER and not is_after_failure and not span_at(self.activity.pauses, block.freed)
 
     def call_at(self, device: str) -> Call | None:
         """The heaviest model's largest call in the step of the critical instant, and of equal ones the latest."""
-        instant, activity = self.critical(device), self.trace.activity
+        instant, activity = self.critical(device), self.activity
         time = self.shortage.time if self.shortage and instant and self.ran_out(device) else instant and instant.time
         calls = [call for call in activity.calls if time and call.weight and call.start <= time]
         if calls and time and time <= calls[-1].end:
@@ -280,6 +280,12 @@ class Evidence:
             return "problem"
         is_crowding = figures and figures.capacity and count >= thresholds.CROWDING_SHARE * figures.capacity
         return "problem" if is_crowding else "note"
+
+    def severity_on_the_host(self, count: int) -> Severity:
+        """For memory outside tensors, which the tensors' own demand says nothing about."""
+        limit = self.trace.devices[HOST].capacity if HOST in self.trace.devices else None
+        share = thresholds.CULPRIT_SHARE if self.ran_out(HOST) else thresholds.CROWDING_SHARE
+        return "problem" if limit and count >= share * limit else "note"
 
     @cached_property
     def refused(self) -> Instant | None:
@@ -317,8 +323,8 @@ class Evidence:
             return None
         if self.steps.kind == "optimizer":
             return self.shortage.after_steps + 1
-        is_seen = self.trace.detail_ended is None or self.shortage.time <= self.trace.activity.end
-        return self.steps.at(min(self.shortage.time, self.trace.activity.end)) if is_seen else None
+        is_seen = self.trace.detail_ended is None or self.shortage.time <= self.activity.end
+        return self.steps.at(min(self.shortage.time, self.activity.end)) if is_seen else None
 
     def critical(self, device: str) -> Instant | None:
         """The instant that matters: the failure, or else the fullest seen."""

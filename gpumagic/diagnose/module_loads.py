@@ -10,13 +10,12 @@ from gpumagic.diagnose.categories import Categories
 from gpumagic.diagnose.evidence import Evidence
 from gpumagic.diagnose.shares import lineage, module_of
 from gpumagic.diagnose.timeline import Instant
-from gpumagic.record.report import HOST, Category
+from gpumagic.record.report import HOST, WEIGHTS, Category
 from gpumagic.record.trace import NEVER, NO_MODULE, Block, Label, ModuleName, Trace
 from gpumagic.record.units import MiB
 
 LISTS = ("ModuleList", "ModuleDict", "DataParallel", "DistributedDataParallel")
 """Kinds that only pass the work on to their members."""
-WEIGHTS = ("parameters", "gradients", "optimizer")
 
 
 @dataclass
@@ -67,7 +66,7 @@ def owned_weights(evidence: Evidence) -> defaultdict[int, Load]:
     blocks = (
         pair for history in evidence.histories.values() for pair in zip(history.blocks, history.categories, strict=True)
     )
-    return loads(evidence.trace.activity.modules, [pair for pair in blocks if pair[1] == "parameters"])
+    return loads(evidence.modules, [pair for pair in blocks if pair[1] == "parameters"])
 
 
 def is_head(names: Sequence[ModuleName], load: dict[int, Load], module: int) -> bool:

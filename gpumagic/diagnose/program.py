@@ -1,6 +1,7 @@
 """The user's source as syntax, so that a fix can be written with their own names and lines."""
 
 import ast
+import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
@@ -12,9 +13,10 @@ from gpumagic.diagnose.shares import line_in, source_at
 from gpumagic.record.cell_syntax import parse
 from gpumagic.record.names import names_in, stored_names
 from gpumagic.record.report import Source
-from gpumagic.record.trace import SourceFile, Trace
+from gpumagic.record.trace import Site, SourceFile, Trace
 
 _LOOPS = (ast.For, ast.AsyncFor, ast.While)
+_FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 _line_numbers = lru_cache(16)(asttokens.LineNumbers)
 Patch = tuple[int, int, str]
 """A span of a text, and what takes its place."""
@@ -43,12 +45,10 @@ class Statement:
         return next((each for each in self.parents[::-1] if isinstance(each, ast.FunctionDef)), None)
 
     @property
-    def loops(self) -> list[ast.stmt]:
+    def loops(self) -> Sequence[ast.stmt]:
         """Those around it in its own function, outermost first."""
-        functions = [
-            i for i, parent in enumerate(self.parents) if isinstance(parent, ast.FunctionDef | ast.AsyncFunctionDef)
-        ]
-        return [parent for parent in self.parents[functions[-1] if functions else 0 :] if isinstance(parent, _LOOPS)]
+        inside = itertools.takewhile(lambda parent: not isinstance(parent, _FUNCTIONS), reversed(self.parents))
+        return [parent for parent in inside if isinstance(parent, _LOOPS)][::-1]
 
     def place(self, line: int | None = None, last: int | None = None) -> str:
         """'line 4', with the cell or file where that is not the measured one."""
@@ -76,6 +76,12 @@ class Statement:
         """The statement or a part of it on one line, with some of its expressions replaced."""
         code = self.spliced(((*self.span(node), new) for node, new in changes.items()), part)
         return ast.unparse(ast.parse(f"({code})" if part else code)) if "\n" in code else code
+
+    def with_keyword(self, call: ast.Call, name: str, value: str) -> str:
+        """The statement, with this argument of one of its calls set."""
+        others = [*call.args, *(keyword for keyword in call.keywords if keyword.arg != name)]
+        arguments = ", ".join([*map(self.code, others), f"{name}={value}"])
+        return self.rewritten({call: f"{self.code(call.func)}({arguments})"})
 
 
 def elsewhere(source: Source, in_cell: bool) -> str:
@@ -116,6 +122,9 @@ class Program:
         """The simple statement that covers a line."""
         return self._by_line.get((file, line))
 
+    def at_site(self, site: Site | None) -> Statement | None:
+        return self.at(site.file, site.file_line) if site else None
+
     @cached_property
     def _by_line(self) -> dict[tuple[str | None, int | None], Statement]:
         lines = ((each, line) for each in self.simple[::-1] for line in range(each.node.lineno, each.last_line + 1))
@@ -147,12 +156,8 @@ class Program:
         first = own[0]
         lines = {(statement.source.file, statement.node.lineno) for statement in mentions if statement.function}
         is_conditional = any(isinstance(node, ast.If | ast.Try | ast.Match) for node in first.parents)
-        earlier = (
-            site for site in (self._trace.activity.sites if lines else ()) if site.source_line in lines and site.file
-        )
-        read_in = {
-            statement.function for site in earlier for statement in mentions if statement.node.lineno == site.file_line
-        }
+        ran = {site.file_line for site in self._trace.activity.sites if site.source_line in lines}
+        read_in = {statement.function for statement in mentions if statement.node.lineno in ran}
         return not is_conditional and not any(self._reads_global(node, name, first) for node in read_in if node)
 
     def _reads_global(self, function: ast.FunctionDef, name: str, before: Statement) -> bool:
@@ -182,9 +187,12 @@ def statements_in(file: str, source: SourceFile) -> list[Statement]:
     ]
 
 
+def all_calls(node: ast.AST) -> list[ast.Call]:
+    return [inner for inner in ast.walk(node) if isinstance(inner, ast.Call)]
+
+
 def calls_in(node: ast.AST, *methods: str) -> list[ast.Call]:
-    calls = (each for each in ast.walk(node) if isinstance(each, ast.Call))
-    return [call for call in calls if isinstance(call.func, ast.Attribute) and call.func.attr in methods]
+    return [call for call in all_calls(node) if isinstance(call.func, ast.Attribute) and call.func.attr in methods]
 
 
 def receiver_of(call: ast.Call) -> ast.expr:

@@ -16,7 +16,7 @@ def inputs_at(evidence: Evidence, device: str) -> tuple[tuple[Shaped, ...], tupl
     """What the model was given at the critical instant, and what it usually got, if that is another size."""
     call = evidence.call_at(device)
     inputs = (evidence.ran_out(device) and evidence.trace.scene.inputs) or (call.inputs if call else ())
-    calls = [each for each in evidence.trace.activity.calls if each.weight and each is not call]
+    calls = [each for each in evidence.activity.calls if each.weight and each is not call]
     calls = [each for each in calls if each.training or not (call and call.training)]  # Evaluation may come first.
     alike = [
         each.inputs for each in calls if len(each.inputs) == len(inputs) and (not call or each.module == call.module)

@@ -79,7 +79,7 @@ class _Reader:
         """Results that pile up have the batch's shape. With a smaller batch there would just be more of them."""
         if self._instant is None:
             return False
-        calls = [call for call in self._evidence.trace.activity.calls if call.start <= self._instant.time]
+        calls = [call for call in self._evidence.activity.calls if call.start <= self._instant.time]
         repeats = [call for call in calls[:-1] if (call.module, call.stack) == (calls[-1].module, calls[-1].stack)]
         starts, left = [call.start for call in repeats], Counter[int]()
         for block, category in self._instant.blocks:
@@ -106,7 +106,7 @@ class _Reader:
         if self._input is None:
             return None
         named = [bool(self._setting(size, _BATCH)) for size in self._input.shape[:2]]
-        is_time_first = self._input.shape[:2] in self._evidence.trace.activity.time_first
+        is_time_first = self._input.shape[:2] in self._evidence.activity.time_first
         axis = int((is_time_first or named == [False, True]) and len(self._input.shape) <= 3)
         rows = self._input.shape[axis]
         do_agree = all(rows in each.shape[: axis + 1] for each in self._inputs)
@@ -157,7 +157,7 @@ class _Reader:
         if setting := self._setting(rows, names):
             return setting
         site = self._description.maker_of(self._input) if self._input else None
-        statement = self._evidence.program.at(site.file, site.file_line) if site else None
+        statement = self._evidence.program.at_site(site)
         joins = calls_in(statement.node, "cat", "stack", "concat", "unfold", "repeat") if statement else []
         if statement and joins:
             return f" (from `{statement.code(joins[0])}` on {statement.place(joins[0].lineno)})"

@@ -9,10 +9,8 @@ from gpumagic.record.trace import NO_MODULE, Watched
 
 
 def weights(evidence: Evidence) -> list[tuple[Weight, Watched]]:
-    names, rows = evidence.trace.activity.modules, []
-    ran = {site.module for site in evidence.trace.activity.sites} | {
-        each.module for each in evidence.trace.activity.calls
-    }
+    names, rows = evidence.modules, []
+    ran = {site.module for site in evidence.activity.sites} | {each.module for each in evidence.activity.calls}
     ran = {above for module in ran - {NO_MODULE} for above in lineage(names, module)}
     for seen in evidence.trace.weights:
         if seen.kind == "plain" and not (seen.is_trainable or seen.looks_random):

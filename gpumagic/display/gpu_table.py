@@ -4,7 +4,7 @@ import itertools
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from gpumagic.record.units import GiB, assuming, listing, size
+from gpumagic.record.units import GiB, assuming, listing, quoted, size
 
 HEADINGS = ("GPUs", "memory", "fits?", "peak", "with the same results")
 
@@ -64,8 +64,6 @@ class Enough:
 def _row(alike: list[OnGpu]) -> tuple[str, ...]:
     first = alike[0]
     outcome = "with remedies" if first.remedies else {True: "fits", False: "runs out", None: "unknown"}[first.fits]
-    remedies = (
-        " ".join([listing([f"`{line}`" for line in first.remedies], 6) + ".", first.cost]) if first.remedies else ""
-    )
+    remedies = " ".join([quoted(first.remedies, 6) + ".", first.cost]) if first.remedies else ""
     peak = size(max(gpu.peak for gpu in alike)) if first.fits is not None else ""
     return ", ".join(gpu.name for gpu in alike), size(first.capacity), outcome, peak, remedies.strip()

@@ -1,4 +1,4 @@
-"""The child process. Given a scratch folder, it reads a setting, and then trials to run side by side."""
+"""The child process. Given a scratch folder, it reads a setup, and then trials to run side by side."""
 
 import contextlib
 import gc

@@ -107,7 +107,7 @@ class Trial:
     """The part of each GPU to leave unused."""
     explain: bool = True
     cells: tuple[Cell, ...] = ()
-    """In place of the setting's last."""
+    """In place of the setup's last."""
     files: dict[str, tuple[str, ...]] = field(default_factory=dict)
     """The text to import some of the user's modules from."""
     is_unlimited: bool = False
@@ -121,7 +121,7 @@ class Trial:
     arguments: tuple[str, ...] = ()
     """To add to a script's command line."""
     gpus: tuple[GpuModel, ...] = ()
-    """In place of the setting's, and as many."""
+    """In place of the setup's, and as many."""
     candidates: tuple[GpuModel, ...] = ()
     """Other GPUs with the same kernels, for `Result.fits_in`."""
 

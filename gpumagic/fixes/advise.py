@@ -9,6 +9,7 @@ from gpumagic.diagnose.cause import Cause
 from gpumagic.diagnose.evidence import Evidence
 from gpumagic.fixes import remedies
 from gpumagic.fixes.advice import Advice
+from gpumagic.fixes.library_object import LibraryObject
 from gpumagic.fixes.memory_peak import MemoryPeak, peak_of
 from gpumagic.fixes.patching import overlap
 from gpumagic.fixes.rules import (
@@ -23,10 +24,11 @@ from gpumagic.fixes.rules import (
     precision,
     release,
 )
+from gpumagic.fixes.rules.in_words import WORDS
 from gpumagic.fixes.wording import sentence
 from gpumagic.record.gaps import Gaps
 from gpumagic.record.report import HOST, Finding, Record
-from gpumagic.record.units import listing, size
+from gpumagic.record.units import as_continuation, listing, size
 
 RULES: dict[str, Callable[[Evidence, Cause], Advice]] = {
     "graphs": graphs.retained,
@@ -41,11 +43,7 @@ RULES: dict[str, Callable[[Evidence, Cause], Advice]] = {
     **dict.fromkeys(["output", "traceback", "script"], release.kept_by_ipython),
     **dict.fromkeys(["loaded-weights", "spare-weights", "orphaned-optimizer"], release.leftover),
     **dict.fromkeys(["misspelt-flag", "flag-on-module", "moving-statistics", "stale-gradient"], freezing.not_frozen),
-    **dict.fromkeys(["unregistered", "made-in-forward", "moved-parameter", "no-gradient"], freezing.in_words),
-    **dict.fromkeys(["replaced-layers", "reentrant", "zero-rate", "rounded-away"], freezing.in_words),
-    **dict.fromkeys(["plain-tensor", "written"], freezing.in_words),
     "undone": freezing.undone,
-    "shared-weight": freezing.shared_weight,
     "kept-models": release.kept_models,
     "decayed-mask": freezing.decayed_mask,
     "unused-gradients": freezing.unused_gradients,
@@ -55,8 +53,6 @@ RULES: dict[str, Callable[[Evidence, Cause], Advice]] = {
     "dominant-module": remedies.for_a_module,
     "device-imbalance": other_gpus.imbalance,
     "fragmentation": other_gpus.fragmentation,
-    "private-pools": other_gpus.private_pools,
-    "cudnn-benchmark": other_gpus.cudnn_benchmark,
     "spilled": other_gpus.spilled,
     "other-process": other_gpus.other_process,
     "host-retained": host.retained,
@@ -83,11 +79,11 @@ def advise(diagnosis: Diagnosis, gaps: Gaps) -> Record:
     record, evidence, causes = diagnosis
     findings: list[Finding] = []
     if evidence is not None:
-        advice = _advice(evidence, causes, gaps)
-        for cause, answer in zip(causes, advice, strict=True):
+        advised = [(cause, _advice(evidence, cause, gaps)) for cause in causes]
+        for cause, answer in advised:
             if cause.kind == "out-of-memory":
                 with gaps.guard("the fix for running out of memory"):
-                    answer = _for_the_failure(evidence, causes, advice)
+                    answer = _for_the_failure(evidence, advised)
             first = [sentence(change, record.cell.is_script) for change in answer.changes[:1]]
             text = " ".join(filter(None, [*first, answer.words]))
             text = text or (_NO_REMEDY if cause.finding.severity == "problem" else "")
@@ -101,63 +97,64 @@ def _once_for_all_gpus(findings: Sequence[Finding]) -> tuple[Finding, ...]:
     """Each replica of a model gives the same note. The first is the largest, and tells of the others."""
     alike: dict[object, list[Finding]] = {}
     for finding in findings:
-        is_repeatable = (
-            finding.severity == "note" and finding.device not in (HOST, None) and (finding.holder or finding.source)
-        )
-        alike.setdefault(
-            (finding.code, finding.holder, finding.source, finding.fix) if is_repeatable else id(finding), []
-        ).append(finding)
+        is_note_on_a_gpu = finding.severity == "note" and finding.device not in (HOST, None)
+        is_repeatable = is_note_on_a_gpu and (finding.holder or finding.source)
+        key = (finding.code, finding.holder, finding.source, finding.fix) if is_repeatable else id(finding)
+        alike.setdefault(key, []).append(finding)
     merged = []
     for first, *rest in alike.values():
         others = listing([f"{each.device} ({size(each.bytes)})" for each in rest], 15)
-        merged.append(
-            dataclasses.replace(first, message=f"{first.message} The same holds on {others}.") if rest else first
-        )
+        message = f"{first.message} The same holds on {others}." if rest else first.message
+        merged.append(dataclasses.replace(first, message=message))
     return tuple(merged)
 
 
-def _advice(evidence: Evidence, causes: Sequence[Cause], gaps: Gaps) -> list[Advice]:
-    found = []
-    for cause in causes:
-        advice = Advice()
-        with gaps.guard(f"the fix for {cause.finding.code}"):
-            answers = (each.fix(evidence, cause) for each in evidence.library_objects)
-            general = RULES.get(cause.kind, lambda *_: Advice())
-            advice = next(filter(None, answers), None) or general(evidence, cause)
-        found.append(advice)
-    return found
+def _advice(evidence: Evidence, cause: Cause, gaps: Gaps) -> Advice:
+    with gaps.guard(f"the fix for {cause.finding.code}"):
+        libraries: Sequence[LibraryObject] = evidence.library_objects
+        for library in libraries:
+            if own := library.fix(evidence, cause):
+                return own
+        return RULES[cause.kind](evidence, cause) if cause.kind in RULES else Advice(words=WORDS.get(cause.kind, ""))
+    return Advice()
 
 
-def _for_the_failure(evidence: Evidence, causes: Sequence[Cause], advice: Sequence[Advice]) -> Advice:
+def _for_the_failure(evidence: Evidence, advised: Sequence[tuple[Cause, Advice]]) -> Advice:
     if (peak := peak_of(evidence)) is None:
         return Advice()
-    enough = [
-        (cause.kind in _ONLY_WHERE_IT_RAN_OUT, each)
-        for cause, each in zip(causes, advice, strict=True)
-        if (cause.finding.device, cause.finding.severity) == (peak.device, "problem")
-        and cause.kind not in _NO_ANSWER
-        and not _is_a_small_leftover(peak, cause)
-        and ((cause.finding.bytes or 0) >= evidence.shortfall or cause.kind in _ALWAYS_ENOUGH)
-    ]
-    options = [
-        *(remedy(peak) for remedy in _BEFORE_CAUSES),
-        *(each for is_late, each in enough if not is_late and not peak.is_hopeless),
-        *(remedy(peak) for remedy in remedies.AGAINST_WASTE),
-        *(each for is_late, each in enough if is_late),
-        *remedies.that_can_be_enough(peak),
-        *(each for cause, each in zip(causes, advice, strict=True) if cause.kind == "device-imbalance"),
-        Advice(words="This one tensor is larger than the device, so check its shape." if peak.is_hopeless else ""),
-    ]
-    options += [each for cause, each in zip(causes, advice, strict=True) if cause.kind == "stale-variables"]
+
+    def for_kind(kind: str) -> list[Advice]:
+        return [advice for cause, advice in advised if cause.kind == kind]
+
+    enough = [(cause, advice) for cause, advice in advised if _is_enough(peak, cause)]
+    options = [remedy(peak) for remedy in _BEFORE_CAUSES]
+    if not peak.is_hopeless:
+        options += [advice for cause, advice in enough if cause.kind not in _ONLY_WHERE_IT_RAN_OUT]
+    options += [remedy(peak) for remedy in remedies.AGAINST_WASTE]
+    options += [advice for cause, advice in enough if cause.kind in _ONLY_WHERE_IT_RAN_OUT]
+    options += remedies.that_can_be_enough(peak) + for_kind("device-imbalance")
+    if peak.is_hopeless:
+        options.append(Advice(words="This one tensor is larger than the device, so check its shape."))
+    options += for_kind("stale-variables")
     best = next(filter(any, options), Advice())
     words = [
         best.words,
-        _second_cause(peak, best, [each for cause, each in zip(causes, advice, strict=True) if cause.kind == "graphs"]),
+        _second_cause(peak, best, for_kind("graphs")),
         batches.smaller_images(peak).words,
         other_gpus.idle_gpu(peak).words,
         *_further_settings(options, best),
     ]
     return Advice(best.changes, " ".join(filter(None, dict.fromkeys(words))))
+
+
+def _is_enough(peak: MemoryPeak, cause: Cause) -> bool:
+    """Whether mending it would end the failure."""
+    finding = cause.finding
+    if finding.device != peak.device or finding.severity != "problem":
+        return False
+    if cause.kind in _NO_ANSWER or _is_a_small_leftover(peak, cause):
+        return False
+    return cause.kind in _ALWAYS_ENOUGH or (finding.bytes or 0) >= peak.evidence.shortfall
 
 
 def _is_a_small_leftover(peak: MemoryPeak, cause: Cause) -> bool:
@@ -192,4 +189,4 @@ def _further_settings(options: Sequence[Advice], best: Advice) -> list[str]:
     others = [change for change in others if not any(overlap(one, two) for one in change.edits for two in replaced)]
     openings = ("If that is not enough, ", "Or ")
     sentences = zip(openings, map(sentence, others), strict=False)
-    return [opening + words[0].lower() + words[1:] for opening, words in sentences]
+    return [opening + as_continuation(words) for opening, words in sentences]

@@ -6,11 +6,11 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from gpumagic.diagnose.evidence import Evidence
-from gpumagic.diagnose.program import Patch, Statement
+from gpumagic.diagnose.program import Patch, Statement, all_calls
 from gpumagic.fixes.edits import Editor
 from gpumagic.record.changes import Edit
 from gpumagic.record.names import reads, stored_names
-from gpumagic.record.units import listing
+from gpumagic.record.units import listing, quoted
 
 Values = Mapping[str, str]
 """Code for each argument."""
@@ -54,12 +54,11 @@ def in_words(maker: Maker, values: Mapping[str, object]) -> str:
 
 
 def _calls(statements: list[Statement], maker: Maker) -> Iterator[tuple[Statement, ast.Call]]:
+    endings = tuple(f".{callee}" for callee in maker.callees)
     for statement in statements:
-        for node in ast.walk(statement.node):
-            if isinstance(node, ast.Call) and f".{ast.unparse(node.func)}".endswith(
-                tuple(f".{c}" for c in maker.callees)
-            ):
-                yield statement, node
+        for call in all_calls(statement.node):
+            if f".{ast.unparse(call.func)}".endswith(endings):
+                yield statement, call
 
 
 def _find(evidence: Evidence, maker: Maker, values: Values) -> _Found | None:
@@ -94,7 +93,7 @@ def _in_place(evidence: Evidence, found: list[_Found]) -> Edit | None:
     for occurrence in found:
         given = [f"{name}={value}" for name, value in occurrence.values.items()]
         parts.append((given, f"`{statement.code(occurrence.call.func)}` on {statement.place(occurrence.call.lineno)}"))
-    rest = "".join(f", and {listing([f'`{one}`' for one in given])} to {place}" for given, place in parts[1:])
+    rest = "".join(f", and {quoted(given)} to {place}" for given, place in parts[1:])
     return dataclasses.replace(edit, form="pass", code="\n".join(parts[0][0]), place=parts[0][1] + rest)
 
 

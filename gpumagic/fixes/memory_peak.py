@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -13,8 +14,8 @@ from gpumagic.diagnose.program import Statement, calls_in
 from gpumagic.diagnose.sizes import Sizes, sizes_at
 from gpumagic.diagnose.timeline import Instant, parts_of
 from gpumagic.fixes.edits import Editor
-from gpumagic.record.report import HOST, Group, Parts, Shaped
-from gpumagic.record.trace import Call, Site
+from gpumagic.record.report import HOST, Category, Group, Parts, Shaped
+from gpumagic.record.trace import Block, Call, ModuleName, Site
 
 _TRAINING_CALLS = ("backward", "grad", "step", "fit", "train")
 
@@ -35,7 +36,20 @@ class MemoryPeak:
 
     @cached_property
     def statement(self) -> Statement | None:
-        return self.evidence.program.at(self.site.file, self.site.file_line)
+        return self.evidence.program.at_site(self.site)
+
+    @property
+    def modules(self) -> Sequence[ModuleName]:
+        return self.evidence.modules
+
+    @property
+    def blocks(self) -> list[tuple[Block, Category]]:
+        return self.instant.blocks if self.instant else []
+
+    @property
+    def wanted_blocks(self) -> list[tuple[Block, Category]]:
+        """With the one that was refused."""
+        return blocks_wanted(self.evidence, self.device, self.instant) if self.instant else []
 
     @property
     def on_gpu(self) -> bool:
@@ -61,7 +75,7 @@ class MemoryPeak:
         """A trainer's one line moves the model too, before it runs it."""
         here = self.site.source_line
         has_run = self.site.phase is not None or (self.call is not None and self.call.site.source_line == here)
-        building = self.evidence.trace.activity.sites_where("builds", "moves")
+        building = self.evidence.activity.sites_where("builds", "moves")
         return not has_run and any(site.source_line == here for site in building)
 
     @property
@@ -100,7 +114,7 @@ class MemoryPeak:
             return 0
         if self.instant is None:
             return self.parts.activations + self.parts.temporaries + self.requested
-        blocks = blocks_wanted(self.evidence, self.device, self.instant)
+        blocks = self.wanted_blocks
         # Without a graph, what one layer hands to the next is neither saved nor brief.
         since = self.call.start if self.call else math.inf
         passing = (block for block, kind in blocks if kind == "other" and block.born >= since)
@@ -111,7 +125,7 @@ class MemoryPeak:
     def is_training(self) -> bool | None:
         """Whether the model's graph is, or will be, used by backward. None where that cannot be told yet."""
         evidence, call = self.evidence, self.call
-        activity = evidence.trace.activity
+        activity = evidence.activity
         if call and not (call.with_grad and call.nodes):
             return False
         if (

@@ -3,6 +3,7 @@
 import re
 
 from gpumagic.record.changes import Change, Edit
+from gpumagic.record.units import as_opening
 
 _FORMS = {
     "replace": "replace {place} with {code}",
@@ -16,8 +17,7 @@ _FORMS = {
 
 def sentence(change: Change, in_script: bool = False) -> str:
     steps = [_instruction(edit, "the diff" if in_script else "`%gpufix`") for edit in change.edits]
-    text = ", and ".join(steps)
-    return f"{text[0].upper()}{text[1:]}. {change.caveat}".strip()
+    return f"{as_opening(', and '.join(steps))}. {change.caveat}".strip()
 
 
 def line_and_place(change: Change) -> tuple[str, str]:

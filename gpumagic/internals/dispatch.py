@@ -25,7 +25,6 @@ no_subclass_function: Any = _C.DisableTorchFunctionSubclass
 no_dispatch: Any = _C._DisableTorchDispatch
 flatten: Any = torch._utils._flatten_dense_tensors
 unflatten: Any = torch._utils._unflatten_dense_tensors
-in_buckets: Any = torch._utils._take_tensors
 
 
 def no_autocast() -> Any:

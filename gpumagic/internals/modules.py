@@ -161,9 +161,3 @@ def global_hooks() -> dict[str, object]:
     """Hooks on all modules, by the path that reaches them."""
     tables = vars(torch.nn.modules.module).items()
     return {f"torch.nn.modules.module.{name}": hooks for name, hooks in tables if name.endswith("_hooks") and hooks}
-
-
-def own_weights(module: Any) -> list[Any]:
-    """A DataParallel replica lists none as parameters."""
-    weights = vars(module).get("_former_parameters") or module._parameters
-    return [each for each in weights.values() if each is not None]

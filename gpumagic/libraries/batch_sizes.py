@@ -8,12 +8,12 @@ from gpumagic.fixes.rules.batches import within_a_batch
 from gpumagic.record.changes import Edit
 from gpumagic.record.units import plural
 
-SimulationSetup = Callable[[int], tuple[list[Edit | None], str]]
+SetBatch = Callable[[int], tuple[list[Edit | None], str]]
 """From a batch size, the edits that set it, and the same in words."""
 
 
 def accumulated(
-    peak: MemoryPeak, batch: int, effective: int, sizes: Sequence[int], setting: SimulationSetup, also: str = ""
+    peak: MemoryPeak, batch: int, effective: int, sizes: Sequence[int], setting: SetBatch, also: str = ""
 ) -> Advice:
     """Only divisors of the batch keep the effective batch. `also` is what else the library knows to change."""
     most = max(1, sizes[0] * batch // (peak.batch or batch))

@@ -94,7 +94,7 @@ def reduce(value: object) -> tuple[Any, ...] | None:
 
 
 def is_made_again(value: object) -> bool:
-    """Whether a fix may repeat the statement that made it."""
+    """Whether a simulation that it cannot be sent to may repeat the statement that made it."""
     classes = (
         "Trainer",
         "TrainingArguments",

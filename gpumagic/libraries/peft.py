@@ -14,7 +14,7 @@ from gpumagic.fixes.arguments import Maker, set_arguments
 from gpumagic.fixes.library_object import LibraryObject
 from gpumagic.internals import modules
 from gpumagic.libraries.running import Running, is_a
-from gpumagic.record.units import listing
+from gpumagic.record.units import quoted
 
 _NEW_HEAD = "The checkpoint had no such head, so it keeps its random weights."
 
@@ -60,7 +60,7 @@ class Adapter(LibraryObject):
     is_head_new: bool = False
 
     def explain(self, evidence: Evidence, causes: list[Cause]) -> list[Cause]:
-        is_trained = any(self in call.library_objects and call.with_grad for call in evidence.trace.activity.calls)
+        is_trained = any(self in call.library_objects and call.with_grad for call in evidence.activity.calls)
         if not is_trained or not evidence.trace.optimizer_steps:
             return causes
         statements = (*evidence.program.simple, *(statement for statement in evidence.earlier if statement.is_simple))
@@ -76,7 +76,7 @@ class Adapter(LibraryObject):
             rows = "so the rows of any new tokens keep their first values."
             found.append((self.embeddings, f"The embeddings were resized on {resize.place()}, {rows}"))
         for layers, effect in found:
-            names = listing([f"`{each}`" for each in layers])
+            names = quoted(layers)
             message = f"{names} did not train, because PEFT freezes what is not in the adapter. {effect}"
             finding = evidence.finding(
                 "not-trained", "problem" if effect == _NEW_HEAD else "note", message, holder=self.name or None

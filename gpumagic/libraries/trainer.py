@@ -15,6 +15,7 @@ from gpumagic.fixes.arguments import Maker, in_words, set_arguments
 from gpumagic.fixes.edits import Editor
 from gpumagic.fixes.library_object import LibraryObject, library_objects_of
 from gpumagic.fixes.memory_peak import MemoryPeak
+from gpumagic.internals.dispatch import tensors_in
 from gpumagic.internals.host_limit import host_room
 from gpumagic.libraries.batch_sizes import accumulated
 from gpumagic.libraries.running import Running, half_precision
@@ -275,8 +276,4 @@ def _gathered(loop: dict[str, Any]) -> tuple[int, int | None]:
         batches, logits = len(loop["dataloader"]), loop["logits"]
     except (KeyError, TypeError):  # It has only begun, or the data set has no length.
         return 0, None
-    return batches, batches * _bytes_in(logits) or None
-
-
-def _bytes_in(outputs: Any) -> int:
-    return sum(map(_bytes_in, outputs)) if isinstance(outputs, tuple | list) else getattr(outputs, "nbytes", 0)
+    return batches, batches * sum(tensor.nbytes for tensor in tensors_in(logits)) or None

@@ -111,7 +111,7 @@ def _pretend_commits(module: Any) -> None:
 
 
 def _knowing_new_repositories(download: Callable[..., Any]) -> Callable[..., Any]:
-    """A new repository has no model gpu yet. The real hub would say that there is no such repository."""
+    """A new repository has no model card yet. The real hub would say that there is no such repository."""
 
     def call(repo_id: str, *args: Any, **kwargs: Any) -> Any:
         if repo_id in _repositories:

@@ -100,7 +100,7 @@ def _about_the_peak(search: Search) -> list[str]:
     """What is left to try, and if nothing fits, why not."""
     first, last = search.first.at_peak, search.best.at_peak
     notes = [other_gpus.idle_gpu(first).words] if first else []
-    blocks = [block for block, _ in last.instant.blocks] if last and last.instant else []
+    blocks = [block for block, _ in last.blocks] if last else []
     newest = max(blocks, key=lambda block: (bool(block.origin and block.origin.operator), block.born), default=None)
     if last and newest and search.best.excess > 0:
         words = f"The smallest peak that gpumagic can reach is {size(search.best.peak)}."

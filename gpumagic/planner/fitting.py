@@ -31,7 +31,7 @@ class Question:
     label: str | None = None
     """What to call the variable, where that is not its name."""
     has_gpus: bool = True
-    """Whether the setting's GPUs are ones that the user named or has."""
+    """Whether the setup's GPUs are ones that the user named or has."""
     with_remedies: bool = True
 
 

@@ -10,7 +10,7 @@ from gpumagic.fixes.patching import Patched
 from gpumagic.planner.trials import Outcome, Trials
 from gpumagic.record.census import root_of
 from gpumagic.record.changes import Change, Cost, Proof
-from gpumagic.record.units import listing
+from gpumagic.record.units import listing, quoted
 
 
 class Verdict(NamedTuple):
@@ -32,7 +32,7 @@ class Verdict(NamedTuple):
             cost = "none" if change.cost == "none" else "slower"
         caveats = [change.caveat, f"It {self.words}." if self.proof == "differs" else ""]
         if self.is_same and self.without_graphs:
-            caveats.append(f"`backward()` can no longer run through {_names(self.without_graphs)}.")
+            caveats.append(f"`backward()` can no longer run through {quoted(self.without_graphs)}.")
         caveat = " ".join(filter(None, caveats))
         return dataclasses.replace(
             change, cost="variables" if self.loses_work else cost, proof=self.proof, caveat=caveat
@@ -88,7 +88,7 @@ class Prover:
             unsteady |= {path for path in floats if path.rpartition("[")[0] in timed}
             paths = [path for path in paths if path not in unsteady]
         if lost := self._lost(old.results, new.results):
-            return Verdict("differs", f"loses {_names(lost)}", loses_work=True)
+            return Verdict("differs", f"loses {quoted(lost)}", loses_work=True)
         steps = [each.trace.optimizer_steps if each.trace else None for each in (old, new)]
         if paths or steps[0] != steps[1]:
             freezes = any(old.results.values[path].kind == "flag" and old.results.values[path].number for path in paths)
@@ -140,7 +140,3 @@ def _in_words(paths: list[str], old: Results, new: Results) -> str:
     reads = [value.form for _, value, _ in values if value.kind == "read"]
     changed = listing([*variables, *reads[:1]], 4) or "the number of steps"
     return ", and ".join([f"changes {changed}", *counts[:1]])
-
-
-def _names(names: Iterable[str]) -> str:
-    return listing([f"`{name}`" for name in names])

@@ -199,7 +199,7 @@ def _bystanders(workspace: Workspace, parcel: Parcel, gpus: int) -> tuple[tuple[
     return tuple((name, gpu, address, count) for name, gpu, address, count in found if gpu < gpus)
 
 
-def setting_for_script(
+def setup_for_script(
     text: CellText, argv: Sequence[str], package: str | None, on: str | None, context: str | None, ranks: int
 ) -> SimulationSetup:
     """`{}` in an argument stands for the variable `SCRIPT_VALUE`."""

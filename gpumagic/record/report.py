@@ -15,6 +15,7 @@ _LARGE_RISE, _BYTES_TO_START = 32 << 20, 20 << 20
 
 Category = Literal["parameters", "gradients", "optimizer", "activations", "temporaries", "other"]
 CATEGORIES: tuple[Category, ...] = ("parameters", "gradients", "optimizer", "activations", "temporaries", "other")
+WEIGHTS: tuple[Category, ...] = ("parameters", "gradients", "optimizer")
 Phase = Literal["forward", "backward", "optimizer"]
 Stage = Literal["training", "evaluation", "prediction", "generation"]
 StepKind = Literal["optimizer", "backward", "module"]

@@ -207,7 +207,6 @@ class Scene(NamedTuple):
 
 
 TorchAction = Literal["builds", "moves", "loads", "copies", "restores", "packs", "clears", "checkpoints"]
-"""What a line had PyTorch do, apart from computing."""
 """What a line did: made weights, moved them, read a file, made a deep copy, called `load_state_dict`, set hooks on
 saved tensors, called `zero_grad`, or used reentrant checkpointing."""
 

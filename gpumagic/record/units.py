@@ -1,6 +1,6 @@
 """Sizes and counts as people read them."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 KiB, MiB, GiB = 2**10, 2**20, 2**30
 
@@ -72,6 +72,20 @@ def listing(words: list[str], most: int = 3) -> str:
     if len(words) > most + 1:
         words = [*words[:most], f"{len(words) - most:,} more"]
     return " and ".join(filter(None, [", ".join(words[:-1]), *words[-1:]]))
+
+
+def quoted(names: Iterable[str], most: int = 3) -> str:
+    """A listing of names from the user's code."""
+    return listing([f"`{name}`" for name in names], most)
+
+
+def as_opening(words: str) -> str:
+    """`str.capitalize` would lower the rest, which may be code."""
+    return words[:1].upper() + words[1:]
+
+
+def as_continuation(words: str) -> str:
+    return words[:1].lower() + words[1:]
 
 
 def assuming(assumptions: Sequence[str]) -> str:

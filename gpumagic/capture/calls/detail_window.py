@@ -37,7 +37,6 @@ class Window:
         self._pauses: list[Span] = []
         self._steps_at_reopening: list[int] = []
         self._steps_before = self._events_before = self._marks_before = 0
-        """When the window last opened."""
         """The steps, events and lines when it last opened."""
 
     def open(self, running: Sequence[FrameType]) -> None:

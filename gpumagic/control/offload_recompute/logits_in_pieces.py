@@ -40,7 +40,7 @@ def putting_off(module: nn.Module, rows: int, call: Call, /, *args: Any, **kwarg
 
 def widest_layer(module: nn.Module) -> int:
     """The classes are the longest side of any of its matrices."""
-    matrices = (weight for each in module.modules() for weight in modules.own_weights(each) if weight.dim() == 2)
+    matrices = (weight for each in module.modules() for weight in modules.weights(each) if weight.dim() == 2)
     return max((max(each.shape) for each in matrices), default=0)
 
 

@@ -8,7 +8,7 @@ from gpumagic.diagnose import thresholds
 from gpumagic.diagnose.cause import Cause
 from gpumagic.diagnose.evidence import Evidence
 from gpumagic.record import python_commands
-from gpumagic.record.report import HOST, Children, Severity
+from gpumagic.record.report import HOST, Children
 from gpumagic.record.trace import ChildTrace, DataObjects, Trace
 from gpumagic.record.units import size
 
@@ -53,8 +53,9 @@ def loader_workers(evidence: Evidence) -> Iterator[Cause]:
             )
         elif child.copied is not None and 2 * child.copied < workers.peak:
             message += " Most of it is memory that they allocated themselves, as the data set's code ran."
+        severity = evidence.severity_on_the_host(workers.peak)
         finding = evidence.finding(
-            "loader-workers", _severity(evidence, workers), message, device=HOST, site=child.site, count=workers.peak
+            "loader-workers", severity, message, device=HOST, site=child.site, count=workers.peak
         )
         yield Cause("loader-workers", finding, child.site, details=Workers(data if is_copies else None))
 
@@ -66,11 +67,8 @@ def child_process(evidence: Evidence) -> Iterator[Cause]:
     )
     for child in found:
         children = child.children
-        if (
-            child is launcher
-            or python_commands.is_measured(child.command)
-            or not (children.is_large or _is_users_python(child))
-        ):
+        is_told_elsewhere = child is launcher or python_commands.is_measured(child.command)
+        if is_told_elsewhere or not (children.is_large or _is_users_python(child)):
             continue
         gpu = f", and {size(children.gpu_peak)} of GPU memory" if children.gpu_peak else ""
         where = f", started on {place}," if not children.start and (place := evidence.place(child.site)) else ""
@@ -78,8 +76,9 @@ def child_process(evidence: Evidence) -> Iterator[Cause]:
             f"{children.label}{where} took at least {size(children.peak)} of host memory{gpu}. "
             "The tensors of another process are not in this report."
         )
+        severity = evidence.severity_on_the_host(children.peak)
         finding = evidence.finding(
-            "child-process", _severity(evidence, children), message, device=HOST, site=child.site, count=children.peak
+            "child-process", severity, message, device=HOST, site=child.site, count=children.peak
         )
         is_python = _is_users_python(child) or children.kind == "pool"
         command = python_commands.measuring((launcher or child).command) if _is_users_python(child) else None
@@ -89,8 +88,3 @@ def child_process(evidence: Evidence) -> Iterator[Cause]:
 def _is_users_python(each: ChildTrace) -> bool:
     is_python = each.children.kind == "command" and python_commands.is_python(each.command)
     return is_python and not python_commands.is_tool(each.command)
-
-
-def _severity(evidence: Evidence, children: Children) -> Severity:
-    limit = evidence.trace.devices[HOST].capacity if HOST in evidence.trace.devices else None
-    return "problem" if limit and children.peak >= thresholds.CROWDING_SHARE * limit else "note"

@@ -8,7 +8,7 @@ from gpumagic.diagnose.cause import Cause
 from gpumagic.diagnose.evidence import Evidence
 from gpumagic.record.report import Severity, Weight
 from gpumagic.record.trace import Site, Watched
-from gpumagic.record.units import listing
+from gpumagic.record.units import as_opening, quoted
 from gpumagic.record.weight_paths import covering
 
 Row = tuple[Weight, Watched]
@@ -87,7 +87,7 @@ def _undone(evidence: Evidence, rows: list[Row]) -> Iterator[Cause]:
             and any(weight.reason == "optimizer" for weight, _ in frozen)
         ):
             first, second = evidence.place(site), evidence.place(lasts[0].site)
-            words = {"first": first[0].upper() + first[1:], "second": second}
+            words = {"first": as_opening(first), "second": second}
             yield from _cause(evidence, "undone", "problem", frozen, rows, lasts[0].site, words)
 
 
@@ -98,7 +98,7 @@ def _trainable_but_unchanged(evidence: Evidence, rows: list[Row]) -> Iterator[Ca
     trained = having("optimizer", lambda seen: True)
     parameters = [row for row in rows if row[1].kind == "parameter"]
     idle = having("no-gradient", lambda seen: seen.rate is not None and not seen.has_gradient) if trained else []
-    checkpoint = next(iter(evidence.trace.activity.sites_where("checkpoints")), None)
+    checkpoint = next(iter(evidence.activity.sites_where("checkpoints")), None)
     if checkpoint and 2 * len(idle) >= len(trained):
         yield from _cause(evidence, "reentrant", "problem", idle, parameters, checkpoint)
     else:  # A library's model often has a head that the task does not use.
@@ -132,9 +132,9 @@ def _cause(
     if chosen:
         own = [weight.path for weight, _ in chosen]
         others = {weight.path for weight, seen in among or () if seen.kind == "parameter"}.difference(own)
-        models = [name.path for name in evidence.trace.activity.modules if name.parent < 0]
+        models = [name.path for name in evidence.modules if name.parent < 0]
         paths = own if among is None else covering(own, others, models)
-        message = _MESSAGES[kind].format(parts=listing([f"`{each}`" for each in paths]), **words or {})
+        message = _MESSAGES[kind].format(parts=quoted(paths), **words or {})
         code = "not-frozen" if kind in _NOT_FROZEN else "not-trained"
         yield Cause(
             kind, evidence.finding(code, severity, message, site=site, holder=paths[0]), site, paths=tuple(paths)

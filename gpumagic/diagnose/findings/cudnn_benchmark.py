@@ -34,7 +34,7 @@ def cudnn_benchmark(evidence: Evidence) -> Iterator[Cause]:
 
 def _trials(evidence: Evidence, detail: Detail) -> set[Block]:
     """Large blocks of a convolution that are freed before anything else happens, and that later steps do not need."""
-    names, steps = evidence.trace.activity.modules, evidence.steps
+    names, steps = evidence.modules, evidence.steps
     if not any("Conv" in name.kind for name in names):
         return set()
     brief: defaultdict[tuple[Site, int], list[Block]] = defaultdict(list)

@@ -8,9 +8,9 @@ from typing import NamedTuple
 from gpumagic.diagnose import thresholds
 from gpumagic.diagnose.cause import Cause
 from gpumagic.diagnose.evidence import Evidence, busiest_site
-from gpumagic.diagnose.module_loads import WEIGHTS, Load, blocks_wanted, is_head, loads, owned_weights
+from gpumagic.diagnose.module_loads import Load, blocks_wanted, is_head, loads, owned_weights
 from gpumagic.diagnose.shares import lineage, module_of
-from gpumagic.record.report import Category
+from gpumagic.record.report import WEIGHTS, Category
 from gpumagic.record.trace import NEVER, NO_MODULE, Block, ModuleName
 from gpumagic.record.units import size
 
@@ -22,7 +22,7 @@ class Dominant(NamedTuple):
 
 
 def dominant_module(evidence: Evidence) -> Iterator[Cause]:
-    names, owned = evidence.trace.activity.modules, owned_weights(evidence)
+    names, owned = evidence.modules, owned_weights(evidence)
     for device in evidence.histories:
         instant = evidence.critical(device)
         blocks = blocks_wanted(evidence, device, instant) if instant else []
@@ -67,7 +67,7 @@ def _is_one_part(names: Sequence[ModuleName], load: dict[int, Load], module: int
 
 def _has_twin(evidence: Evidence, device: str, owned: dict[int, Load], module: int, load: Load) -> bool:
     """Repeated blocks take turns at being the largest, so moving the one that holds the peak would not lower it."""
-    names, largest = evidence.trace.activity.modules, Counter[int]()
+    names, largest = evidence.modules, Counter[int]()
     if load.weights >= load.work or load.saved * 2 >= load.work:
         return False
     for block in evidence.histories[device].blocks:
@@ -89,7 +89,7 @@ def _echoes(
     total: int,
 ) -> Counter[int]:
     """A loss, and then backward, make tensors of just the size of a large output, outside the module that made it."""
-    names, echoes = evidence.trace.activity.modules, Counter[int]()
+    names, echoes = evidence.modules, Counter[int]()
     loose = [
         (b, module_of(b)) for b, category in blocks if category not in WEIGHTS and b.site and b.size >= 0.1 * total
     ]
@@ -124,7 +124,7 @@ def _finding(
     total: int,
     blocks: list[tuple[Block, Category]],
 ) -> Cause:
-    names = evidence.trace.activity.modules
+    names = evidence.modules
     name, count = names[module], load.total + echo
     if load.weights >= load.work + echo:
         cause = "mostly its weights, their gradients and optimizer state"

@@ -7,7 +7,7 @@ from gpumagic.diagnose.cause import Cause
 from gpumagic.diagnose.evidence import Evidence
 from gpumagic.diagnose.shares import lineage
 from gpumagic.record.trace import NO_MODULE
-from gpumagic.record.units import listing
+from gpumagic.record.units import quoted
 
 _MESSAGES = {
     "misspelt-flag": (
@@ -28,11 +28,11 @@ _MESSAGES = {
 
 def freeze_by_hand(evidence: Evidence) -> Iterator[Cause]:
     groups: defaultdict[tuple[str, str], set[int]] = defaultdict(set)
-    for fault in (each for each in evidence.trace.activity.freeze_faults if each.kind in _MESSAGES):
+    for fault in (each for each in evidence.activity.freeze_faults if each.kind in _MESSAGES):
         groups[fault.kind, fault.detail].add(fault.module)
     for (kind, detail), modules in groups.items():
         paths = _covering(evidence, modules - {NO_MODULE}, kind)
-        parts = listing([f"`{path}`" for path in paths]) or "a parameter"
+        parts = quoted(paths) or "a parameter"
         message = _MESSAGES[kind].format(parts=parts, detail=detail)
         finding = evidence.finding(
             "not-frozen", "note" if kind == "shared-weight" else "problem", message, holder=next(iter(paths), None)
@@ -42,7 +42,7 @@ def freeze_by_hand(evidence: Evidence) -> Iterator[Cause]:
 
 def _covering(evidence: Evidence, modules: set[int], kind: str) -> list[str]:
     """The outermost modules in which nothing else trains."""
-    names, chosen = evidence.trace.activity.modules, dict[str, None]()
+    names, chosen = evidence.modules, dict[str, None]()
     blocks = (block for history in evidence.histories.values() for block in history.blocks)
     trained = {block.label.module for block in blocks if block.label and block.label.category == "gradients"}
     others = {above for module in trained - modules for above in lineage(names, module)}

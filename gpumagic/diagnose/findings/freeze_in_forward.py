@@ -10,7 +10,7 @@ from gpumagic.diagnose.evidence import Evidence
 from gpumagic.diagnose.program import Statement, sets_flag
 from gpumagic.record.names import names_in
 from gpumagic.record.trace import Site
-from gpumagic.record.units import listing
+from gpumagic.record.units import as_opening, quoted
 
 
 class InReplica(NamedTuple):
@@ -21,7 +21,7 @@ class InReplica(NamedTuple):
 
 
 def freeze_in_forward(evidence: Evidence) -> Iterator[Cause]:
-    activity = evidence.trace.activity
+    activity = evidence.activity
     told = set()
     in_replicas = [site for site in activity.sites if site.in_replica and site.file]
     for site in sorted(in_replicas, key=lambda site: (site.source_line, site.module)):
@@ -52,7 +52,7 @@ def _first_change(statement: Statement) -> tuple[ast.expr, ast.expr] | None:
 
 def _listed_paths(evidence: Evidence, statement: Statement, listed: list[int]) -> list[str]:
     """Empty where a condition picks among the parameters, unless it names submodules."""
-    names = evidence.trace.activity.modules
+    names = evidence.modules
     outermost = [module for module in listed if names[module].parent not in listed]
     nodes = list(ast.walk(statement.node))
     tests = [node.test for node in nodes if isinstance(node, ast.If | ast.IfExp)]
@@ -66,7 +66,7 @@ def _listed_paths(evidence: Evidence, statement: Statement, listed: list[int]) -
 
 def _named_paths(evidence: Evidence, statement: Statement, site: Site, change: tuple[ast.expr, ast.expr]) -> list[str]:
     """For `self.a.weight.requires_grad = False` in a method of the module that is running."""
-    module = evidence.trace.activity.modules[site.module]
+    module = evidence.modules[site.module]
     methods = [each for each in statement.parents if isinstance(each, ast.FunctionDef) and each.args.args]
     own = methods[-1].args.args[0].arg if methods and isinstance(statement.parents[0], ast.ClassDef) else None
     found = re.fullmatch(rf"{own}((?:\.\w+|\[-?\d+\])+)", ast.unparse(change[0]))
@@ -77,17 +77,17 @@ def _misplaced(
     evidence: Evidence, statement: Statement, site: Site, paths: list[str], value: ast.expr, is_silent: bool
 ) -> Cause:
     thaws = isinstance(value, ast.Constant) and value.value is True
-    model = evidence.trace.activity.modules[site.module].path
+    model = evidence.modules[site.module].path
     effect = "A replica's weights are copies, not leaves, so PyTorch refuses."
     if is_silent:
-        parts = listing([f"`{path}`" for path in paths]) or "every part"
+        parts = quoted(paths) or "every part"
         outcome = "" if len(paths) > 1 else "s"
         effect = (
             f"A replica lists no parameters, so this does nothing, and {parts} "
             f"{f'stay{outcome} as before' if thaws else f'keep{outcome} training'}."
         )
     place = statement.place(statement.node.lineno)
-    message = f"{place[0].upper()}{place[1:]} sets `requires_grad` inside a `DataParallel` replica. {effect}"
+    message = f"{as_opening(place)} sets `requires_grad` inside a `DataParallel` replica. {effect}"
     finding = evidence.finding("freeze-in-forward", "problem", message, site=site, holder=paths[0] if paths else model)
     details = InReplica(statement, thaws, isinstance(value, ast.Constant), model)
     return Cause("freeze-in-forward", finding, site, paths=tuple(paths), details=details)

@@ -77,7 +77,7 @@ def _former_holder(evidence: Evidence, waiting: set[int], count: int) -> str | N
 def _collected(evidence: Evidence, device: str) -> list[Block]:
     """What the largest collection freed. A cell that collects in every round never has more than that waiting."""
     by_collection: defaultdict[object, list[Block]] = defaultdict(list)
-    spans = evidence.trace.activity.collections
+    spans = evidence.activity.collections
     if spans:
         for block in evidence.histories[device].blocks:
             if block.born != BEFORE and (span := span_at(spans, block.freed)):
@@ -87,7 +87,7 @@ def _collected(evidence: Evidence, device: str) -> list[Block]:
 
 def rounds_of(evidence: Evidence, blocks: list[Block]) -> int:
     """In how many separate runs of one line these blocks were made."""
-    epochs = evidence.trace.activity.epochs
+    epochs = evidence.activity.epochs
     made: defaultdict[int | None, set[int | None]] = defaultdict(set)
     for block in blocks:
         if block.site:

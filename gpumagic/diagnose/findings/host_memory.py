@@ -9,7 +9,7 @@ from gpumagic.diagnose.evidence import Evidence, Growth
 from gpumagic.diagnose.growth import rising_holders
 from gpumagic.diagnose.stores import filled_at
 from gpumagic.record.census import FIGURES, OUTSIDE_TENSORS, Held
-from gpumagic.record.report import HOST, Severity
+from gpumagic.record.report import HOST
 from gpumagic.record.trace import Site
 from gpumagic.record.units import listing, size
 
@@ -45,7 +45,7 @@ def host_memory(evidence: Evidence) -> Iterator[Cause]:
             message = f"pyplot keeps {holding.contents} open, with about {size(held.bytes)} of host memory{added}."
         finding = evidence.finding(
             "host-retained",
-            _severity(evidence, held.bytes),
+            evidence.severity_on_the_host(held.bytes),
             message,
             device=HOST,
             site=site,
@@ -92,12 +92,6 @@ def _site_of(evidence: Evidence, path: str) -> Site | None:
     return Site(source.line if statement.in_cell else None, source.file, source.line)
 
 
-def _severity(evidence: Evidence, count: int) -> Severity:
-    limit = evidence.trace.devices[HOST].capacity if HOST in evidence.trace.devices else None
-    is_culprit = evidence.ran_out(HOST) and limit and count >= thresholds.CULPRIT_SHARE * limit
-    return "problem" if is_culprit or (limit and count >= thresholds.CROWDING_SHARE * limit) else "note"
-
-
 def _unnamed(evidence: Evidence, rise: int) -> Cause:
     site, resident = evidence.trace.host.site, evidence.trace.devices[HOST].rss
     large = [each for each in evidence.census.outside_tensors if 10 * each.bytes >= rise]
@@ -111,6 +105,8 @@ def _unnamed(evidence: Evidence, rise: int) -> Cause:
         f"At the end, {listing(held)}." if held else "",
     ]
     message = " ".join(filter(None, sentences))
-    finding = evidence.finding("host-growth", _severity(evidence, rise), message, device=HOST, site=site, count=rise)
+    finding = evidence.finding(
+        "host-growth", evidence.severity_on_the_host(rise), message, device=HOST, site=site, count=rise
+    )
     paths = tuple(each.holding.path for each in used)
     return Cause("host-growth", finding, site, paths=paths, details=HostGrowth(is_back))

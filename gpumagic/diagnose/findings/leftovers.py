@@ -59,7 +59,7 @@ def orphaned_optimizers(evidence: Evidence) -> Iterator[Cause]:
 def kept_models(evidence: Evidence) -> Iterator[Cause]:
     """An object that is handed each new model, as an `Accelerator` is, keeps the old ones too."""
     census = evidence.census
-    called = {name.path for name in evidence.trace.activity.modules}
+    called = {name.path for name in evidence.modules}
     for holding in (kept for kept in census.holdings if kept.kind == "container" and not kept.root.startswith("(")):
         models = {each.model for each in census.weights if is_inside(each.model, holding.root)}
         weights = [number for number in evidence.freed_by([holding]) if census.storages[number].role == "parameters"]
@@ -76,7 +76,7 @@ def kept_models(evidence: Evidence) -> Iterator[Cause]:
 
 def _trains_loose_tensors(evidence: Evidence, identity: int) -> bool:
     """Tensors that are in no module may well have no other name."""
-    return any(run.identity == identity for run in evidence.trace.optimizers) and not evidence.trace.activity.calls
+    return any(run.identity == identity for run in evidence.trace.optimizers) and not evidence.activity.calls
 
 
 def _leftover(

@@ -13,7 +13,7 @@ from gpumagic.record.units import plural, size
 
 
 def needless_graphs(evidence: Evidence) -> Iterator[Cause]:
-    calls = evidence.trace.activity.calls
+    calls = evidence.activity.calls
     for device, history in evidence.histories.items():
         saved: defaultdict[int, list[Block]] = defaultdict(list)
         if evidence.unused_calls:
@@ -35,7 +35,7 @@ def _without_output(call: Call, blocks: list[Block]) -> list[Block]:
 
 def _is_certain(evidence: Evidence, group: Sequence[Call], graphs: list[list[Block]]) -> bool:
     """A graph that is still alive may yet be used, unless the model was switched from training to evaluation."""
-    activity = evidence.trace.activity
+    activity = evidence.activity
     trained = (call for call in activity.calls if call.start in activity.used and call.training)
     if not group[0].training and any(call.module == group[0].module for call in trained):
         return True
@@ -58,7 +58,7 @@ def _cause(evidence: Evidence, device: str, group: Sequence[Call], graphs: list[
     is_cause = evidence.is_short(device) and (is_there or call in group) and count >= thresholds.CULPRIT_SHARE * peak
     if not is_cause and count < max(thresholds.NOTEWORTHY_BYTES, thresholds.CULPRIT_SHARE * peak):
         return
-    site, name = group[0].site, evidence.trace.activity.modules[group[0].module].path
+    site, name = group[0].site, evidence.modules[group[0].module].path
     holder = evidence.largest_graph_holder(device) if passes > 1 else None
     mode = "" if group[0].training else " `eval()` does not switch autograd off."
     kept = f" `{holder}` kept the graphs of {plural(passes, 'pass', 'passes')} at once." if holder else ""

@@ -7,12 +7,12 @@ from gpumagic.diagnose.cause import Cause
 from gpumagic.diagnose.evidence import Evidence
 from gpumagic.record.census import is_inside
 from gpumagic.record.trace import FreezeFault, Site
-from gpumagic.record.units import listing, plural
+from gpumagic.record.units import plural, quoted
 
 
 def not_trained(evidence: Evidence) -> Iterator[Cause]:
-    names, faults = evidence.trace.activity.modules, defaultdict[str, list[FreezeFault]](list)
-    for fault in evidence.trace.activity.freeze_faults:
+    names, faults = evidence.modules, defaultdict[str, list[FreezeFault]](list)
+    for fault in evidence.activity.freeze_faults:
         faults[fault.kind].append(fault)
     unread = [weights.path for weights in evidence.census.weights if weights.gradients]
     hidden = [
@@ -23,7 +23,7 @@ def not_trained(evidence: Evidence) -> Iterator[Cause]:
     ]
     if hidden:
         message = (
-            f"{_listed(hidden)} ran in the model, but a plain container does not make them submodules. So they are "
+            f"{quoted(hidden)} ran in the model, but a plain container does not make them submodules. So they are "
             "missing from `parameters()`, no optimizer has them, and they do not learn."
         )
         yield _cause(evidence, "unregistered", message, hidden[0], faults["unregistered"][0].site)
@@ -53,14 +53,10 @@ def _replaced_layers(evidence: Evidence) -> Iterator[Cause]:
     ]
     if stale and left_out:
         message = (
-            f"{_listed(left_out)} got gradients that no optimizer reads, and so did not learn. `{stale[0].path}` still "
+            f"{quoted(left_out)} got gradients that no optimizer reads, and so did not learn. `{stale[0].path}` still "
             f"has {plural(stale[0].orphans, 'weight')} that no model has, as happens when a layer is replaced."
         )
         yield _cause(evidence, "replaced-layers", message, left_out[0], None)
-
-
-def _listed(paths: list[str]) -> str:
-    return listing([f"`{path}`" for path in paths])
 
 
 def _cause(evidence: Evidence, kind: str, message: str, holder: str | None, site: Site | None) -> Cause:

@@ -50,7 +50,7 @@ def nothing_trained(evidence: Evidence) -> Iterator[Cause]:
 
 
 def _reason(evidence: Evidence, run: OptimizerRun) -> str:
-    activity = evidence.trace.activity
+    activity = evidence.activity
     if run.idle_cause == "frozen":
         return "frozen"
     is_seen = activity.traced and run.first_idle is not None and run.first_idle <= len(activity.optimizer_steps)

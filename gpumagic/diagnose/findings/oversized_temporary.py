@@ -8,7 +8,7 @@ from gpumagic.diagnose.evidence import Evidence
 from gpumagic.diagnose.module_loads import blocks_wanted
 from gpumagic.record.report import Severity
 from gpumagic.record.trace import NO_MODULE, Block, Site, TorchAction
-from gpumagic.record.units import size
+from gpumagic.record.units import as_opening, size
 
 _HANDLING: tuple[TorchAction, ...] = ("builds", "moves", "loads", "copies", "restores")
 
@@ -23,7 +23,7 @@ def oversized_temporary(evidence: Evidence) -> Iterator[Cause]:
         if site is None or site.file is None or not _computes(evidence, site):
             continue
         wanted = blocks_wanted(evidence, device, instant)
-        began = max((time for time in evidence.trace.activity.epochs if time <= instant.time), default=0)
+        began = max((time for time in evidence.activity.epochs if time <= instant.time), default=0)
         made = [(block, category) for block, category in wanted if _is_made_at(block, site) and block.born >= began]
         largest = max((block.size for block, _ in made), default=0)
         full_size = [(block, category) for block, category in made if 8 * block.size >= largest]
@@ -35,7 +35,7 @@ def oversized_temporary(evidence: Evidence) -> Iterator[Cause]:
         if 2 <= len(full_size) <= thresholds.MOST_INTERMEDIATES and is_large and matters:
             place = evidence.place(site)
             message = (
-                f"{place[0].upper()}{place[1:]} {'needs' if failed else 'holds'} {len(full_size)} tensors of up to "
+                f"{as_opening(place)} {'needs' if failed else 'holds'} {len(full_size)} tensors of up to "
                 f"{size(largest)} at once. Intermediates are {size(passing)} of the {size(total)} "
                 f"{'needed' if failed else 'at the fullest moment'}."
             )
@@ -54,7 +54,7 @@ def _is_made_at(block: Block, site: Site) -> bool:
 
 def _computes(evidence: Evidence, site: Site) -> bool:
     """Building, loading or moving a model makes short-lived tensors too, and so do a library's own layers."""
-    activity = evidence.trace.activity
+    activity = evidence.activity
     if any(
         where.source_line == site.source_line or where.line == site.line for where in activity.sites_where(*_HANDLING)
     ):

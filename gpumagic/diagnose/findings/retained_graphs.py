@@ -130,7 +130,7 @@ def _holds_much(evidence: Evidence, holding: Holding, age: Age) -> bool:
 
 
 def _calls_behind(evidence: Evidence, graphs: Graphs) -> list[Call]:
-    calls = (each for each in evidence.trace.activity.calls if each.nodes)
+    calls = (each for each in evidence.activity.calls if each.nodes)
     return [
         each for each in calls if bisect_left(graphs.uses, each.nodes.start) < bisect_left(graphs.uses, each.nodes.stop)
     ]

@@ -44,13 +44,13 @@ def second_step_growth(evidence: Evidence) -> Iterator[Cause]:
         steps.are_micro_batches
         or steps.are_parts_of_a_round
         or len(steps.times) <= starts_at
-        or any(each.start < steps.times[: starts_at + 2][-1] for each in evidence.trace.activity.pauses)
+        or any(each.start < steps.times[: starts_at + 2][-1] for each in evidence.activity.pauses)
     ):
         return
     for device, history in evidence.histories.items():
         # For module calls, `times` has beginnings, and a step's inputs are made just before it begins.
         boundary = steps.times[starts_at]
-        end = steps.times[starts_at + 1] if len(steps.times) > starts_at + 1 else evidence.trace.activity.end
+        end = steps.times[starts_at + 1] if len(steps.times) > starts_at + 1 else evidence.activity.end
         failed = evidence.ran_out(device)
         if (failed and evidence.failed_step != 2) or (not failed and len(steps.times) < 2):
             continue
@@ -67,7 +67,7 @@ def second_step_growth(evidence: Evidence) -> Iterator[Cause]:
 
 
 def _carried(evidence: Evidence, device: str, instant: Instant, boundary: int) -> Carried:
-    activity = evidence.trace.activity
+    activity = evidence.activity
     began = min([call.start for call in activity.calls] + [each.start for each in activity.backwards], default=BEFORE)
     backward_began = min((each.start for each in activity.backwards if each.start > boundary), default=instant.time + 1)
     names = _names_by_address(evidence, device)
@@ -107,7 +107,7 @@ def _names_by_address(evidence: Evidence, device: str) -> dict[int, str]:
 
 def _assigned_name(evidence: Evidence, block: Block) -> str | None:
     statement = evidence.program.in_cell(block.site.line) if block.site and evidence.shortage is None else None
-    is_replaced = block.freed <= evidence.trace.activity.end
+    is_replaced = block.freed <= evidence.activity.end
     names = assigned_names(statement.node) if statement and statement.loops and is_replaced else []
     return names[0] if len(names) == 1 else None
 
@@ -175,7 +175,7 @@ def cannot_fit_step_2(evidence: Evidence) -> bool:
 
 
 def _end_of_backward(evidence: Evidence, boundary: int) -> int:
-    return max((each.end for each in evidence.trace.activity.backwards if each.end <= boundary), default=boundary)
+    return max((each.end for each in evidence.activity.backwards if each.end <= boundary), default=boundary)
 
 
 def _assignment(evidence: Evidence, name: str) -> Statement | None:

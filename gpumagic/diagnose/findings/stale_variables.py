@@ -9,7 +9,7 @@ from gpumagic.diagnose.evidence import Evidence
 from gpumagic.record.census import Holding, Storage
 from gpumagic.record.report import Severity
 from gpumagic.record.trace import BEFORE
-from gpumagic.record.units import listing, size
+from gpumagic.record.units import quoted, size
 
 _NO_OWNERS = ("fresh", "garbage")
 
@@ -58,7 +58,7 @@ def stale_variables(evidence: Evidence) -> Iterator[Cause]:
 
 def _unused_graphs(evidence: Evidence, holdings: list[Holding]) -> set[Storage]:
     """Those of several passes, in a cell with no backward pass so far. A rerun would pile them up again."""
-    if evidence.trace.activity.backwards:
+    if evidence.activity.backwards:
         return set()
     graphs = (holding.graphs for holding in holdings if holding.graphs and not holding.graphs.ran_backward)
     piled = (each for each in graphs if len(each.uses) > 1)
@@ -86,7 +86,7 @@ def _left_holes(evidence: Evidence, device: str, released: int) -> bool:
 
 
 def _cause(evidence: Evidence, device: str, names: list[str], count: int, left_holes: bool, is_graphs: bool) -> Cause:
-    who = listing([f"`{name}`" for name in names], 5)
+    who = quoted(names, 5)
     is_one = len(names) == 1
     effect = (
         "The new tensors were placed around the old ones, so the memory that those gave back is in pieces."

@@ -7,7 +7,7 @@ from gpumagic.diagnose import thresholds
 from gpumagic.diagnose.cause import Cause
 from gpumagic.diagnose.evidence import Evidence
 from gpumagic.record.census import Weights
-from gpumagic.record.units import listing, plural, size
+from gpumagic.record.units import plural, quoted, size
 from gpumagic.record.weight_paths import covering
 
 
@@ -21,7 +21,7 @@ def unused_gradients(evidence: Evidence) -> Iterator[Cause]:
     # An optimizer that owns no module's weights may be working on copies of them, as in mixed-precision wrappers.
     if not evidence.trace.optimizer_steps or not any(each.optimized for each in weights):
         return
-    called = {name.path for name in evidence.trace.activity.modules}
+    called = {name.path for name in evidence.modules}
     for model in dict.fromkeys(each.model for each in weights):
         own = [each for each in weights if each.model == model]
         unread = [each for each in own if each.gradients and each.trainable and each.path in called]
@@ -38,7 +38,7 @@ def unused_gradients(evidence: Evidence) -> Iterator[Cause]:
             else f"{paths[0] if len(paths) == 1 else model}.**.grad"
         )
         message = (
-            f"Backward computes {plural(len(gradients), 'gradient')} of {listing([f'`{path}`' for path in paths])} "
+            f"Backward computes {plural(len(gradients), 'gradient')} of {quoted(paths)} "
             f"that no optimizer uses: {size(count)}, and the activations kept to compute them."
         )
         optimizer = max(evidence.census.optimizers, key=lambda each: each.parameters, default=None)
@@ -65,6 +65,6 @@ def _is_meant_to_learn(evidence: Evidence, unread: Sequence[Weights], own: Seque
     """A trunk before a trained head may well be fixed. A part after the trained ones, or a head of its own, is not."""
     if trained := [at for at, weights in enumerate(own) if weights.optimized]:
         return own.index(unread[0]) > trained[0]
-    calls, names = evidence.trace.activity.calls, evidence.trace.activity.modules
+    calls, names = evidence.activity.calls, evidence.modules
     its = [call for call in calls if names[call.module].path == own[0].model]
     return bool(its) and all(call.training for call in its) and 2 * its[0].weight < max(call.weight for call in calls)

@@ -48,7 +48,7 @@ def device_imbalance(evidence: Evidence) -> Iterator[Cause]:
     if not rooms or (not failed and load < thresholds.IMBALANCE_SHARE * (devices[fullest].capacity or 0)):
         return
     roomy = max(rooms, key=rooms.__getitem__)
-    parallel = any(name.kind == "DataParallel" for name in evidence.trace.activity.modules)
+    parallel = any(name.kind == "DataParallel" for name in evidence.modules)
     reason = ""
     if parallel:
         reason = " `DataParallel` gathers outputs, computes the loss and keeps the optimizer's state on its first GPU."
@@ -123,12 +123,10 @@ def _would_fit_in_one_piece(evidence: Evidence) -> bool:
     if shortage is None or any(grown.device == shortage.device for grown in evidence.grown):
         return False
     if shortage.site.phase is None:
-        return not any(where.source_line == shortage.site.source_line for _, where in evidence.trace.activity.actions)
+        return not any(where.source_line == shortage.site.source_line for _, where in evidence.activity.actions)
     is_usual = not shapes.inputs_at(evidence, shortage.device)[1]
     call = evidence.call_at(shortage.device)
-    has_fitted = call is None or any(
-        each.stack == call.stack and each is not call for each in evidence.trace.activity.calls
-    )
+    has_fitted = call is None or any(each.stack == call.stack and each is not call for each in evidence.activity.calls)
     return (evidence.failed_step or 0) > 1 and is_usual and has_fitted and not cannot_fit_step_2(evidence)
 
 

@@ -23,7 +23,6 @@ def install() -> None:
     for name, gates in _GATES.items():
         setattr(functions, name, functools.partial(_sequence, getattr(functions, name), gates))
     functions._pack_padded_sequence = functools.partial(_pack, functions._pack_padded_sequence)
-    functions.lstm_cell = functools.partial(_lstm_cell, functions.lstm_cell)
     replace(nn.RNNBase, flatten_parameters=lambda self: None)
 
 
@@ -49,14 +48,6 @@ class _Packed(torch.autograd.Function):
     @as_one_operator
     def backward(ctx: Any, gradient: Any) -> Any:
         return gradient.new_zeros(ctx.shape), None
-
-
-def _lstm_cell(plain: Callable[..., Any], x: Any, state: Any, *weights: Any) -> Any:
-    if not x.is_cuda or torch.is_autocast_enabled("cuda"):
-        return plain(x, state, *weights)
-    return torch.ops.aten._thnn_fused_lstm_cell(x @ weights[0].t(), state[0] @ weights[1].t(), state[1], *weights[2:])[
-        :2
-    ]
 
 
 def _sequence(plain: Callable[..., Any], gates: int, *args: Any) -> Any:

@@ -28,7 +28,7 @@ _FEWEST_BATCHES = 4
 _MOST_ROWS, _MOST_BYTES = 100_000, 1 << 30
 """After so many of one shape, the rest are assumed to have it too."""
 _CROPS = ("CenterCrop", "RandomCrop", "RandomResizedCrop")
-_cardTHE_SIZE = (
+_KEEP_THE_SIZE = (
     "To",
     "Normalize",
     "Flip",
@@ -143,7 +143,7 @@ def _ends_in_fixed_size(dataset: Any) -> bool:
             return False
         if name in _CROPS or (name == "Resize" and isinstance(size, tuple | list) and len(size) == 2):
             return True
-        if name != "Resize" and not any(word in name for word in _cardTHE_SIZE):
+        if name != "Resize" and not any(word in name for word in _KEEP_THE_SIZE):
             return False
     is_one_array = hasattr(getattr(dataset, "data", None), "shape")
     return is_one_array and type(dataset).__module__.startswith("torchvision.")

@@ -4,8 +4,7 @@ import ast
 from collections import defaultdict
 
 from gpumagic.diagnose import shapes
-from gpumagic.diagnose.module_loads import blocks_wanted
-from gpumagic.diagnose.program import Statement
+from gpumagic.diagnose.program import Statement, all_calls
 from gpumagic.fixes.advice import Advice, change
 from gpumagic.fixes.memory_peak import MemoryPeak
 from gpumagic.record.trace import NO_MODULE, Block
@@ -26,10 +25,7 @@ def not_needed(peak: MemoryPeak) -> Advice:
     calls = [(statement, call) for statement in statements if statement and (call := _call_in(statement))]
     if not calls:
         return Advice()
-    edits = [
-        peak.editor.replace(statement, statement.rewritten({call: _without_weights(statement, call)}))
-        for statement, call in calls
-    ]
+    edits = [peak.editor.replace(statement, statement.with_keyword(call, _FLAG, "False")) for statement, call in calls]
     reason = "`nn.MultiheadAttention` built a weight for every pair of positions, and nothing read them."
     changes = change("no-attention-weights", "none", reason, *edits) if all(_is_unread(*each) for each in calls) else []
     cause = "By default, `nn.MultiheadAttention` builds a weight for every pair of positions, in order to return them."
@@ -39,35 +35,30 @@ def not_needed(peak: MemoryPeak) -> Advice:
 
 def _scores(peak: MemoryPeak) -> list[Block]:
     """PyTorch's own transformer layers do not ask for the weights."""
-    activity, request, found = peak.evidence.trace.activity, peak.request, []
+    activity, request, found = peak.evidence.activity, peak.request, []
     names = activity.modules
-    if peak.instant:
-        for block, kind in blocks_wanted(peak.evidence, peak.device, peak.instant):
-            module = block.site.module if block.site and kind in ("activations", "temporaries") else NO_MODULE
-            if module == NO_MODULE or names[module].kind != "MultiheadAttention":
-                continue
-            if (parent := names[module].parent) != NO_MODULE and names[parent].kind in _OWN_LAYERS:
-                continue
-            output = min((form.bytes for owner, form in activity.forms if owner == module), default=block.size)
-            is_requested = request is not None and shapes.is_square(request) and block.size == peak.requested
-            found += [block] if is_requested or block.size > (_PROJECTIONS + 1) * output else []
+    for block, category in peak.wanted_blocks:
+        module = block.site.module if block.site and category in ("activations", "temporaries") else NO_MODULE
+        if module == NO_MODULE or names[module].kind != "MultiheadAttention":
+            continue
+        if (parent := names[module].parent) != NO_MODULE and names[parent].kind in _OWN_LAYERS:
+            continue
+        output = min((form.bytes for owner, form in activity.forms if owner == module), default=block.size)
+        is_requested = request is not None and shapes.is_square(request) and block.size == peak.requested
+        if is_requested or block.size > (_PROJECTIONS + 1) * output:
+            found.append(block)
     return found
 
 
 def _call_in(statement: Statement) -> ast.Call | None:
     """The one call that has a query, a key and a value, and leaves the flag on."""
     found = []
-    for call in (node for node in ast.walk(statement.node) if isinstance(node, ast.Call)):
+    for call in all_calls(statement.node):
         named = {keyword.arg: keyword.value for keyword in call.keywords}
         has_inputs = len(call.args) + len(named.keys() & {"query", "key", "value"}) >= _PROJECTIONS
         is_on = _FLAG not in named or getattr(named[_FLAG], "value", None) is True
         found += [call] if has_inputs and is_on and len(call.args) <= _POSITION and None not in named else []
     return found[0] if len(found) == 1 else None
-
-
-def _without_weights(statement: Statement, call: ast.Call) -> str:
-    others = [*call.args, *(each for each in call.keywords if each.arg != _FLAG)]
-    return f"{statement.code(call.func)}({', '.join(map(statement.code, others))}, {_FLAG}=False)"
 
 
 def _is_unread(statement: Statement, call: ast.Call) -> bool:

@@ -4,14 +4,14 @@ import math
 from collections.abc import Iterator
 
 from gpumagic.diagnose import shapes
-from gpumagic.diagnose.module_loads import blocks_wanted, loads, parts_of, patterns
+from gpumagic.diagnose.module_loads import loads, parts_of, patterns
 from gpumagic.fixes.advice import Advice, change
 from gpumagic.fixes.library_object import ask
 from gpumagic.fixes.memory_peak import MemoryPeak
 from gpumagic.fixes.rules import library_settings
 from gpumagic.record.changes import ROWS_REHEARSED, Change
 from gpumagic.record.trace import NO_MODULE
-from gpumagic.record.units import listing, plural, size
+from gpumagic.record.units import as_continuation, plural, quoted, size
 
 _DEPTHS, _MOST_PIECES = 3, 32
 
@@ -97,8 +97,8 @@ def in_pieces(peak: MemoryPeak, share: float | None = None) -> Advice:
     pieces = dict.fromkeys(math.ceil(max(sizes[0] / margin, batch / _MOST_PIECES, fewest)) for margin in margins)
     can_help = fewest <= sizes[0] if has_failed else fewest < batch
     for modules in _takers_of_rows(peak) if can_help else ():
-        paths = patterns(peak.evidence.trace.activity.modules, modules)
-        names = listing([f"`{each}`" for each in paths])
+        paths = patterns(peak.modules, modules)
+        names = quoted(paths)
         for rows in pieces:
             reason = f"The whole batch went through {names} at once. Now it goes {plural(rows, 'row')} at a time."
             edit = peak.editor.command("%recompute", paths, rows=rows)
@@ -109,7 +109,7 @@ def in_pieces(peak: MemoryPeak, share: float | None = None) -> Advice:
     if own and own.changes:
         return Advice([*own.changes, *changes], own.words)
     if changes:
-        other = f" Or {own.words[0].lower()}{own.words[1:]}" if own and own.words else ""
+        other = f" Or {as_continuation(own.words)}" if own and own.words else ""
         return Advice(
             changes, f"It then takes the batch in pieces, and the code around it still sees all of it.{other}"
         )
@@ -121,7 +121,7 @@ def in_pieces(peak: MemoryPeak, share: float | None = None) -> Advice:
 def within_a_batch(peak: MemoryPeak, rows: int, batch: int) -> str:
     """What a smaller batch changes in this program, where its rows were seen to affect each other."""
     widths = peak.evidence.layer_widths | {size for each in peak.inputs for size in each.shape[1:]}
-    forms, pairs = peak.evidence.trace.activity.forms, (NO_MODULE, (peak.batch, peak.batch))
+    forms, pairs = peak.evidence.activity.forms, (NO_MODULE, (peak.batch, peak.batch))
     if peak.batch not in widths and any((module, form.shape) == pairs for module, form in forms):
         return f"Each row is then compared with {rows - 1:,} others, not {batch - 1:,}."
     if peak.call and peak.call.mixes_rows:
@@ -131,10 +131,10 @@ def within_a_batch(peak: MemoryPeak, rows: int, batch: int) -> str:
 
 def _takers_of_rows(peak: MemoryPeak) -> Iterator[list[int]]:
     """The models that hold the memory, and then their parts, since a model that works out its own loss is refused."""
-    call, names = peak.call, peak.evidence.trace.activity.modules
+    call, names = peak.call, peak.modules
     if call is None or call.mixes_rows or call.stage == "generation":
         return
-    load = loads(names, blocks_wanted(peak.evidence, peak.device, peak.instant) if peak.instant else [])
+    load = loads(names, peak.wanted_blocks)
     parents = {name.parent for name in names}
 
     def heavy_parts(parent: int) -> list[int]:
@@ -145,7 +145,7 @@ def _takers_of_rows(peak: MemoryPeak) -> Iterator[list[int]]:
 
     losses = {
         model_call.module
-        for model_call in peak.evidence.trace.activity.calls
+        for model_call in peak.evidence.activity.calls
         if model_call.output and not model_call.output.shape
     }
     level = heavy_parts(NO_MODULE) or [call.module]

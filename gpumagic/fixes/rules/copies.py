@@ -3,7 +3,7 @@
 import ast
 
 from gpumagic.diagnose.evidence import Evidence
-from gpumagic.diagnose.program import Statement, calls_in, receiver_of
+from gpumagic.diagnose.program import Statement, all_calls, calls_in, receiver_of
 from gpumagic.fixes.advice import Advice, change
 from gpumagic.fixes.memory_peak import MemoryPeak
 from gpumagic.record.census import as_typed
@@ -50,8 +50,7 @@ def in_pieces(peak: MemoryPeak) -> Advice:
 def _is_from_elsewhere(peak: MemoryPeak, source: ast.expr) -> bool:
     """Whether it is a tensor without a graph, on another device, of the size that was refused."""
     path, evidence = ast.unparse(source), peak.evidence
-    blocks = peak.instant.blocks if peak.instant else []
-    wanted = peak.requested or max((block.size for block, _ in blocks if block.site == peak.site), default=0)
+    wanted = peak.requested or max((block.size for block, _ in peak.blocks if block.site == peak.site), default=0)
     for holding in evidence.census.holdings:
         if path in (as_typed(holding.path), holding.example) or path.startswith(f"{holding.path}["):
             is_the_size = holding.tensors > 1 or 0 <= wanted - holding.shown_bytes <= 20 * MiB
@@ -64,10 +63,10 @@ def _is_from_elsewhere(peak: MemoryPeak, source: ast.expr) -> bool:
 def _was_copied_whole(peak: MemoryPeak, source: ast.expr) -> bool:
     """Whether a large tensor of the host arrived, and the same line then asked for it in another type."""
     holding = next((each for each in peak.evidence.census.holdings if as_typed(each.path) == ast.unparse(source)), None)
-    if holding is None or holding.kind != "tensor" or peak.site.phase is not None or peak.instant is None:
+    if holding is None or holding.kind != "tensor" or peak.site.phase is not None:
         return False
     count = peak.evidence.bytes_by_device(holding.storages)[HOST]
-    arrived = any(block.site == peak.site and 0 <= block.size - count <= 2 * MiB for block, _ in peak.instant.blocks)
+    arrived = any(block.site == peak.site and 0 <= block.size - count <= 2 * MiB for block, _ in peak.blocks)
     is_converted = any(abs(peak.requested - count * ratio) <= 2 * MiB for ratio in (0.5, 2, 4, 8))
     return arrived and is_converted and 2 * (count + peak.requested) >= peak.demand
 
@@ -95,7 +94,7 @@ def weights_on_the_host(peak: MemoryPeak) -> Advice:
     sources = [group.source for group in peak.groups if group.source and 5 * group.bytes >= peak.demand]
     statements = [peak.statement, *(peak.evidence.program.at(source.file, source.line) for source in sources)]
     for statement in filter(None, statements if peak.on_gpu else []):
-        for call in (node for node in ast.walk(statement.node) if isinstance(node, ast.Call)):
+        for call in all_calls(statement.node):
             if found := _on_the_host(peak.evidence, statement, call):
                 edit = peak.editor.replace(statement, statement.rewritten({call: found[0]}))
                 reason = "A second set of weights was on the GPU."

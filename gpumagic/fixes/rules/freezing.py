@@ -7,7 +7,7 @@ from gpumagic.diagnose.evidence import Evidence
 from gpumagic.diagnose.findings.freeze_in_forward import InReplica
 from gpumagic.diagnose.findings.nothing_trained import IdleOptimizer
 from gpumagic.diagnose.findings.unused_gradients import Unused
-from gpumagic.diagnose.program import Statement, sets_flag
+from gpumagic.diagnose.program import Statement, calls_in, sets_flag
 from gpumagic.fixes.advice import Advice, change
 from gpumagic.fixes.edits import Editor
 from gpumagic.record.changes import Change, Edit
@@ -27,66 +27,28 @@ _WHY_IDLE = {
         "and that `backward()` comes before `step()`."
     ),
 }
-_WORDS = {
-    "unregistered": (
-        "Keep them in an `nn.ModuleList` or an `nn.ModuleDict`, and create the optimizer again. If they should not "
-        "learn, freeze them."
-    ),
-    "made-in-forward": "Create that layer once, in `__init__`, and create the optimizer after the model.",
-    "moved-parameter": (
-        "Move the tensor before you wrap it, as in `nn.Parameter(tensor.cuda())`, or move the whole model."
-    ),
-    "replaced-layers": "Create the optimizer again, after the model is final.",
-    "no-gradient": (
-        "Check that its output is part of the loss, and that no `.detach()`, `.data`, `.item()` or `no_grad` lies "
-        "between them. If it should not learn, freeze it."
-    ),
-    "zero-rate": "Give that group a learning rate above 0. If it should not learn, freeze it, which saves memory.",
-    "rounded-away": "Keep the weights in float32 and use `torch.autocast`, or raise the learning rate.",
-    "plain-tensor": "If they should, wrap each in `nn.Parameter`, and create the optimizer again.",
-    "written": "If that is not meant, look for `load_state_dict`, `.data` or an in-place operation on them.",
-    "reentrant": (
-        "Pass `use_reentrant=False` to `checkpoint`. With transformers, call "
-        '`gradient_checkpointing_enable({"use_reentrant": False})`.'
-    ),
-}
+_ABOUT_STATISTICS = (
+    "That holds them still, where `eval()` lasts only until the next `train()`. "
+    "If they should follow your data, change nothing."
+)
 _SWITCHES = ("no_grad", "inference_mode", "set_grad_enabled")
 
 
 def not_frozen(evidence: Evidence, cause: Cause) -> Advice:
-    edit, is_statistics = Editor(evidence).command("%freeze", list(cause.paths)), cause.kind == "moving-statistics"
-    reason = (
-        f"The {'statistics' if is_statistics else 'weights'} of `{cause.finding.holder}` changed, "
-        "though it was frozen by hand."
-    )
-    words = (
-        "That holds them still, where `eval()` lasts only until the next `train()`. "
-        "If they should follow your data, change nothing."
-    )
-    by_hand = (
-        "Or set each weight's `.grad = None`."
-        if cause.kind == "stale-gradient"
-        else "Or call `.requires_grad_(False)` on it."
-    )
-    return Advice(change("freeze", "numbers", reason, edit), words if is_statistics else by_hand)
+    what, words = "weights", "Or call `.requires_grad_(False)` on it."
+    if cause.kind == "stale-gradient":
+        words = "Or set each weight's `.grad = None`."
+    elif cause.kind == "moving-statistics":
+        what, words = "statistics", _ABOUT_STATISTICS
+    reason = f"The {what} of `{cause.finding.holder}` changed, though it was frozen by hand."
+    return Advice(change("freeze", "numbers", reason, Editor(evidence).command("%freeze", list(cause.paths))), words)
 
 
 def undone(evidence: Evidence, cause: Cause) -> Advice:
-    statement = cause.site and evidence.program.at(cause.site.file, cause.site.file_line)
+    statement = evidence.program.at_site(cause.site)
     edit = Editor(evidence).remove(statement) if statement else None
     changes = change("keep-frozen", "numbers", f"That line undid the freeze of `{cause.paths[0]}`.", edit)
     return Advice(changes, f"{'Or freeze' if changes else 'Freeze'} after that line has run.")
-
-
-def shared_weight(evidence: Evidence, cause: Cause) -> Advice:
-    return Advice(
-        words="If only one of them should train, give it its own copy of the weight, as in "
-        "`layer.weight = nn.Parameter(layer.weight.detach().clone())`. Then freeze the other, and create the optimizer."
-    )
-
-
-def in_words(evidence: Evidence, cause: Cause) -> Advice:
-    return Advice(words=_WORDS[cause.kind])
 
 
 def decayed_mask(evidence: Evidence, cause: Cause) -> Advice:
@@ -95,17 +57,13 @@ def decayed_mask(evidence: Evidence, cause: Cause) -> Advice:
     for statement in evidence.program.simple:
         call = getattr(statement.node, "value", None)
         if isinstance(call, ast.Call) and paths & set(stored_names(statement.node)) and len(paths) == 1:
-            others = [*call.args, *(keyword for keyword in call.keywords if keyword.arg != "weight_decay")]
-            new = f"{statement.code(call.func)}({', '.join([*map(statement.code, others), 'weight_decay=0'])})"
-            edit = Editor(evidence).replace(statement, statement.rewritten({call: new}))
+            edit = Editor(evidence).replace(statement, statement.with_keyword(call, "weight_decay", "0"))
             changes += change("no-decay", "numbers", "Weight decay moved weights whose gradient was zero.", edit)
-    words = "If other weights need the decay, give this one a parameter group of its own, with `weight_decay=0`."
-    return Advice(
-        changes[:1],
-        words
-        if changes
-        else "Put that weight in a parameter group with `weight_decay=0`, or restore those rows after each step.",
-    )
+    if changes:
+        words = "If other weights need the decay, give this one a parameter group of its own, with `weight_decay=0`."
+    else:
+        words = "Put that weight in a parameter group with `weight_decay=0`, or restore those rows after each step."
+    return Advice(changes[:1], words)
 
 
 def unused_gradients(evidence: Evidence, cause: Cause) -> Advice:
@@ -135,11 +93,7 @@ def _after_thawing(evidence: Evidence, editor: Editor, paths: list[str], optimiz
     ]
     if not thaws:
         return editor.command("%unfreeze", paths, optimizer=optimizer)
-    loops = [
-        loop
-        for loop in thaws[-1].loops
-        if not any(isinstance(node, ast.Call) and "backward" in ast.unparse(node.func) for node in ast.walk(loop))
-    ]
+    loops = [loop for loop in thaws[-1].loops if not calls_in(loop, "backward", "manual_backward")]
     inner = evidence.program.of(loops[-1]) if loops and isinstance(thaws[-1].parents[-1], ast.For) else thaws[-1]
     return editor.insert(inner, f"gpumagic.unfreeze({', '.join(map(repr, paths))}, optimizer={optimizer})")
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from gpumagic.diagnose.cause import Cause
 from gpumagic.diagnose.evidence import Evidence
 from gpumagic.diagnose.findings.retained_graphs import KeptGraphs
-from gpumagic.diagnose.program import Statement, as_receiver, calls_in
+from gpumagic.diagnose.program import Statement, all_calls, as_receiver, calls_in
 from gpumagic.diagnose.stores import Keeper
 from gpumagic.fixes import keepers
 from gpumagic.fixes.advice import Advice, change
@@ -40,7 +40,7 @@ def in_no_optimizer(peak: MemoryPeak) -> Advice:
     call, evidence = peak.call, peak.evidence
     if call is None or call.training or not (call.with_grad and call.nodes) or peak.site.phase != "forward":
         return Advice()
-    path, weights = evidence.trace.activity.modules[call.module].path, evidence.census.weights
+    path, weights = evidence.modules[call.module].path, evidence.census.weights
     own = [each for each in weights if each.model == path]
     is_left_out = any(each.optimized for each in weights) and not any(each.optimized for each in own)
     if not is_left_out or not any(each.trainable for each in own) or 2 * peak.parts.activations < peak.demand:
@@ -58,7 +58,7 @@ def retained(evidence: Evidence, cause: Cause) -> Advice:
     if is_unused and is_awaited and not evidence.made_here(holding.graphs.storages):
         release = Editor(evidence).written("%gpufree", holding.root)
         return Advice(words=f"It is left from before this run. Release it with {release}, and measure again.")
-    if is_unused and is_awaited and not any(each.keeps_graph for each in evidence.trace.activity.backwards):
+    if is_unused and is_awaited and not any(each.keeps_graph for each in evidence.activity.backwards):
         return Advice(
             words=f"Call `backward()` on each part as it is made, and not once on `{name}`. "
             "The gradients add up the same."
@@ -100,14 +100,14 @@ def _without_autograd(evidence: Evidence, calls: Sequence[Call], saves: int | No
         if not each
         or not any(o and o is not each and o.file == each.file and o.first <= each.first <= o.last for o in edits)
     ]
-    names = evidence.trace.activity.modules
+    names = evidence.modules
     reason = f"`{names[calls[0].module].path}` made autograd graphs that no backward pass used." if calls else ""
     return change("no-grad", "none", reason, *outer, saves=saves)
 
 
 def _switch_off(evidence: Evidence, call: Call) -> Edit | None:
     """Around the most code in which nothing was seen to need a graph."""
-    activity, editor = evidence.trace.activity, Editor(evidence)
+    activity, editor = evidence.activity, Editor(evidence)
     used = [each for each in activity.calls if each.start in activity.used]
     needed = {
         place
@@ -146,8 +146,8 @@ def _switch_off(evidence: Evidence, call: Call) -> Edit | None:
 
 def _call_node(evidence: Evidence, statement: Statement, call: Call) -> ast.Call | None:
     """The expression that made a call which was seen."""
-    path = evidence.trace.activity.modules[call.module].path
-    nodes = [node for node in ast.walk(statement.node) if isinstance(node, ast.Call)]
+    path = evidence.modules[call.module].path
+    nodes = all_calls(statement.node)
     found = [node for node in nodes if node.end_col_offset == call.column]
     found = found or [node for node in nodes if ast.unparse(node.func).rpartition(".")[2] == path.rpartition(".")[2]]
     return found[0] if len(found) == 1 else None
@@ -178,7 +178,7 @@ def _detached(evidence: Evidence, holding: Holding, saves: int | None, method: s
         else:
             edit = editor.replace(statement, keepers.with_method(keeper, holding, method, suspects))
         # Carried state is the one case in which backward has gone through the older graphs.
-        cuts = keeper.feeds_itself and any(backward.keeps_graph for backward in evidence.trace.activity.backwards)
+        cuts = keeper.feeds_itself and any(backward.keeps_graph for backward in evidence.activity.backwards)
         caveat = "Gradients then no longer flow back into earlier passes." if cuts else ""
         found += change(
             "detach",
@@ -195,7 +195,7 @@ def _cut_between_steps(evidence: Evidence, holding: Holding, keeper: Keeper) -> 
     """State that is carried from pass to pass is detached after each backward pass."""
     name, program = holding.path.partition(" (in ")[0], evidence.program
     value = f"{name}.detach()" if holding.kind == "tensor" else f"{holding.type_name}(part.detach() for part in {name})"
-    places = [place for each in evidence.trace.activity.backwards[:1] for place in each.stack]
+    places = [place for each in evidence.activity.backwards[:1] for place in each.stack]
     after = next((each for place in places if (each := program.at(*place)) and each.loops), None)
     if after is None or (name != holding.path and after.function is not keeper.statement.function):
         after = keeper.statement if name.isidentifier() else None

@@ -17,7 +17,7 @@ from gpumagic.fixes.memory_peak import MemoryPeak, peak_of
 from gpumagic.fixes.rules import attention_weights, batches, operators
 from gpumagic.record.names import names_in
 from gpumagic.record.report import Shaped
-from gpumagic.record.units import MiB
+from gpumagic.record.units import MiB, as_opening
 
 _CHUNKED = "`gpumagic.chunked.apply_` does an elementwise operation a piece at a time."
 _BY_ROWS = "Do this line on a slice at a time, as `gpumagic.chunked.rows` does."
@@ -27,7 +27,7 @@ _ATTENTION = "`F.scaled_dot_product_attention`, which libraries call `sdpa`, nev
 
 def oversized(evidence: Evidence, cause: Cause) -> Advice:
     peak = peak_of(evidence, cause.finding.device)
-    statement = cause.site and evidence.program.at(cause.site.file, cause.site.file_line)
+    statement = evidence.program.at_site(cause.site)
     if peak is None or not statement:
         return Advice(words=_BY_ROWS)
     if any(known := operators.known(peak)) or any(known := known_shapes(peak)):
@@ -41,7 +41,7 @@ def oversized(evidence: Evidence, cause: Cause) -> Advice:
         if each.kind == "tensor" and each.is_plain_float
     }
     edit = Editor(evidence).replace(statement, in_place_form(statement, floats))
-    changes = change("in-place", "none", f"{statement.place().capitalize()} held several intermediates at once.", edit)
+    changes = change("in-place", "none", f"{as_opening(statement.place())} held several intermediates at once.", edit)
     return Advice(changes, f"If that is not enough, {_CHUNKED}" if changes else _BY_ROWS)
 
 
@@ -75,9 +75,8 @@ def known_shapes(peak: MemoryPeak) -> Advice:
             is_fused |= any(peak.evidence.program.calls("scaled_dot_product_attention"))
             return Advice() if is_fused else Advice(own.changes, f"{words} {_ATTENTION} {own.words}".strip())
     # Each layer's scores may be small, and all of them large.
-    squares = [form for _, form in peak.evidence.trace.activity.forms if shapes.is_square(form)]
-    blocks = peak.instant.blocks if peak.instant and squares else []
-    scores = sum(block.size for block, _ in blocks if any(0 <= block.size - each.bytes <= MiB for each in squares))
+    squares = [form for _, form in peak.evidence.activity.forms if shapes.is_square(form)]
+    scores = sum(block.size for block, _ in peak.blocks if any(0 <= block.size - each.bytes <= MiB for each in squares))
     return (5 * scores >= peak.demand and ask(peak, lambda each: each.fused_attention(peak))) or Advice()
 
 
@@ -108,7 +107,7 @@ def broadcast(peak: MemoryPeak) -> Advice:
 
 
 def _has_graph(evidence: Evidence) -> bool:
-    activity = evidence.trace.activity
+    activity = evidence.activity
     return bool(activity.backwards) or any(call.with_grad and call.nodes for call in activity.calls)
 
 

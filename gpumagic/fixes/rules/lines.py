@@ -12,6 +12,7 @@ from gpumagic.record.census import root_of
 from gpumagic.record.changes import Change
 from gpumagic.record.names import binds, names_in
 from gpumagic.record.trace import BEFORE, NO_MODULE
+from gpumagic.record.units import as_opening
 
 _PIECES = (2, 4, 8, 16, 32)
 _LEAST_SHARE, _MOST_EXPRESSIONS = 0.3, 3
@@ -30,7 +31,7 @@ def in_pieces(peak: MemoryPeak) -> Advice:
             for pieces in _PIECES if operands else ():
                 code = statement.rewritten({expression: _call(statement, expression, operands, pieces)})
                 edit = peak.editor.replace(statement, code)
-                reason = f"{statement.place().capitalize()} worked on all rows at once. Now it takes {pieces} pieces."
+                reason = f"{as_opening(statement.place())} worked on all rows at once. Now it takes {pieces} pieces."
                 saves, target = held - held // pieces, statement.code(expression)
                 changes += change("line-in-pieces", "slower", reason, edit, saves=saves, target=target)
     return Advice(changes)
@@ -38,18 +39,18 @@ def in_pieces(peak: MemoryPeak) -> Advice:
 
 def _heavy_statements(peak: MemoryPeak) -> list[tuple[Statement, int]]:
     """With the bytes that each has made, and that no remedy for a layer reaches."""
-    program, names = peak.evidence.program, peak.evidence.trace.activity.modules
+    program, names = peak.evidence.program, peak.modules
     with_parts = {name.parent for name in names} | {NO_MODULE}
     statements, held = dict[ast.stmt, Statement](), Counter[ast.stmt]()
-    for block, category in peak.instant.blocks if peak.instant else ():
+    for block, category in peak.blocks:
         is_work = category in ("activations", "temporaries", "other") and block.born != BEFORE
         if is_work and block.site and module_of(block) in with_parts:
-            found = (program.in_cell(block.site.line), program.at(*block.site.source_line))
+            found = (program.in_cell(block.site.line), program.at_site(block.site))
             own = {each.node: each for each in found if each}
             statements |= own
             held.update(dict.fromkeys(own, block.size))
     # What is rehearsed must not train.
-    training = [program.at(*line) for backward in peak.evidence.trace.activity.backwards for line in backward.stack]
+    training = [program.at(*line) for backward in peak.evidence.activity.backwards for line in backward.stack]
     heavy = ((statements[node], count) for node, count in held.most_common() if count >= _LEAST_SHARE * peak.demand)
     return [(statement, count) for statement, count in heavy if statement not in training]
 
@@ -74,7 +75,7 @@ def _never_tensors(peak: MemoryPeak) -> set[str]:
     evidence = peak.evidence
     nodes = (statement.node for statement in (*evidence.earlier, *evidence.program.statements))
     defining = (node for node in nodes if isinstance(node, ast.Import | ast.ImportFrom | ast.FunctionDef))
-    models = (root_of(name.path) for name in evidence.trace.activity.modules)
+    models = (root_of(name.path) for name in evidence.modules)
     return {"torch", "self", "device", *models}.union(*map(binds, defining))
 
 

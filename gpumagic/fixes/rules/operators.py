@@ -4,7 +4,7 @@ import ast
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from gpumagic.diagnose.program import Statement
+from gpumagic.diagnose.program import Statement, all_calls
 from gpumagic.fixes.advice import Advice
 from gpumagic.fixes.memory_peak import MemoryPeak
 from gpumagic.record.units import size
@@ -41,9 +41,7 @@ _KNOWN = {
 
 def known(peak: MemoryPeak) -> Advice:
     for statement, operator, shape, count in _large_tensors(peak):
-        called = {
-            ast.unparse(node.func).rpartition(".")[2] for node in ast.walk(statement.node) if isinstance(node, ast.Call)
-        }
+        called = {ast.unparse(call.func).rpartition(".")[2] for call in all_calls(statement.node)}
         for name in (each for each in _KNOWN if each in called or each in (operator or "")):
             row = _KNOWN[name]
             if row.applies(shape) and not (row.unless and row.unless in ast.unparse(statement.node)):

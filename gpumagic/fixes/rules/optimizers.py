@@ -2,51 +2,51 @@
 
 import ast
 
-from gpumagic.diagnose.program import calls_in
+from gpumagic.diagnose.program import calls_in, receiver_of
 from gpumagic.fixes.advice import Advice, change
 from gpumagic.fixes.memory_peak import MemoryPeak
 from gpumagic.record.census import root_of
+from gpumagic.record.changes import Edit
 from gpumagic.record.units import size
+
+_WAYS_TO_STEP = ("foreach", "fused")
 
 
 def one_tensor_at_a_time(peak: MemoryPeak) -> Advice:
     """One tensor at a time still needs three temporaries: two of its own, and one left from the last."""
-    parts, evidence = peak.parts, peak.evidence
-    largest = (
-        max((block.size for block, kind in peak.instant.blocks if kind == "parameters"), default=0)
-        if peak.instant
-        else 0
-    )
-    if peak.site.phase != "optimizer" or not peak.on_gpu or parts.temporaries < max(1, 3 * (peak.requested or largest)):
+    temporaries = peak.parts.temporaries
+    largest = max((block.size for block, category in peak.blocks if category == "parameters"), default=0)
+    if peak.site.phase != "optimizer" or not peak.on_gpu or temporaries < max(1, 3 * (peak.requested or largest)):
         return Advice()
     reason = "The optimizer updated all weights at once, with a temporary copy of them."
-    paths = [optimizer.path for optimizer in evidence.census.optimizers]
-    statement = peak.statement
-    steps = calls_in(statement.node, "step") if statement else []
-    owner = steps[0].func.value if steps and isinstance(steps[0].func, ast.Attribute) else None
-    names = [ast.unparse(node) for node in (owner, *(steps[0].args if steps else ())) if node is not None]
-    name = next((each for each in names if each in paths or each.isidentifier()), None)
-    code = f'for group in {name}.param_groups:\n    group["foreach"] = False'
+    if changes := change("foreach-off", "slower", reason, _without_foreach(peak), saves=temporaries):
+        return Advice(changes, "It then updates one tensor at a time. The batch is not the cause.")
+    return Advice(
+        words="Pass `foreach=False` to the optimizer, so that it updates one tensor at a time. "
+        "The batch is not the cause."
+    )
+
+
+def _without_foreach(peak: MemoryPeak) -> Edit | None:
+    """Where the optimizer is made, or at the top for one from an earlier cell."""
+    paths = [optimizer.path for optimizer in peak.evidence.census.optimizers]
+    steps = calls_in(peak.statement.node, "step") if peak.statement else []
+    if not steps:
+        return None
+    owner = receiver_of(steps[0])
+    candidates = map(ast.unparse, (owner, *steps[0].args))  # As in `scaler.step(optimizer)`.
+    name = next((code for code in candidates if code in paths or code.isidentifier()), None)
     built = next(
-        (each for each in evidence.program.simple if name and ast.unparse(each.node).startswith(f"{name} = ")), None
+        (each for each in peak.evidence.program.simple if ast.unparse(each.node).startswith(f"{name} = ")), None
     )
-    call = getattr(built.node, "value", None) if built else owner
+    statement, call = (built, getattr(built.node, "value", None)) if built else (peak.statement, owner)
     if (
-        (where := built or statement)
+        statement
         and isinstance(call, ast.Call)
-        and not any(keyword.arg in ("foreach", "fused") for keyword in call.keywords)
+        and {keyword.arg for keyword in call.keywords}.isdisjoint(_WAYS_TO_STEP)
     ):
-        arguments = [*map(where.code, (*call.args, *call.keywords)), "foreach=False"]
-        edit = peak.editor.replace(where, where.rewritten({call: f"{where.code(call.func)}({', '.join(arguments)})"}))
-    else:
-        edit = peak.editor.at_top(code.replace("\n   ", "")) if name in paths else None
-    changes = change("foreach-off", "slower", reason, edit, saves=parts.temporaries)
-    words = (
-        "It then updates one tensor at a time."
-        if changes
-        else "Pass `foreach=False` to the optimizer, so that it updates one tensor at a time."
-    )
-    return Advice(changes, f"{words} The batch is not the cause.")
+        return peak.editor.replace(statement, statement.with_keyword(call, "foreach", "False"))
+    return peak.editor.at_top(f'for group in {name}.param_groups: group["foreach"] = False') if name in paths else None
 
 
 def state_on_the_host(peak: MemoryPeak) -> Advice:
@@ -64,7 +64,7 @@ def state_on_the_host(peak: MemoryPeak) -> Advice:
     if not peak.on_gpu or not has_state or 8 * state < peak.demand or state > peak.host_room:
         return Advice()
     reason = "The optimizer's state now waits on the CPU, and comes to the GPU in parts for each step."
-    activity = peak.evidence.trace.activity
+    activity = peak.evidence.activity
     trained = dict.fromkeys(
         activity.modules[call.module].path for call in activity.calls if call.start in activity.used
     )

@@ -37,20 +37,6 @@ def fragmentation(evidence: Evidence, cause: Cause) -> Advice:
     )
 
 
-def private_pools(evidence: Evidence, cause: Cause) -> Advice:
-    return Advice(
-        words="Delete the graphs and pools that you no longer use, or let graphs share one with `pool=`. With "
-        '`torch.compile`, leave out `mode="reduce-overhead"`.'
-    )
-
-
-def cudnn_benchmark(evidence: Evidence, cause: Cause) -> Advice:
-    return Advice(
-        words="Nothing needs to change, because cuDNN takes less when less is free. To see the peak without it, set "
-        "`torch.backends.cudnn.benchmark = False`."
-    )
-
-
 def spilled(evidence: Evidence, cause: Cause) -> Advice:
     search = " `%gpufix` looks for a version of the cell that fits." if Editor(evidence).has_magics else ""
     return Advice(

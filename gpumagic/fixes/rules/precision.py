@@ -39,7 +39,7 @@ def half_weights(peak: MemoryPeak) -> Advice:
     if is_much and (own := ask(peak, lambda each: each.half_weights(peak))):
         return own
     evidence, wide = peak.evidence, peak.weight_dtypes["float32"]
-    lines = sorted(site.line for site in evidence.trace.activity.sites_where("moves") if site.line)
+    lines = sorted(site.line for site in evidence.activity.sites_where("moves") if site.line)
     statement = evidence.program.in_cell(lines[0]) if lines else None
     trains = peak.is_training or peak.parts.gradients or any(evidence.program.calls("backward"))
     if not is_much or trains or 2 * wide < peak.weight_dtypes.total() or not wide:
@@ -61,7 +61,7 @@ def half_weights(peak: MemoryPeak) -> Advice:
 
 def autocast(peak: MemoryPeak) -> Advice:
     call = peak.call
-    forms = [form for _, form in peak.evidence.trace.activity.forms]
+    forms = [form for _, form in peak.evidence.activity.forms]
     statement = peak.evidence.program.at(*call.stack[-1]) if call and call.stack else None
     is_wide = bool(forms) and not any(each.dtype in ("float16", "bfloat16", "float64") for each in forms)
     if not peak.on_gpu or statement is None or not is_wide or 2 * peak.per_batch < peak.demand:

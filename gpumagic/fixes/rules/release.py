@@ -15,7 +15,7 @@ from gpumagic.fixes.rules import batches, optimizers
 from gpumagic.record.census import Holding, root_of
 from gpumagic.record.changes import Change, Edit
 from gpumagic.record.names import names_in
-from gpumagic.record.units import listing, size
+from gpumagic.record.units import quoted, size
 
 _CURES = {
     "method": "An object stores its own bound method `{}`. Call it by name, or keep a `weakref.WeakMethod`.",
@@ -29,7 +29,7 @@ _CURES = {
 def stale_variables(evidence: Evidence, cause: Cause) -> Advice:
     """An assignment works whether or not the variable exists, so the cell still runs in a fresh kernel."""
     editor = Editor(evidence)
-    names = listing([f"`{name}`" for name in cause.paths], 5)
+    names = quoted(cause.paths, 5)
     edit = editor.at_top(f"{' = '.join(cause.paths)} = None\n{editor.free()}")
     successors = "ones" if len(cause.paths) > 1 else "one"
     reason = f"{names} from an earlier run stayed alive until the cell had made the new {successors}."
@@ -107,7 +107,7 @@ def cycles(evidence: Evidence, cause: Cause) -> Advice:
 
 
 def unreachable(evidence: Evidence, cause: Cause) -> Advice:
-    activity = evidence.trace.activity
+    activity = evidence.activity
     if any(site.phase is None for site in activity.sites_where("packs")):
         return Advice(
             words="If the pack hook returns the tensor itself, make it return `tensor.detach()`. "
@@ -132,7 +132,7 @@ def unused_variables(peak: MemoryPeak) -> Advice:
         for root, held in by_root.items()
     }
     least, chosen = thresholds.CULPRIT_SHARE * peak.demand, dict[str, None]()
-    called = {root_of(module.path) for module in evidence.trace.activity.modules}
+    called = {root_of(module.path) for module in evidence.modules}
     for root in sorted(
         (root for root in sizes if sizes[root] >= least and not peak.is_hopeless), key=lambda root: -sizes[root]
     ):
@@ -156,7 +156,7 @@ def carried_over(evidence: Evidence, cause: Cause) -> Advice:
     removable = sum(carried.variables[name] for name in assignments)
     changes = list[Change]()
     if removable:
-        reason = f"{listing([f'`{name}`' for name in assignments])} from the last step stayed alive during the next."
+        reason = f"{quoted(assignments)} from the last step stayed alive during the next."
         changes += change("release-each-step", "none", reason, _released(evidence, assignments), saves=removable)
     if carried.gradients >= 0.05 * carried.total:
         reason = "The last step's gradients stayed alive during the next forward pass."
@@ -197,7 +197,7 @@ def _released(evidence: Evidence, assignments: dict[str, Statement]) -> Edit | N
 def _cleared(evidence: Evidence) -> Edit | None:
     """Only where every forward pass is followed by `zero_grad()` before its `backward()`, so nothing adds up."""
     forward = next(
-        (model_call for model_call in evidence.trace.activity.calls if model_call.with_grad and model_call.stack), None
+        (model_call for model_call in evidence.activity.calls if model_call.with_grad and model_call.stack), None
     )
     backward = next((statement for statement, _ in evidence.program.calls("backward")), None)
     on_the_way = filter(None, (evidence.program.at(*place) for place in forward.stack[::-1])) if forward else ()

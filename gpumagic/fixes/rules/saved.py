@@ -7,20 +7,20 @@ from gpumagic.diagnose.shares import module_of
 from gpumagic.fixes.advice import Advice, change
 from gpumagic.fixes.memory_peak import MemoryPeak
 from gpumagic.record.trace import NO_MODULE
-from gpumagic.record.units import listing
+from gpumagic.record.units import quoted
 
 _ON_THE_HOST = "with torch.autograd.graph.save_on_cpu():"
 
 
 def of_models(peak: MemoryPeak) -> Advice:
     """Of every model that holds a fair share."""
-    names, saved = peak.evidence.trace.activity.modules, peak.parts.activations
+    names, saved = peak.modules, peak.parts.activations
     if not peak.call or not _is_worth_moving(peak, saved):
         return Advice()
-    load = loads(names, peak.instant.blocks if peak.instant else [])
+    load = loads(names, peak.blocks)
     models = [module for module in parts_of(names, NO_MODULE) if 10 * load[module].work >= saved] or [peak.call.module]
     paths = [names[module].path for module in models]
-    reason = f"The activations of {listing([f'`{path}`' for path in paths])} now wait on the CPU."
+    reason = f"The activations of {quoted(paths)} now wait on the CPU."
     edit = peak.editor.command("%offload", paths, saved=True)
     return Advice(change("offload-activations", "slower", reason, edit, saves=saved, target=" ".join(paths)))
 
@@ -28,7 +28,7 @@ def of_models(peak: MemoryPeak) -> Advice:
 def of_statements(peak: MemoryPeak) -> Advice:
     """For what is saved outside any module, by a loss or by a model that is a plain function."""
     by_line = Counter[int]()
-    for block, category in peak.instant.blocks if peak.instant else ():
+    for block, category in peak.blocks:
         if category == "activations" and module_of(block) == NO_MODULE and block.site and block.site.line:
             by_line[block.site.line] += block.size
     saved = by_line.total()

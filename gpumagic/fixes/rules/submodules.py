@@ -22,7 +22,7 @@ from gpumagic.fixes.library_object import ask, library_objects_of
 from gpumagic.fixes.memory_peak import MemoryPeak
 from gpumagic.record.changes import Change
 from gpumagic.record.trace import NO_MODULE
-from gpumagic.record.units import amount, listing, plural
+from gpumagic.record.units import amount, plural, quoted
 
 _PARALLEL = ("DataParallel", "DistributedDataParallel")
 _LONG_SEQUENCE = 4
@@ -32,9 +32,8 @@ _FOR_GAPS = 0.05
 
 
 def recompute(peak: MemoryPeak) -> Advice:
-    names = peak.evidence.trace.activity.modules
-    alive = peak.instant.blocks if peak.instant else []
-    load = loads(names, [(block, category) for block, category in alive if category == "activations"])
+    names = peak.modules
+    load = loads(names, [(block, category) for block, category in peak.blocks if category == "activations"])
     blocks = repeated_blocks(names, load) if peak.is_training else []
     if not blocks or 4 * sum(load[each].saved for each in blocks) < peak.demand:
         return Advice()
@@ -56,14 +55,14 @@ def recompute(peak: MemoryPeak) -> Advice:
 
 def _freed_by_recomputing(peak: MemoryPeak, load: dict[int, Load], blocks: list[int]) -> list[int]:
     """A block's output stays, since the next block starts again from it."""
-    forms = sorted(peak.evidence.trace.activity.forms, key=lambda pair: pair[1].bytes)
+    forms = sorted(peak.evidence.activity.forms, key=lambda pair: pair[1].bytes)
     outputs = {module: form.bytes for module, form in forms}
     return [max(0, load[block].saved - outputs.get(block, 0)) for block in blocks]
 
 
 def _is_the_librarys(peak: MemoryPeak, module: int) -> bool:
     """Whether a library's own checkpointing reaches it."""
-    names = peak.evidence.trace.activity.modules
+    names = peak.modules
     return any(
         library_object.has_layer(names[each].kind)
         for library_object in library_objects_of(peak)
@@ -73,8 +72,8 @@ def _is_the_librarys(peak: MemoryPeak, module: int) -> bool:
 
 def recompute_any(peak: MemoryPeak) -> Advice:
     """For a model without equal blocks, or several models. A long flat `Sequential` goes in runs of layers."""
-    names = peak.evidence.trace.activity.modules
-    load = loads(names, peak.instant.blocks if peak.instant and peak.is_training else [])
+    names = peak.modules
+    load = loads(names, peak.blocks if peak.is_training else [])
     chosen = [module for module in holders_of_activations(names, load) if not _is_the_librarys(peak, module)]
     total = sum(load[module].work for module in chosen)
     if not chosen or 4 * total < peak.demand:
@@ -84,10 +83,10 @@ def recompute_any(peak: MemoryPeak) -> Advice:
         chosen = sorted({*chosen, *(at for at, name in enumerate(names) if (name.parent, name.kind) in alike)})
     lengths = {module: len(parts_of(names, module)) for module in chosen if names[module].kind == "Sequential"}
     flat = [module for module, length in lengths.items() if length >= _LONG_SEQUENCE and 4 * load[module].work > total]
-    calls = peak.evidence.trace.activity.calls
+    calls = peak.evidence.activity.calls
     # A single call of a single module would need all its activations again at once.
     can_be_whole = len(chosen) > 1 or sum(call.module == chosen[0] for call in calls) != 1
-    paths = listing([f"`{path}`" for path in patterns(names, chosen)])
+    paths = quoted(patterns(names, chosen))
     changes = list[Change]()
     if flat:
         whole = [module for module in chosen if module not in flat]
@@ -105,7 +104,7 @@ def recompute_any(peak: MemoryPeak) -> Advice:
 
 def idle_weights(peak: MemoryPeak) -> Advice:
     """Of models that do not learn here: each of several as a whole, or else the parts of one."""
-    evidence, names = peak.evidence, peak.evidence.trace.activity.modules
+    evidence, names = peak.evidence, peak.modules
     is_too_early = peak.is_building and evidence.shortage is not None
     if not peak.on_gpu or is_too_early or any(library.places_the_model for library in library_objects_of(peak)):
         return Advice()
@@ -132,7 +131,7 @@ def idle_weights(peak: MemoryPeak) -> Advice:
     options += [patterns(names, parts)] if len(parts) > 1 else []
     changes = []
     for paths in options:
-        reason = f"The weights of {listing([f'`{each}`' for each in paths])} now wait on the CPU between calls."
+        reason = f"The weights of {quoted(paths)} now wait on the CPU between calls."
         edit = peak.editor.command("%offload", paths, idle=True)
         changes += change("idle-weights", "slower", reason, edit, target=" ".join(paths))
     return Advice(changes)
@@ -140,12 +139,12 @@ def idle_weights(peak: MemoryPeak) -> Advice:
 
 def offload_weights(peak: MemoryPeak) -> Advice:
     """Ever larger parts, short of most of the model: that would be training on the CPU."""
-    evidence, names = peak.evidence, peak.evidence.trace.activity.modules
+    evidence, names = peak.evidence, peak.modules
     if peak.on_gpu and 3 * peak.weights >= peak.demand and (own := ask(peak, lambda each: each.offload_weights(peak))):
         return own
-    if not peak.on_gpu or peak.instant is None or peak.call is None or 2 * peak.weights < peak.demand:
+    if not peak.on_gpu or peak.call is None or 2 * peak.weights < peak.demand:
         return Advice()
-    load, root = loads(names, peak.instant.blocks), peak.call.module
+    load, root = loads(names, peak.blocks), peak.call.module
     parts = [
         m
         for m in load
@@ -161,13 +160,13 @@ def offload_weights(peak: MemoryPeak) -> Advice:
 
 
 def _offloaded(peak: MemoryPeak, module: int) -> Advice:
-    path = peak.evidence.trace.activity.modules[module].path
+    path = peak.modules[module].path
     edit = peak.editor.command("%offload", [path]) if _can_move(peak, module) else None
     return Advice(change("offload", "slower", f"`{path}` now runs on the CPU, with its weights.", edit, target=path))
 
 
 def _can_move(peak: MemoryPeak, module: int) -> bool:
-    names = peak.evidence.trace.activity.modules
+    names = peak.modules
     is_ours = peak.on_gpu and not any(library.places_the_model for library in library_objects_of(peak))
     return is_ours and not any(names[each].kind in _PARALLEL for each in lineage(names, module))
 
@@ -189,7 +188,7 @@ def about_weights(peak: MemoryPeak, cause: Cause) -> str:
 
 def logits_in_pieces(peak: MemoryPeak) -> Advice:
     """Where a last layer has a number for each of many classes, and a loss makes about three tensors of that size."""
-    activity, weights = peak.evidence.trace.activity, peak.weight_shapes
+    activity, weights = peak.evidence.activity, peak.weight_shapes
     classes = max((max(shape) for shape in weights if len(shape) == 2), default=0)
     seen = [(peak.site.module, peak.request), *activity.forms, *((NO_MODULE, each) for each in peak.tensors)]
     logits = [
