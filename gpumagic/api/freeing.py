@@ -59,17 +59,20 @@ def free_in(workspace: Workspace, names: Sequence[str]) -> Freed:
     freed, returned = dict(before - _allocated()), dict(reserved - _reserved()) | accelerator.empty_cache()
     host = resident - psutil.Process().memory_info().rss - freed.get(HOST, 0)
     amounts = [f"{size(count)} on {device}" for device, count in sorted(freed.items(), key=lambda pair: -pair[1])]
-    amounts += [f"{size(host)} of host memory outside tensors"] if host >= _LEAST_HOST and named else []
+    if host >= _LEAST_HOST and named:
+        amounts.append(f"{size(host)} of host memory outside tensors")
     caches = [f"{size(count)} of cache on {device}" for device, count in returned.items()]
     sentences = [f"Freed {listing(amounts, 18)}."] if amounts else []
-    sentences += [f"{listing(caches, 16)} went back to the driver."] if caches else []
+    if caches:
+        sentences.append(f"{listing(caches, 16)} went back to the driver.")
     if sum(returned.values()) > 2 * sum(freed.values()) + max(host, 0):
         sentences.reverse()
     hint = (
         [] if sentences or names else ["`%gpuwho` lists who holds the memory, and `%gpufree NAME` releases a holder."]
     )
     headline, *details = sentences or ["No tensors were freed."]
-    details += [f"Released {listing(released, 6)}."] if released else []
+    if released:
+        details.append(f"Released {listing(released, 6)}.")
     warnings = _still_held(workspace, held, sum(freed.values()))
     return Freed(headline, (*details, *remarks, *hint), tuple(warnings), freed, returned)
 

@@ -81,7 +81,8 @@ class Measurement:
             self._reassigned = scanner.before(stored_names(parse(code.text.lines)[1]))
         meters: list[Meter] = [GpuMeter(gaps)]
         with gaps.guard(OtherAcceleratorMeter.subject):
-            meters += [OtherAcceleratorMeter(gaps, kind)] if (kind := accelerator.kind()) else []
+            if kind := accelerator.kind():
+                meters.append(OtherAcceleratorMeter(gaps, kind))
         with gaps.guard(HostMeter.subject):
             older = heap.survey(scanner.frozen)
             self._borrowed = [storage for storage in older if storage.device == HOST and not storage.tracked]

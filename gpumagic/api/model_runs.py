@@ -124,11 +124,9 @@ def _verdict(before: Report, after: Report) -> str:
         return "It is not known whether it fits now, because the simulation did not reach the end."
     if after.fits and before.fits:
         was, now = sizes_apart(old, new)
-        return (
-            f"It fits, and the peak goes from {was} to {now} ({signed(new - old)})."
-            if old != new
-            else f"It fits, and the peak stays at {now}."
-        )
+        if old != new:
+            return f"It fits, and the peak goes from {was} to {now} ({signed(new - old)})."
+        return f"It fits, and the peak stays at {now}."
     earlier = {True: f"its peak was {size(old)}", False: "it ran out of memory", None: "its peak is not known"}[
         before.fits
     ]

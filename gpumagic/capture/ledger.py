@@ -64,8 +64,9 @@ class Ledger:
             for index in candidates:
                 if self._addresses[index]:
                     self._by_address[self._addresses[index]] = index
-            for index in (each for each in candidates if self._by_address.get(self._addresses[each]) != each):
-                self._release(index, time)
+            for index in candidates:
+                if self._by_address.get(self._addresses[index]) != index:
+                    self._release(index, time)
         self._by_size.clear()
         self._uncertain.clear()
         for address, index in list(self._by_address.items()):

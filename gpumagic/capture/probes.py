@@ -57,7 +57,8 @@ class Probes:
         level, resident = self._level(), self._resident()
         has_risen = loop.level is not None and level >= loop.level + _LEAST_RISE
         has_risen |= loop.level is not None and resident >= loop.resident + _LEAST_RESIDENT_RISE
-        loop.resident = resident if has_risen or loop.level is None else loop.resident
+        if has_risen or loop.level is None:
+            loop.resident = resident
         with collector.collector_paused():  # Our own objects must not set it off, and so hide a leak through cycles.
             held = self._held() if has_risen and self._tensors > 0 and (self._looks > 0 or is_step) else None
         if has_risen or loop.level is None or level < loop.level:

@@ -173,7 +173,8 @@ class Recording:
                 with self._gaps.guard(meter.subject):
                     meter.failed = self._shortage.device if self._shortage else None
                     self._devices |= meter.devices()
-                    self._idle_gpus |= meter.idle_gpus() if self._shortage or meter.is_simulated else {}
+                    if self._shortage or meter.is_simulated:
+                        self._idle_gpus |= meter.idle_gpus()
 
     @property
     def is_running(self) -> bool:
@@ -212,7 +213,8 @@ class Recording:
         failures += [shortage.site for shortage in self._shortages.values()]
         sites = [*activity.sites, *failures, *(run.idle_site for run in runs)]
         sites += [flag.site for each in watched for flag in each.flags]
-        sites += [host.site, *(child.site for child in host.children)] if host else []
+        if host:
+            sites += [host.site, *(child.site for child in host.children)]
         files = {site.file for site in sites if site and site.file} | {self._code.text.file}
         return Trace(
             devices=devices,
@@ -352,7 +354,8 @@ class Recording:
                 self._late_calls.stop()
                 now = clock.now()
                 for meter in self._meters:
-                    meter.closed_at = None if meter.reopen(now) else meter.closed_at
+                    if meter.reopen(now):
+                        meter.closed_at = None
                 self._window.reopen(now, self.steps.count, self._events(), budget)
 
     @hide_from_compiler
@@ -414,10 +417,11 @@ class Recording:
                     self._models.label_all()
                     for optimizer in self.steps.live_optimizers():
                         self._models.label_optimizer(optimizer)
-                for meter in (each for each in self._meters if each.closed_at is None):
-                    with self._gaps.guard(meter.subject):
-                        meter.close_window()
-                        meter.closed_at = self._window.end if reason else None
+                for meter in self._meters:
+                    if meter.closed_at is None:
+                        with self._gaps.guard(meter.subject):
+                            meter.close_window()
+                            meter.closed_at = self._window.end if reason else None
                 self._freeze_faults.stop()
                 self._rise_to_beat = _RISE * sum(meter.rise() for meter in self._meters) + _LEAST_RISE
                 if reason and self._probes and self._window.can_reopen and not has_compiled():

@@ -85,7 +85,8 @@ def nearest(
 
 
 def _checked(x: torch.Tensor, y: torch.Tensor | None, p: float) -> torch.Tensor:
-    y = x if y is None else y
+    if y is None:
+        y = x
     check_plain(x=x, y=y)
     if x.dim() != 2 or y.dim() != 2 or x.shape[1] != y.shape[1]:
         raise ValueError(
@@ -123,7 +124,8 @@ def _blocks(
         rows, columns = slice(top, top + height), slice(left, left + width)
         if top == 0:
             others = y[columns].to(x.device)
-            others = _extended(others, is_left=False) if uses_products else others
+            if uses_products:
+                others = _extended(others, is_left=False)
         if uses_products:
             into = None if out is None else out[rows, columns]
             yield rows, columns, _roots(_extended(x[rows], is_left=True), others, into)
@@ -133,7 +135,8 @@ def _blocks(
 
 def _roots(left: torch.Tensor, right: torch.Tensor, out: torch.Tensor | None) -> torch.Tensor:
     """Autocast leaves an operation with `out` alone, as it does `torch.cdist`."""
-    out = left.new_empty(len(left), len(right)) if out is None else out
+    if out is None:
+        out = left.new_empty(len(left), len(right))
     return torch.mm(left, right.T, out=out).clamp_min_(0).sqrt_()
 
 

@@ -57,7 +57,8 @@ class Surroundings:
             for target in pending:
                 if target.value is value:
                     return target
-                pending += (member for _, member in paths.members(target)) if modules.is_module(target.value) else ()
+                if modules.is_module(target.value):
+                    pending += (member for _, member in paths.members(target))
         named = next((each for each in self._nearby if each.value is value), None)
         return named or Target("model" if modules.is_module(value) else "parameter", value)
 

@@ -184,11 +184,9 @@ def _match(target: Target, step: PathStep) -> list[Target]:
             return [member for member in named if _contents(member) or _attributes(member.value)]
         if not named and modules.is_module(target.value):  # Such as a plain list of layers.
             plain = modules.state(target.value).get(step)
-            return (
-                [Target(f"{target.path}.{step}", plain, target)]
-                if plain is not None and step not in modules.TABLES
-                else []
-            )
+            if plain is not None and step not in modules.TABLES:
+                return [Target(f"{target.path}.{step}", plain, target)]
+            return []
         return named
     if issubclass(type(target.value), dict):
         return [member for key, member in found if key == step]

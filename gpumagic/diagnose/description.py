@@ -90,7 +90,9 @@ class Description:
             for block in history.blocks:
                 at_address[block.address].append(block)
         found: dict[tuple[object, int], set[Shaped]] = defaultdict(set)
-        for seen in (each for each in self._evidence.activity.sightings if each.device == self._device):
+        for seen in self._evidence.activity.sightings:
+            if seen.device != self._device:
+                continue
             blocks = at_address[seen.address]
             position = bisect_right(blocks, seen.time, key=lambda each: each.born)
             if position and (block := blocks[position - 1]).freed >= seen.time and block.size >= seen.form.bytes:
@@ -146,17 +148,17 @@ class Description:
         position = bisect_right(block.reads, instant.time)
         if position == len(block.reads):
             was_followed = block.freed != NEVER or self._is_all_seen
-            return "now" if block.born == instant.time else "never" if was_followed else None
+            if block.born == instant.time:
+                return "now"
+            return "never" if was_followed else None
         times = evidence.histories[self._device].times
         if block.born == instant.time or bisect_right(times, block.reads[position]) <= bisect_right(
             times, instant.time
         ):
             return "now"
-        return (
-            "backward"
-            if category == "activations" and span_at(evidence.activity.backwards, block.reads[-1])
-            else "later"
-        )
+        if category == "activations" and span_at(evidence.activity.backwards, block.reads[-1]):
+            return "backward"
+        return "later"
 
     def _group(self, pairs: list[tuple[Block, Category]]) -> Group:
         blocks, (first, category) = [block for block, _ in pairs], pairs[0]

@@ -32,9 +32,10 @@ def statements_of(cells: Iterable[SourceFile]) -> list[Statement]:
     found = []
     for cell in cells:
         text, tree = parse(cell.lines)
-        for node in (each for each in tree.body if (each.end_lineno or 0) < (cell.failed_at or math.inf)):
-            source = Source(f"<cell {cell.cell}>", cell.cell, node.lineno, cell.lines[node.lineno - 1].strip())
-            found.append(Statement(node, (), source, False, text))
+        for node in tree.body:
+            if (node.end_lineno or 0) < (cell.failed_at or math.inf):
+                source = Source(f"<cell {cell.cell}>", cell.cell, node.lineno, cell.lines[node.lineno - 1].strip())
+                found.append(Statement(node, (), source, False, text))
     return found
 
 
@@ -70,10 +71,9 @@ def following_from(statements: Sequence[Statement], is_changed: Callable[[Statem
         changed, found = set[str](), set(chosen)
         for at, statement in enumerate(statements):
             if at in chosen or changed & read[at]:
-                for name in (
-                    name for name in read[at] - changed if any(name in later_names for later_names in bound[at:])
-                ):
-                    found.update([before for before in range(at) if name in bound[before]][-1:])
+                for name in read[at] - changed:
+                    if any(name in later_names for later_names in bound[at:]):
+                        found.update([before for before in range(at) if name in bound[before]][-1:])
                 found.add(at)
                 changed |= bound[at] | _prepares(statement)
             else:

@@ -198,11 +198,9 @@ class Evidence:
         failed = self.trace.scene.libraries if self.ran_out(device) else LibraryState()
         is_same_work = call and (not failed.stage or failed.stage == call.stage)
         kinds = set(map(type, failed.library_objects))
-        return (
-            (*failed.library_objects, *(each for each in call.library_objects if type(each) not in kinds))
-            if call and is_same_work
-            else failed.library_objects
-        )
+        if call and is_same_work:
+            return (*failed.library_objects, *(each for each in call.library_objects if type(each) not in kinds))
+        return failed.library_objects
 
     @cached_property
     def library_objects(self) -> list[Any]:
@@ -234,8 +232,9 @@ class Evidence:
     def unused_calls(self) -> dict[tuple[int, tuple[Line, ...], bool], list[Call]]:
         """By module, place and mode: the calls that made graphs, where no backward pass used any of them."""
         activity, groups = self.activity, defaultdict[tuple[int, tuple[Line, ...], bool], list[Call]](list)
-        for call in (each for each in activity.calls if each.with_grad and each.nodes and each.weight):
-            groups[call.module, call.stack, call.training].append(call)
+        for call in activity.calls:
+            if call.with_grad and call.nodes and call.weight:
+                groups[call.module, call.stack, call.training].append(call)
         return {key: calls for key, calls in groups.items() if not any(each.start in activity.used for each in calls)}
 
     def was_interrupted(self, call: Call, time: int) -> bool:

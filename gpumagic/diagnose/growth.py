@@ -38,7 +38,8 @@ def growing_holders(loops: list[Rounds], final: dict[Key, Held], new: dict[Key, 
             elif loop.boundary.kind == "step" and not failed:
                 bounded.add(key)
         for key in final.keys() - seen - found.keys():
-            found |= {key: grown} if (grown := _inferred(loop, key, final[key], new.get(key, 0))) else {}
+            if grown := _inferred(loop, key, final[key], new.get(key, 0)):
+                found |= {key: grown}
     return [grown for key, grown in found.items() if key not in bounded]
 
 
@@ -64,7 +65,8 @@ def _measured(loop: Rounds, key: Key, final: Held | None, failed: bool) -> Grown
     if drops and not failed:  # It is emptied now and then.
         return None
     points = points[drops[-1] if drops else 0 :]
-    held = final if final and not is_gone else held
+    if final and not is_gone:
+        held = final
     if held.holding.kind == "tensor":  # To come into being is not to grow.
         points = [point for point in points if point[1]] or points
     if not _keeps_growing(points, max(held.holding.items, 1) if held.holding.kind != "tensor" else None):

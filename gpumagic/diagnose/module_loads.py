@@ -56,7 +56,8 @@ def loads(names: Sequence[ModuleName], blocks: list[tuple[Block, Category]]) -> 
                 load.weights += block.size
             else:
                 load.work += block.size
-                load.saved += block.size if category == "activations" else 0
+                if category == "activations":
+                    load.saved += block.size
                 load.largest = max(load.largest, block.size)
     return found
 
@@ -152,5 +153,6 @@ def activations_by_module(trace: Trace) -> dict[str, int]:
     levels = zip(accumulate(size for _, size in changes), (time for time, _ in changes), strict=True)
     fullest, sizes = max(levels, default=(0, 0))[1], Counter[str]()
     for block in blocks:
-        sizes[trace.activity.modules[module_of(block)].path] += block.size if block.born <= fullest < block.freed else 0
+        if block.born <= fullest < block.freed:
+            sizes[trace.activity.modules[module_of(block)].path] += block.size
     return sizes

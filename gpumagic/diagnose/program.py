@@ -202,7 +202,8 @@ def receiver_of(call: ast.Call) -> ast.expr:
 
 def sets_flag(node: ast.AST) -> tuple[ast.expr, ast.expr] | None:
     """Whose `requires_grad` a statement or call sets, and to what."""
-    node = node.value if isinstance(node, ast.Expr) else node
+    if isinstance(node, ast.Expr):
+        node = node.value
     target = node.targets[0] if isinstance(node, ast.Assign) else node.func if isinstance(node, ast.Call) else None
     if isinstance(node, ast.Assign) and isinstance(target, ast.Attribute) and target.attr == "requires_grad":
         return target.value, node.value

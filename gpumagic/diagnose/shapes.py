@@ -58,15 +58,19 @@ def request(evidence: Evidence) -> Shaped | None:
 def _results(operands: tuple[Shaped, ...], only_copies: bool) -> Iterator[Shaped]:
     operands = tuple(each for each in operands if each.bytes and each.shape)
     yield from operands
-    for form in (each for each in operands if each.dtype in ("float16", "bfloat16")):
-        yield Shaped(form.name, form.shape, "float32", 2 * form.bytes)
+    for form in operands:
+        if form.dtype in ("float16", "bfloat16"):
+            yield Shaped(form.name, form.shape, "float32", 2 * form.bytes)
     if not only_copies:
         for a, b in itertools.product(operands, repeat=2):
             shapes = [(*a.shape[:-1], b.shape[-2])] if len(b.shape) > 1 and a.shape[-1] == b.shape[-1] else []
-            shapes += [(*a.shape[:-1], b.shape[-1])] if len(b.shape) > 1 and a.shape[-1] == b.shape[-2] else []
+            if len(b.shape) > 1 and a.shape[-1] == b.shape[-2]:
+                shapes.append((*a.shape[:-1], b.shape[-1]))
             pairs = list(itertools.zip_longest(a.shape[::-1], b.shape[::-1], fillvalue=1))[::-1]
-            shapes += [tuple(map(max, pairs))] if all(1 in pair or pair[0] == pair[1] for pair in pairs) else []
-            shapes += [(a.shape[0] + b.shape[0], *a.shape[1:])] if a is not b and a.shape[1:] == b.shape[1:] else []
+            if all(1 in pair or pair[0] == pair[1] for pair in pairs):
+                shapes.append(tuple(map(max, pairs)))
+            if a is not b and a.shape[1:] == b.shape[1:]:
+                shapes.append((a.shape[0] + b.shape[0], *a.shape[1:]))
             width = a.bytes // math.prod(a.shape)
             yield from (Shaped("", shape, a.dtype, width * math.prod(shape)) for shape in shapes if a.dtype == b.dtype)
 

@@ -145,12 +145,14 @@ class _Reader:
 
     def _variable_with(self, rows: int) -> str | None:
         census, used = self._evidence.census, set[str]()
-        for statement in (each for each in self._evidence.program.simple if each.in_cell):
-            used |= names_in(statement.node)
-        for holding in (held for held in census.holdings if held.kind == "tensor" and held.path in used):
-            forms = (census.storages[number].form for number in holding.storages)
-            if any(form and form.shape[:1] == (rows,) and form.shape.count(rows) == 1 for form in forms):
-                return holding.path
+        for statement in self._evidence.program.simple:
+            if statement.in_cell:
+                used |= names_in(statement.node)
+        for holding in census.holdings:
+            if holding.kind == "tensor" and holding.path in used:
+                forms = (census.storages[number].form for number in holding.storages)
+                if any(form and form.shape[:1] == (rows,) and form.shape.count(rows) == 1 for form in forms):
+                    return holding.path
         return None
 
     def _origin(self, rows: int, names: re.Pattern[str]) -> str:

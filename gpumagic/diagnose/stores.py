@@ -60,7 +60,9 @@ def filled_at(statements: Iterable[Statement], path: str) -> Statement | None:
 def _last_name(node: ast.expr) -> str | None:
     while isinstance(node, ast.Subscript | ast.Call):
         node = node.value if isinstance(node, ast.Subscript) else getattr(node.func, "value", ast.Constant(None))
-    return node.id if isinstance(node, ast.Name) else node.attr if isinstance(node, ast.Attribute) else None
+    if isinstance(node, ast.Name):
+        return node.id
+    return node.attr if isinstance(node, ast.Attribute) else None
 
 
 def _mentions(node: ast.expr, name: str) -> bool:

@@ -70,7 +70,8 @@ class MemoryHistory:
         if time == NEVER:
             last = next((at for at in range(position, 0, -1) if self._events[at - 1] >= 0), None)
             made_at = last and self.blocks[self._events[last - 1]].site
-            position = last if last and made_at and made_at.line == site.line else position
+            if last and made_at and made_at.line == site.line:
+                position = last
         return self.instant(position)
 
     @cached_property

@@ -30,7 +30,9 @@ def weights(evidence: Evidence) -> list[tuple[Weight, Watched]]:
 def _reason(seen: Watched, has_run: bool) -> Reason:
     is_stepped = seen.rate is not None and seen.rate != 0 and seen.has_gradient
     if seen.changed or (seen.changed is None and (is_stepped or (seen.was_written and seen.rate != 0))):
-        return "optimizer" if is_stepped else "statistics" if seen.is_statistic else "written"
+        if is_stepped:
+            return "optimizer"
+        return "statistics" if seen.is_statistic else "written"
     if seen.kind == "buffer":
         return "constant"
     if seen.kind == "plain" and seen.rate is None:

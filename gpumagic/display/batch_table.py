@@ -24,7 +24,9 @@ class Option:
 
     @property
     def peak_in_words(self) -> str:
-        return "unknown" if self.obstacle else "runs out" if self.peak is None else size(self.peak)
+        if self.obstacle:
+            return "unknown"
+        return "runs out" if self.peak is None else size(self.peak)
 
 
 @dataclass(frozen=True, repr=False)
@@ -53,14 +55,18 @@ class Fit(Shown):
             return self.enough.fits
         if self.variable is None or not self.is_complete:
             return self.fits
-        return False if self.largest == 0 else None if self.assumptions else True
+        if self.largest == 0:
+            return False
+        return None if self.assumptions else True
 
     @property
     def fits(self) -> bool | None:
         """With the variable's own value. None if that is not known."""
         if not self.options or not self.is_complete:
             return None
-        return False if self.options[0].peak is None else None if self.assumptions else True
+        if self.options[0].peak is None:
+            return False
+        return None if self.assumptions else True
 
     @property
     def verdict(self) -> str:

@@ -33,7 +33,8 @@ def chart_of(focus: Focus) -> Chart | None:
     highest = max([device.peak or 0, *(sum(point.parts) for point in detail), *(sample.bytes for sample in later)])
     if len(detail) + len(later) < 3 or not highest or device.peak == device.start == device.end:
         return None
-    later = later if len(later) > 1 or device.at_peak is None else ()
+    if len(later) <= 1 and device.at_peak is not None:
+        later = ()
     chart = Chart(highest * _HEADROOM)
     width = (_DETAIL_WIDTH if later else 100) if detail else 0
     if detail:

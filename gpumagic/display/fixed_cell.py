@@ -90,7 +90,8 @@ class Fix(Shown):
             return f"{opening} Not checked: {self.obstacle}" if self.obstacle else opening
         peak, room = sizes_apart(self.peak, self.room) if self.room else (size(self.peak), size(self.room))
         figures = f"a peak of {peak}, where there is room for {room}"
-        figures += f" (it needed {size(self.peak_before)})" if self.steps else ""
+        if self.steps:
+            figures += f" (it needed {size(self.peak_before)})"
         if self.assumptions:
             why = assuming(self.assumptions)
             return f"{opening} Simulated on {self.gpus}: unknown whether it fits, with {figures}. {why}."

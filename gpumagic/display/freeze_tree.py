@@ -160,7 +160,8 @@ class FreezeTree(Shown):
             elif entry not in listed:
                 listed.add(entry)
                 yield row_of(self.model, entry, self._activations) if entry else self.root
-                pending += self._page(entry, self.model.children(entry)) if entry in self.opened else []
+                if entry in self.opened:
+                    pending += self._page(entry, self.model.children(entry))
 
     def name(self, row: Row) -> str:
         """Filtered rows leave out the start that they all share, if that is long."""
@@ -184,7 +185,9 @@ class FreezeTree(Shown):
         return self.run.outcome(self.model.member(row.index)[1]) if self.run else ""
 
     def activations(self, row: Row) -> str | None:
-        return None if self.run is None else "" if row.activation_bytes is None else size(row.activation_bytes)
+        if self.run is None:
+            return None
+        return "" if row.activation_bytes is None else size(row.activation_bytes)
 
     def _start_over(self, reveal: set[int]) -> None:
         model, index = self.model, 0

@@ -43,7 +43,8 @@ class Enough:
         if self.obstacle:
             return f"No prediction. {self.obstacle.rstrip('.')}"
         words = f"Predicted: the smallest known GPU that it fits is the {self.smallest}"
-        words = words if self.smallest else "Predicted: it fits no known GPU as it is"
+        if not self.smallest:
+            words = "Predicted: it fits no known GPU as it is"
         if helped := next((gpu for gpu in self.gpus if gpu.remedies), None):
             words += f". With remedies that keep its results, it fits the {helped.name}"
         return f"{words}. {assuming(self.assumptions)}" if self.assumptions else words

@@ -46,7 +46,8 @@ class Holders(Shown, Sequence[Holder]):
         names = sorted({holder.device for holder in self}, key=lambda name: (name == HOST, len(name), name))
         groups = [[holder for holder in self if holder.device == name] for name in names]
         places = [(f"on {group[0].device}", group) for group in groups]
-        places += [("of host memory outside tensors", list(self.host_holders))] if self.host_holders else []
+        if self.host_holders:
+            places.append(("of host memory outside tensors", list(self.host_holders)))
         return [(place, sum(holder.bytes for holder in group), group) for place, group in places]
 
     def _text(self) -> str:
@@ -64,11 +65,9 @@ class Holders(Shown, Sequence[Holder]):
 
 
 def _used(gpu: Dial) -> int:
-    return (
-        gpu.whole_gpu.used
-        if gpu.whole_gpu.used is not None
-        else (gpu.whole_gpu.tensors or 0) + (gpu.whole_gpu.cache or 0)
-    )
+    if gpu.whole_gpu.used is not None:
+        return gpu.whole_gpu.used
+    return (gpu.whole_gpu.tensors or 0) + (gpu.whole_gpu.cache or 0)
 
 
 def _is_much(gpu: Dial, count: int) -> bool:

@@ -54,11 +54,9 @@ class Focus:
     @property
     def made(self) -> int | None:
         """The part of the instant that this run made."""
-        return (
-            None
-            if self.details.inherited is None or self.moment is None
-            else self.moment.bytes - self.details.inherited
-        )
+        if self.details.inherited is None or self.moment is None:
+            return None
+        return self.moment.bytes - self.details.inherited
 
     @property
     def shapes(self) -> list[tuple[str, str, str]]:
@@ -137,7 +135,8 @@ class Outline:
         if not when and device.peak_step:
             when = f"step {device.peak_step:,}"
         where = [f"in {when}"] if when else []
-        where += [f"at line {device.peak_line}"] if device.peak_line else []
+        if device.peak_line:
+            where.append(f"at line {device.peak_line}")
         if self.record.assumptions and self.record.is_complete:
             peak = f"{self.main.peak}{capacity} on {name}"
             return f"Unknown whether it fits: the predicted peak is {peak}. {assuming(self.record.assumptions)}"

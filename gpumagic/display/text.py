@@ -96,7 +96,8 @@ def _devices(outline: Outline) -> Iterator[str]:
             [size(count) for _, count in focus.moment.parts.items()] if focus.moment else ["unknown"] * len(CATEGORIES)
         )
         rows.append((focus.name, focus.peak, size(focus.device.capacity), *parts))
-    yield from table(rows) if outline.devices else ()
+    if outline.devices:
+        yield from table(rows)
     for focus in outline.devices:
         is_peak = focus.moment is None or focus.moment.bytes == focus.device.peak
         yield f"{focus.name}: {focus.change}" + ("" if is_peak else f" · breakdown {focus.when}")
@@ -112,7 +113,8 @@ def _lines(outline: Outline, focus: Focus) -> list[str]:
     rows += [(parts.total, label, source.text) for label, source, parts in outline.other_lines(focus)[:3]]
     if not rows:
         return []
-    rows += [(before.total, "from earlier", "")] if (before := outline.before_cell(focus)) else []
+    if before := outline.before_cell(focus):
+        rows.append((before.total, "from earlier", ""))
     least = 0.01 * (focus.moment.bytes if focus.moment else 0)
     shown = [
         (size(count), label, shortened(text, 160))

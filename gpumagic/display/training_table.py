@@ -27,10 +27,11 @@ _WORDS: dict[Reason, str] = {
 
 def rows(weights: Sequence[Weight]) -> list[tuple[str, ...]]:
     alike: defaultdict[tuple[object, ...], list[Weight]] = defaultdict(list)
-    for weight in (each for each in weights if each.reason != "constant"):
-        alike[
-            weight.reason, weight.is_buffer, weight.rate if weight.changed is not False else None, weight.source
-        ].append(weight)
+    for weight in weights:
+        if weight.reason != "constant":
+            alike[
+                weight.reason, weight.is_buffer, weight.rate if weight.changed is not False else None, weight.source
+            ].append(weight)
     found = []
     for group in list(alike.values())[:_MOST_ROWS]:
         own = [each.path for each in group]
@@ -55,9 +56,9 @@ def in_brief(weights: Sequence[Weight]) -> str:
     reasons = dict.fromkeys(each.reason for each in parameters)
     if list(reasons) == ["optimizer"] and (moved := _figures(parameters)[1]):
         return f"moved {moved}"
-    return (
-        "partly trained" if len(reasons) > 1 and "optimizer" in reasons else ", ".join(map(_WORDS.__getitem__, reasons))
-    )
+    if len(reasons) > 1 and "optimizer" in reasons:
+        return "partly trained"
+    return ", ".join(map(_WORDS.__getitem__, reasons))
 
 
 def _figures(group: Sequence[Weight]) -> tuple[str, str]:

@@ -67,11 +67,9 @@ class Simulator:
         """Code after a loop may count on all its rounds. If it fails after some were skipped, none is."""
         result = self._run(trial)
         is_usual = not trial.course.sides and trial.course.guess is None
-        return (
-            self._run(replace(trial, course=replace(trial.course, may_skip=False)))
-            if result.has_skipped and is_usual
-            else result
-        )
+        if result.has_skipped and is_usual:
+            return self._run(replace(trial, course=replace(trial.course, may_skip=False)))
+        return result
 
     def look_ahead(self, trials: Sequence[Trial]) -> None:
         """The first is needed now, and the others perhaps later. Those go with it as far as there are cores."""

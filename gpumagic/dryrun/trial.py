@@ -86,8 +86,10 @@ def run(setup: SimulationSetup, trial: Trial, meter: SimulatedMeter) -> Result:
         census = Census()
         with gaps.guard("who holds the memory"):
             found = [*roots.of_error(stopped, None), *roots.variables(namespace)]
-            found += [] if stopped and not has_exited else roots.of_finished([main.frame])
-            census = take_census(found, live_blocks(), 0, recording.steps.optimized) if trial.explain else census
+            if not stopped or has_exited:
+                found += roots.of_finished([main.frame])
+            if trial.explain:
+                census = take_census(found, live_blocks(), 0, recording.steps.optimized)
         trace = dataclasses.replace(
             recording.trace(census.modules, census.storages), reassigned=reassigned, earlier=setup.earlier
         )

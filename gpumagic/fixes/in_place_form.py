@@ -78,9 +78,9 @@ class _Rewriter(ast.NodeTransformer):
     def _reduced(self, node: ast.AST) -> int | None:
         """The size of the tensor that this is a statistic of, which it therefore broadcasts to."""
         found = _REDUCTION.fullmatch(ast.unparse(node))
-        return (
-            self._floats.get(found[1]) if found and not re.search(r"(max|min)\(.", found[0].replace("()", "")) else None
-        )
+        if found and not re.search(r"(max|min)\(.", found[0].replace("()", "")):
+            return self._floats.get(found[1])
+        return None
 
     def _is_small(self, node: ast.AST) -> bool:
         return _is_number(node) or self._reduced(node) is not None

@@ -63,7 +63,8 @@ def _calls(program: Program, root: str) -> Iterator[Keeper]:
         ):
             given = (*call.args, *(keyword.value for keyword in call.keywords))
             values = tuple(each for each in given if root not in names_in(each))
-            yield from [Keeper(statement, values)] if values and ast.unparse(call.func) != "print" else ()
+            if values and ast.unparse(call.func) != "print":
+                yield Keeper(statement, values)
 
 
 def with_method(keeper: Keeper, holding: Holding, method: str, suspects: Collection[str]) -> str | None:
@@ -131,7 +132,9 @@ def _is_a_count(node: ast.expr) -> bool:
 def concatenation(program: Program, holding: Holding) -> tuple[Statement, list[ast.expr]] | None:
     """The statement in a loop that joins the holder to more, and what it joins."""
     name = as_typed(holding.path)
-    for statement in (each for each in program.simple if each.loops and name in assigned_names(each.node)):
+    for statement in program.simple:
+        if not statement.loops or name not in assigned_names(statement.node):
+            continue
         for call in calls_in(statement.node, "cat", "concat", "concatenate", "vstack", "hstack"):
             pieces: list[ast.expr] = getattr(call.args[0], "elts", []) if call.args else []
             if call is getattr(statement.node, "value", None) and name in map(ast.unparse, pieces):

@@ -168,5 +168,6 @@ def _as_method(owner: str, node: ast.FunctionDef, text: str) -> str:
     """It is set on the class that exists, so that objects which were made earlier get it too."""
     name = f"{owner}_{node.name.strip('_')}"
     text = re.sub(rf"\bdef {node.name}\b", f"def {name}", text, count=1)
-    text = text.replace("super()", f"super({owner}, {node.args.args[0].arg})") if node.args.args else text
+    if node.args.args:
+        text = text.replace("super()", f"super({owner}, {node.args.args[0].arg})")
     return f"{text}\n\n{owner}.{node.name} = {name}"

@@ -35,7 +35,8 @@ def _smaller(peak: MemoryPeak, batch: ScriptOption, accumulation: ScriptOption |
     fewest = 2 ** max(1, math.ceil(math.log2(1 / share)))
     for parts in dict.fromkeys(min(count, batch.value) for count in (fewest, 2 * fewest, 4 * fewest)):
         code = f"{batch.flag} {batch.value // parts}"
-        code += f" {accumulation.flag} {max(1, accumulation.value) * parts}" if accumulation else ""
+        if accumulation:
+            code += f" {accumulation.flag} {max(1, accumulation.value) * parts}"
         yield _passing(code, "numbers", f"`{batch.flag}` was {batch.value:,}.")
 
 

@@ -18,7 +18,9 @@ def accumulated(
     """Only divisors of the batch keep the effective batch. `also` is what else the library knows to change."""
     most = max(1, sizes[0] * batch // (peak.batch or batch))
     changes, words = [], ""
-    for rows in (each for each in range(min(most, batch - 1), 0, -1) if batch % each == 0):
+    for rows in range(min(most, batch - 1), 0, -1):
+        if batch % rows != 0:
+            continue
         effect = within_a_batch(peak, rows, batch) or f"The loss then sees {plural(rows, 'row')} at a time."
         caveat = f"The effective batch stays {effective:,}. That changes the numbers. {effect} {also}".strip()
         reason = f"The activations of {batch:,} rows were alive at once. Now a step takes them {rows:,} at a time."

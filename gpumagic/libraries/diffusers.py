@@ -111,7 +111,8 @@ class Pipeline(LibraryObject):
         if ast.unparse(receiver_of(offloads[0])) not in names:
             return None
         edit = peak.editor.replace(statement, statement.rewritten({moves[0]: statement.code(receiver)}))
-        edit = peak.editor.remove(statement) if len(names) == 1 else edit
+        if len(names) == 1:
+            edit = peak.editor.remove(statement)
         reason = f"`.to(...)` puts all weights on the GPU before `{ast.unparse(offloads[0])}` can keep them off it."
         is_plain = len(moves[0].args + moves[0].keywords) == 1
         changes = change("no-move", "none", reason, edit if is_plain else None)

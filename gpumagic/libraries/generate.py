@@ -103,7 +103,8 @@ class Generation(LibraryObject):
             return Advice(words="This is normal. It is smaller with fewer prompts at a time, or fewer new tokens.")
         prompts, tokens = self._fitting(peak)
         fits = [f"about {plural(prompts, 'prompt')} at a time at this length"] if prompts else []
-        fits += [f"about `max_new_tokens={tokens}` with {plural(self.prompts, 'prompt')}"] if tokens else []
+        if tokens:
+            fits.append(f"about `max_new_tokens={tokens}` with {plural(self.prompts, 'prompt')}")
         words = (
             f"After {peak.editor.written('%gpufree')}, there is room for {', or for '.join(fits)}."
             if fits

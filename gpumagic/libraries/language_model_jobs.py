@@ -104,7 +104,8 @@ def _training(model: Any, task: str, bits: int) -> tuple[Callable[[torch.Tensor]
         enable({"use_reentrant": False})
     if task == "LoRA":
         peft = importlib.import_module("peft")
-        model = peft.prepare_model_for_kbit_training(model, use_gradient_checkpointing=False) if bits < 16 else model
+        if bits < 16:
+            model = peft.prepare_model_for_kbit_training(model, use_gradient_checkpointing=False)
         model = peft.get_peft_model(model, peft.LoraConfig(r=RANK, target_modules="all-linear"))
     weights = [each for each in model.train().parameters() if each.requires_grad]
     is_light = task != "LoRA" and bits == 8

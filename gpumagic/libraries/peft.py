@@ -121,9 +121,8 @@ def _adapter(name: str, parts: list[Any]) -> Adapter:
     head = [part for part in base.children() if is_classifier and part is not base.base_model]
     rows = []
     with suppress(NotImplementedError):
-        rows += (
-            [base.get_input_embeddings(), base.get_output_embeddings()] if base.main_input_name == "input_ids" else []
-        )
+        if base.main_input_name == "input_ids":
+            rows += [base.get_input_embeddings(), base.get_output_embeddings()]
     keys = {id(part): path.rpartition(".")[2] for path, part in base.named_modules()}
 
     def frozen(layers: list[Any]) -> tuple[str, ...]:

@@ -73,16 +73,16 @@ class Metric(LibraryObject):
             changes += change(
                 "keep-on-cpu", "numbers" if is_stale else "slower", reason, editor.before_use(self.name, code)
             )
-            words += ["`compute_on_cpu=True` keeps them on the CPU."] if len(changes) != 1 else []
+            if len(changes) != 1:
+                words.append("`compute_on_cpu=True` keeps them on the CPU.")
         if self.takes_thresholds:
             reason = f"`{self.name}` now counts predictions in 200 bins, and keeps none."
             caveat = "It then keeps only counts, and its result is approximate."
             edits = set_arguments(evidence, (self.maker, _THRESHOLDS))
             changes += change("thresholds", "numbers", reason, *edits, caveat=caveat)
             is_said = bool(changes) and changes[0].kind == "thresholds"
-            words += (
-                ["With `thresholds=200` it keeps only counts, and its result is approximate."] if not is_said else []
-            )
+            if not is_said:
+                words.append("With `thresholds=200` it keeps only counts, and its result is approximate.")
         if not changes or changes[0].kind != "reset":
             words.append(f"Call `{self.name}.reset()` once you have its result.")
         return Advice(changes, " ".join(words))

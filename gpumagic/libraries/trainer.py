@@ -77,7 +77,8 @@ class Trainer(LibraryObject):
         if all(edits) or not values.keys().isdisjoint(_READ_ONCE):
             return edits
         lines = [f"{self.name}.args.{name} = {value}" for name, value in values.items()]
-        lines += [f"{self.name}._train_batch_size = {self.name}.args.train_batch_size"] if _BATCH in values else []
+        if _BATCH in values:
+            lines.append(f"{self.name}._train_batch_size = {self.name}.args.train_batch_size")
         return [Editor(evidence).before_use(self.name, "\n".join(lines))]
 
     def accumulate(self, peak: MemoryPeak, sizes: Sequence[int]) -> Advice:

@@ -78,7 +78,8 @@ class CellWrapper:
             self,
             inputtransformer2.cell_magic,
         ):
-            rest = clean_up(rest) if rest else rest
+            if rest:
+                rest = clean_up(rest)
         return [
             *comments,
             f"get_ipython().{self._attribute}({'%%' + found[1]!r}, {found[2] or ''!r})\n",

@@ -77,7 +77,8 @@ def _checked_on_gpus(setup: SimulationSetup, search: Search, limit: int | None) 
         if finding.device != HOST and (finding.severity == "problem" or not has_fitted)
     ]
     has_run_out = search.first.excess > 0
-    notes = [*_about_the_peak(search), *notes] if has_run_out else notes
+    if has_run_out:
+        notes = [*_about_the_peak(search), *notes]
     leaks = [
         finding for finding in best.findings if finding.is_fault and finding.bytes and finding.severity == "problem"
     ]
@@ -125,7 +126,9 @@ def reported(findings: Sequence[Finding], with_failure: bool = True) -> tuple[Fi
 def _take_changes(workspace: Workspace, text: CellText, findings: Sequence[Finding], take: Take) -> None:
     """Offer each finding's first change, unless it loses a variable or meets another's lines."""
     edits: list[Edit] = []
-    for finding in (each for each in findings if each.changes):
+    for finding in findings:
+        if not finding.changes:
+            continue
         change = finding.changes[0]
         is_about_training = finding.bytes is None or change.kind == "add-to-optimizer"
         if change.cost == "variables" or (change.cost == "numbers" and not is_about_training):

@@ -23,11 +23,9 @@ def of_a_round_trip(before: Outcome, count: int) -> float:
 def overflows_the_host(first: Outcome, after: Outcome) -> str:
     """Why, as it follows "it". Empty if there is room."""
     needed, left = after.result.work.host_peak - first.result.work.host_peak, host_room()[1]
-    return (
-        f"needs {size(needed)} more of the host's memory, and only {size(left)} is free"
-        if needed > _USABLE * left
-        else ""
-    )
+    if needed > _USABLE * left:
+        return f"needs {size(needed)} more of the host's memory, and only {size(left)} is free"
+    return ""
 
 
 def in_words(before: Outcome, after: Outcome) -> str:

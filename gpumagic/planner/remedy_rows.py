@@ -45,7 +45,8 @@ def rows(trials: Trials) -> Iterator[RemedyRow]:
         line, where = wording.line_and_place(change)
         numbers = {"same": "no", "rounding": "only rounding", "differs": "yes", None: "not checked"}[change.proof]
         name = _NAMES.get(change.kind, change.kind.replace("-", " "))
-        where = "once the model is built" if is_function and change.edits[0].form == "command" else where
+        if is_function and change.edits[0].form == "command":
+            where = "once the model is built"
         option = Option(name, line, None, None, numbers, where=where, caveat=change.caveat)
         yield RemedyRow(option, trials.with_limit(outcome.version), outcome.result, change.kind in _SET_THE_BATCH)
 

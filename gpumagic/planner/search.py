@@ -108,7 +108,8 @@ class Search:
     def _look_further(self) -> None:
         longer = self._trials.explore(self.best)
         self.best = longer if longer.result.trace else dataclasses.replace(self.best, is_explored=True)
-        self.first = self.first if self._taken else self.best
+        if not self._taken:
+            self.first = self.best
 
     def _confirm(self) -> bool:
         """Compare each step on all courses. True if one of them, and with it all later ones, had to be taken back."""
@@ -126,8 +127,12 @@ class Search:
 
     def _mend(self) -> bool:
         """End one leak. That counts even where the part of the run that was simulated is too short to show much."""
-        for finding in (each for each in self.best.findings if each.is_fault and each.bytes is not None):
-            for change in (cure for cure in finding.changes if cure.cost in SAME_RESULTS):
+        for finding in self.best.findings:
+            if not finding.is_fault or finding.bytes is None:
+                continue
+            for change in finding.changes:
+                if change.cost not in SAME_RESULTS:
+                    continue
                 taken = self._try(change)
                 if taken and not any(is_the_same(remaining, finding) for remaining in taken.after.findings):
                     self._keep(taken)

@@ -83,7 +83,8 @@ def record_of(setup: SimulationSetup, result: Result) -> Record:
     gaps.add(*result.gaps)
     gaps.faults += result.faults
     record = advise(diagnose(result.trace, result.census, gaps), gaps)
-    notices += () if record.devices or not result.is_complete else (NO_GPU_USED,)
+    if not record.devices and result.is_complete:
+        notices += (NO_GPU_USED,)
     holders = tuple(holder for holder in record.holders if holder.bytes)
     findings = tuple(
         finding for finding in record.findings if finding.device != "cpu" or finding.code == "graph-retained"

@@ -58,9 +58,10 @@ def _with_remedies(
             if not any(gpu.room >= _WORTH_A_TRY * outcome.peak for gpu in waiting):
                 continue
             result = trials.simulator.run(dataclasses.replace(_trial(trials, outcome.version, waiting), course=course))
-            for gpu in (gpu for gpu in waiting if _fits(result, gpu)):
-                cost = costs.in_words(search.first, outcome)
-                found[gpu.name] = found[gpu.name]._replace(peak=result.peak, remedies=tuple(lines), cost=cost)
+            for gpu in waiting:
+                if _fits(result, gpu):
+                    cost = costs.in_words(search.first, outcome)
+                    found[gpu.name] = found[gpu.name]._replace(peak=result.peak, remedies=tuple(lines), cost=cost)
     return found
 
 
@@ -86,6 +87,6 @@ def _fits(result: Result, gpu: GpuModel) -> bool | None:
 def _why_unknown(result: Result) -> str:
     if result.obstacle:
         return f"{result.obstacle}."
-    return (
-        NO_GPU_USED if result.is_complete else "The simulation did not reach the end. `--time-limit` gives it longer."
-    )
+    if result.is_complete:
+        return NO_GPU_USED
+    return "The simulation did not reach the end. `--time-limit` gives it longer."

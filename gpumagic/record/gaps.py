@@ -73,5 +73,6 @@ def describe(error: BaseException) -> str:
     if isinstance(error, subprocess.SubprocessError):  # Its text is a command, whose arguments may be secret.
         return type(error).__name__
     text = next((argument for argument in error.args if type(argument) is str), "").strip().partition("\n")[0]
-    text = text if len(text) <= 300 else text[:300].rsplit(" ", 1)[0] + " …"
+    if len(text) > 300:
+        text = text[:300].rsplit(" ", 1)[0] + " …"
     return f"{type(error).__name__}: {text}" if text else type(error).__name__

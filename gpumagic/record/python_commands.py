@@ -77,7 +77,9 @@ def _joined(words: list[str]) -> str:
 
 
 def _program(words: Sequence[str]) -> str:
-    return words[1] if words[:1] == ["-m"] and words[1:] else _name(words[0]) if words else ""
+    if words[:1] == ["-m"] and words[1:]:
+        return words[1]
+    return _name(words[0]) if words else ""
 
 
 def _name(path: str) -> str:

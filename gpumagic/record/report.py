@@ -213,11 +213,9 @@ class Children:
 
     @property
     def label(self) -> str:
-        return (
-            f"`{self.name}`"
-            if self.kind == "command"
-            else plural(self.count, self.name, f"{self.name}es" if self.kind == "pool" else "")
-        )
+        if self.kind == "command":
+            return f"`{self.name}`"
+        return plural(self.count, self.name, f"{self.name}es" if self.kind == "pool" else "")
 
 
 @dataclass(frozen=True)

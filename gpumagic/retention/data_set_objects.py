@@ -23,7 +23,8 @@ def largest_container(dataset: object) -> DataObjects | None:
             found.append(DataObjects(path, length, kind, object_sizes.sampled_bytes(sample, length, whole=True)))
         elif depth < _DEEPEST and len(pending) < _MOST_OBJECTS:
             for inner, part in _parts(path, value, shape, sample[:_FEW]):
-                pending += [(inner, part, depth + 1)] if id(part) not in seen else []
+                if id(part) not in seen:
+                    pending.append((inner, part, depth + 1))
                 seen.add(id(part))
     return max(found, key=lambda each: each.bytes, default=None)
 

@@ -47,7 +47,8 @@ def _array(array: Any) -> Buffer | None:
     """None where the bytes belong to another array, a tensor or a file."""
     kind: Any = sys.modules["numpy"].ndarray
     base = kind.base.__get__(array)
-    base = base.obj if type(base) is memoryview else base
+    if type(base) is memoryview:
+        base = base.obj
     is_borrowed = issubclass(type(base), kind) or object_layout.name_of(type(base)) == "mmap" or tensors.is_tensor(base)
     if is_borrowed:
         return None
@@ -136,7 +137,8 @@ def _figure(figure: Any, seen: set[int]) -> int:
     for value in itertools.islice(pending, _MOST_FIGURE_OBJECTS):
         kind = type(value)
         if reader_for(kind) is _array:
-            total += buffer.size if (buffer := _array(value)) else 0
+            if buffer := _array(value):
+                total += buffer.size
             parts = [sys.modules["numpy"].ndarray.base.__get__(value)]
         elif id(kind) in ATOMS or id(kind) in PLAIN or object_layout.package_of(kind) == "matplotlib":
             total += sys.getsizeof(value)

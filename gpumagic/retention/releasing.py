@@ -117,7 +117,6 @@ def _setters(owner: Any, value: object) -> list[Callable[[], object]]:
     assign: Any = object.__setattr__  # It works for a frozen dataclass too.
     if modules.is_module(owner) or shape.form is object_layout.Form.NAMESPACE:
         assign = setattr
-        named += (
-            [pair for name in modules.TABLES for pair in modules.table(owner, name)] if modules.is_module(owner) else []
-        )
+        if modules.is_module(owner):
+            named += [pair for name in modules.TABLES for pair in modules.table(owner, name)]
     return [functools.partial(assign, owner, name, None) for name, member in named if member is value]

@@ -43,7 +43,8 @@ def running_from(frame: FrameType, known: list[Root], namespace: Mapping[str, ob
     callers = [caller for caller in call_stack.stack(frame.f_back) if _is_users(caller)]
     roots = (variables(call_stack.read_locals(frame)) if _is_function(frame) else []) + known
     for other in {id(each.f_globals): each.f_globals for each in (frame, *callers)}.values():
-        roots += variables(other) if other is not namespace else []
+        if other is not namespace:
+            roots += variables(other)
     return roots + [root for caller in callers for root in _locals(caller, None)]
 
 

@@ -84,7 +84,8 @@ class Walk:
                 if root.kind:
                     node.kind = root.kind
                     self._anchor(node)
-                self.long_texts += [node] if object_layout.is_long_text(root.value) else []
+                if object_layout.is_long_text(root.value):
+                    self.long_texts.append(node)
                 self._meet(node)
             self._drain()
         return self

@@ -79,7 +79,8 @@ class CallLog:
                 *libraries,
             )
             self.calls.append(call)
-            self._waiting += [call] if with_grad and nodes else []
+            if with_grad and nodes:
+                self._waiting.append(call)
 
         return end
 

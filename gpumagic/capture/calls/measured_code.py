@@ -92,4 +92,6 @@ def _end_of_block(source: str, line: int) -> int | None:
     blocks = [node for node in nodes if isinstance(node, ast.With) and node.lineno <= line <= node.body[0].lineno]
     functions = [node for node in nodes if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef)]
     around = [node for node in functions if node.lineno <= line <= (node.end_lineno or 0)]
-    return blocks[0].end_lineno if blocks else around[-1].end_lineno if around else None
+    if blocks:
+        return blocks[0].end_lineno
+    return around[-1].end_lineno if around else None

@@ -42,7 +42,8 @@ class Sites:
         """Only the lines. It reads no variables, so the frames may be another thread's."""
         site = Site()
         for frame, number in frames:
-            site = self.at_line(site, frame.f_code, number) if number and self.is_users(frame.f_code) else site
+            if number and self.is_users(frame.f_code):
+                site = self.at_line(site, frame.f_code, number)
         return site
 
     def of_stack(self, frames: Iterable[tuple[FrameType, int]]) -> Site:

@@ -85,7 +85,8 @@ class ChildProcesses:
                 child = self._children.setdefault(pid, _Child(psutil.Process(pid), os.getpid()))
                 if child.kind and not child.is_worker:  # It was seen before its loader was.
                     self._groups.pop(child.kind, None)
-                child.kind = child.kind if child.is_worker else kind
+                if not child.is_worker:
+                    child.kind = kind
                 child.is_worker, child.inherited = True, inherited or child.inherited
 
     def read(self, where: Callable[[], Site]) -> None:
@@ -132,11 +133,8 @@ class ChildProcesses:
             )
             children = Children(kind.kind, kind.name, *figures)
             is_idle = group.start and 10 * children.rise < group.start and kind.kind != "loader"
-            found += (
-                [ChildTrace(children, group.site, group.command, group.copied, group.data)]
-                if group.count and not is_idle
-                else []
-            )
+            if group.count and not is_idle:
+                found.append(ChildTrace(children, group.site, group.command, group.copied, group.data))
         return sorted(found, key=lambda each: -each.children.peak)
 
     def close(self) -> None:

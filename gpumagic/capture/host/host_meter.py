@@ -223,7 +223,8 @@ class HostMeter(Meter):
                     self._raise_peak(ledger.level, at)
             elif not (self._lenders and self._free_lender(ledger, at, -size, address)):
                 ledger.free(at, -size, address)
-        self._level = self._level if is_counted else ledger.level
+        if not is_counted:
+            self._level = ledger.level
 
     def _free_lender(self, ledger: Ledger, at: int, size: int, address: int) -> bool:
         """A block from before the cell takes the storages that lay inside it along."""

@@ -67,8 +67,12 @@ class FreezeFaults:
         owners: dict[int, int] = {}
         if 2 * sum(flags) < len(flags):
             for index, weights in members.items():
-                for weight in (each for each in weights if id(each) in optimized and tensors.requires_grad(each)):
-                    if (first := owners.setdefault(id(weight), index)) != index:
+                for weight in weights:
+                    if (
+                        id(weight) in optimized
+                        and tensors.requires_grad(weight)
+                        and ((first := owners.setdefault(id(weight), index)) != index)
+                    ):
                         for sharer in (first, index):
                             self.found["shared-weight", sharer] = FreezeFault("shared-weight", sharer, str(first))
 
@@ -80,7 +84,9 @@ class FreezeFaults:
             for each in weights
         }
         usual = max(0, min(changes.values())) if len(changes) > _MOST_MASKED else 0  # Clipping changes them all.
-        for weight in (each for each in weights if id(each) in decay):
+        for weight in weights:
+            if id(weight) not in decay:
+                continue
             owner = self._models.owners.get(id(weight), NO_MODULE)
             if id(weight) in self._filled:
                 if tensors.count_nonzero(tensors.gradient(weight)) < 0.99 * self._filled.pop(id(weight)):

@@ -89,7 +89,8 @@ def unfreeze(
     for target, weights in _by_target(selection):
         is_new = not everything and flags.were_never_frozen_here(weights)
         command = adapters.command_to_train(target) if is_new else None
-        advice += [command] if command else []
+        if command:
+            advice.append(command)
         found += flags.to_thaw(weights, everything or (is_new and not command))
     thawed = list({id(weight): weight for weight in found}.values())
     freeze_warnings.check_ranks_stay_together([*selection.models, *context.wrappers], thawed)
@@ -110,7 +111,8 @@ def unfreeze(
     total, names = sum(map(count, thawed)), _named(selection)
     headline = f"Unfroze {names}: {plural(total, 'parameter')}." if thawed else f"{names}: nothing to unfreeze."
     details = [f"The running statistics of {plural(held, 'layer')} follow `train()` again."] if held else []
-    details += ["Their schedule has ended."] if ended else []
+    if ended:
+        details.append("Their schedule has ended.")
     details += advice
     if not advice and (kept := flags.to_thaw(selection.weights.values(), everything=True)):
         details.append(

@@ -10,10 +10,11 @@ from gpumagic.internals import modules
 def _parts_by_name(target: Target) -> dict[str, list[nn.Module]]:
     members = descendants([target.value]) if modules.is_module(target.value) else []
     found: dict[str, list[nn.Module]] = {}
-    for layer in (each for each in members if hasattr(type(each), "adapter_layer_names") or is_a(each, "PeftModel")):
-        for name in getattr(type(layer), "adapter_layer_names", ("prompt_encoder",)):
-            if (part := modules.children(layer).get(name)) is not None:
-                found.setdefault(name, []).append(part)
+    for layer in members:
+        if hasattr(type(layer), "adapter_layer_names") or is_a(layer, "PeftModel"):
+            for name in getattr(type(layer), "adapter_layer_names", ("prompt_encoder",)):
+                if (part := modules.children(layer).get(name)) is not None:
+                    found.setdefault(name, []).append(part)
     return found
 
 

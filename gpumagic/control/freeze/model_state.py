@@ -72,7 +72,8 @@ class ModelState:
             own = sum(weight is not None for weight in modules.parameters(module).values())
             self.parts.append(Part(weakref.ref(module), step, above, [], first, own, first + own, index + 1))
             self.owners += [index] * own
-            self.holdable += [index] if running_stats.can_hold(module) else []
+            if running_stats.can_hold(module):
+                self.holdable.append(index)
             if above is not None:
                 self.parts[above].children.append(index)
             if modules.children(module):
@@ -135,7 +136,9 @@ class ModelState:
             for group in optimizer.param_groups:
                 expected = _STATE_PER_GRADIENT.get(type(optimizer).__name__, 0)
                 expected += sum(bool(group.get(name)) for name in ("momentum", "amsgrad", "centered"))
-                for weight in (weight for weight in group["params"] if id(weight) in first):
+                for weight in group["params"]:
+                    if id(weight) not in first:
+                        continue
                     index, state = first[id(weight)], optimizer.state.get(weight)
                     held = sum(map(size_of, state.values())) if isinstance(state, dict) else 0
                     self.held_state[index] = self.held_state.get(index, 0) + held

@@ -52,7 +52,9 @@ def add(
     names = {id(weight): name for name, weight in named}
     order = {id(pair[1]): at for at, pair in enumerate(named)}
     homes, taken, copies = _homes(weights, known, names, order), dict[int, Place](), dict[int, Place]()
-    for weight in (each for each in weights if id(each) in homes):
+    for weight in weights:
+        if id(weight) not in homes:
+            continue
         place = homes[id(weight)]
         if rate is not None:
             _take_out(weight, place.group)

@@ -55,8 +55,9 @@ def _may_write_weights(kind: type) -> bool:
 
 def _names_in(code: CodeType) -> Iterator[str]:
     yield from code.co_names
-    for inner in (each for each in code.co_consts if isinstance(each, CodeType)):
-        yield from _names_in(inner)
+    for inner in code.co_consts:
+        if isinstance(inner, CodeType):
+            yield from _names_in(inner)
 
 
 class HeldMethod(ModuleMethod):

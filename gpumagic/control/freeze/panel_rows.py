@@ -45,11 +45,9 @@ def row_of(model: ModelState, index: int, activations: Mapping[int, int] | None)
     frozen = [each for each in distinct if not model.flags[each]]
 
     def total(values: list[int] | dict[int, int], over: list[int]) -> int:
-        return (
-            sum(map(values.__getitem__, over))
-            if isinstance(values, list)
-            else sum(values[weight_number] for weight_number in values.keys() & over)
-        )
+        if isinstance(values, list):
+            return sum(map(values.__getitem__, over))
+        return sum(values[weight_number] for weight_number in values.keys() & over)
 
     held = total(model.gradients, frozen) + total(model.held_state, frozen)
     inside = {id(model.module(part_number)) for part_number in model.parts_in(index)} if activations else set()

@@ -34,7 +34,8 @@ def _lines(model: ModelState, thawed: str, fixed: str, reached: set[int], spares
     wanted = {identity[part] for part in model.held}
     is_live = 2 * len(covered & wanted) < len(covered)
     lines = [f"%unfreeze {'-q ' if fixed else ''}{thawed} --all"] if thawed else []
-    lines += [f"%freeze {fixed}{' --live-stats' if is_live else ''}"] if fixed else []
+    if fixed:
+        lines.append(f"%freeze {fixed}{' --live-stats' if is_live else ''}")
     held = set() if is_live else covered
     too_frozen = dict[int, None]()
     for part in model.holdable:  # Outer ones first, since a line reaches all that is under its path.

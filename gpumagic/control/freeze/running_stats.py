@@ -68,8 +68,9 @@ def hold(module: nn.Module) -> None:
         release(module)  # An unpickled one has hooks that do nothing.
         watch = module.__dict__[_WATCH] = Watch(has_weights)
         watch.attach(module)
-        for name in (each for each in own_methods.of_the_user(module) if each not in module.__dict__):
-            module.__dict__[name] = own_methods.HeldMethod(module, name)
+        for name in own_methods.of_the_user(module):
+            if name not in module.__dict__:
+                module.__dict__[name] = own_methods.HeldMethod(module, name)
         if not hasattr(module, _SCRIPTING):
             module.__dict__[_SCRIPTING] = _ReleaseForScripting(module)
 

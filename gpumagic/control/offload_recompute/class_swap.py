@@ -64,9 +64,12 @@ def describe(module: nn.Module) -> list[str]:
     pieces = ((remedies.rows, "rows"), (remedies.layers, "layers"))
     how = "".join(f", {count:,} {what} at a time" for count, what in pieces if count)
     found = [f"recomputed{how}"] if remedies.recompute else []
-    found += [f"logits {remedies.logits:,} rows at a time"] if remedies.logits else []
-    found += ["optimizer state on cpu"] if remedies.state_waits else []
-    found += [f"activations on {remedies.saved_on}"] if remedies.saved_on else []
+    if remedies.logits:
+        found.append(f"logits {remedies.logits:,} rows at a time")
+    if remedies.state_waits:
+        found.append("optimizer state on cpu")
+    if remedies.saved_on:
+        found.append(f"activations on {remedies.saved_on}")
     if (offload := remedies.offload) and offload.is_idle:
         found.append(f"weights wait on {offload.device}")
     elif offload:

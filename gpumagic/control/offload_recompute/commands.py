@@ -182,7 +182,9 @@ def undo(targets: Sequence[Target], kind: str, stepping: dict[str, Optimizer]) -
 
 
 def in_force_under(targets: Sequence[Target], kind: str) -> Iterator[tuple[str, nn.Module]]:
-    for target in (each for each in targets if modules.is_module(each.value)):
+    for target in targets:
+        if not modules.is_module(target.value):
+            continue
         for path, module in paths_in(target.value, target.path):
             found = class_swap.in_force(module)
             if any(getattr(found, name) for name in _UNDONE[kind]):
@@ -327,7 +329,9 @@ def _move(module: nn.Module, device: torch.device, optimizers: Sequence[Optimize
             counts_beside_weights = (
                 group.get("fused") or group.get("capturable") or isinstance(optimizer, torch.optim.ASGD)
             )
-            for weight in (each for each in group["params"] if id(each) in origins and each in optimizer.state):
+            for weight in group["params"]:
+                if id(weight) not in origins or weight not in optimizer.state:
+                    continue
                 state = optimizer.state[weight]
                 for key, value in state.items():
                     is_counter = isinstance(value, torch.Tensor) and key in ("step", "mu_product")

@@ -91,8 +91,9 @@ def visiting(module: nn.Module, offload: Offload, call: Call, /, *args: Any, **k
                 table[key] = None if visitor is None else visitor.to(offload.device)
             elif tensors.version(visitor) or (module.training and not tensors.is_parameter(held)):
                 held.data.copy_(visitor.detach())  # Statistics change without a new version.
-        for layer in (each for each in module.modules() if isinstance(each, nn.RNNBase)):
-            layer._init_flat_weights()  # It keeps a list of its own.
+        for layer in module.modules():
+            if isinstance(layer, nn.RNNBase):
+                layer._init_flat_weights()  # It keeps a list of its own.
 
 
 def check_host_has_room(needed: int, what: str) -> int:

@@ -108,7 +108,9 @@ def _parts(groups: list[dict[str, Any]]) -> Iterator[dict[str, Any]]:
     most = min(_LARGEST_PART, sum(weight.nbytes for group in groups for weight in group["params"]) // _PARTS)
     for group in groups:
         part, count = list[Any](), 0
-        for weight in (each for each in group["params"] if each.grad is not None):
+        for weight in group["params"]:
+            if weight.grad is None:
+                continue
             if part and count + weight.nbytes > most:
                 yield {**group, "params": part}
                 part, count = [], 0

@@ -42,9 +42,9 @@ def in_runs(name: str, sequence: nn.Module, length: int, value: Any) -> Any:
 
 def _compiled(name: str, owner: Call, call: Call, /, *args: Any, **kwargs: Any) -> Any:
     """The compiler takes a checkpoint only if it has no side effects. Otherwise it leaves this to run as Python."""
-    return (
-        call(*args, **kwargs) if torch.compiler.is_compiling() else _Run(name, call).first(owner, args, kwargs, False)
-    )
+    if torch.compiler.is_compiling():
+        return call(*args, **kwargs)
+    return _Run(name, call).first(owner, args, kwargs, False)
 
 
 class Saved:

@@ -156,9 +156,9 @@ class StartingPoint:
             return value
         if isinstance(value, tuple):
             items = [self._copied(item, leaf, copies, depth + 1, is_direct) for item in value]
-            return (
-                tuple.__new__(type(value), items) if hasattr(value, "_fields") else containers.with_items(value, items)
-            )
+            if hasattr(value, "_fields"):
+                return tuple.__new__(type(value), items)
+            return containers.with_items(value, items)
         held = containers.entries(value)
         named = None if type(value) is Kept else containers.attributes(value)
         if (held is None and named is None) or random_state.of_object(value):

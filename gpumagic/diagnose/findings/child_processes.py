@@ -32,7 +32,9 @@ def listed_children(trace: Trace) -> tuple[Children, ...]:
 
 
 def loader_workers(evidence: Evidence) -> Iterator[Cause]:
-    for child in (each for each in evidence.trace.host.children if each.children.kind == "loader"):
+    for child in evidence.trace.host.children:
+        if child.children.kind != "loader":
+            continue
         workers, data = child.children, child.data
         if not replace(workers, start=0).is_large:  # Persistent workers may have filled up in an earlier cell.
             continue

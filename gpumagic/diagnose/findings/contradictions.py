@@ -74,8 +74,9 @@ def _undone(evidence: Evidence, rows: list[Row]) -> Iterator[Cause]:
     """To freeze everything and then thaw a part is normal. Here a function leaves nothing of the freeze."""
     by_line: defaultdict[Site, list[Row]] = defaultdict(list)
     for row in rows:
-        for flag in (each for each in row[1].flags if not each.value):
-            by_line[flag.site].append(row)
+        for flag in row[1].flags:
+            if not flag.value:
+                by_line[flag.site].append(row)
     for site, frozen in by_line.items():
         lasts = [seen.flags[-1] for _, seen in frozen]
         is_at_once = all(seen.flags[0].backwards == seen.flags[-1].backwards for _, seen in frozen)

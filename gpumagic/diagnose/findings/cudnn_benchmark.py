@@ -51,6 +51,7 @@ def _peak_without(detail: Detail, left_out: set[Block]) -> int:
     level = peak = sum(block.size for block in detail.blocks if not block.born)
     for event in detail.events:
         block = detail.blocks[event if event >= 0 else ~event]
-        level += 0 if block in left_out else block.size if event >= 0 else -block.size
+        if block not in left_out:
+            level += block.size if event >= 0 else -block.size
         peak = max(peak, level)
     return peak

@@ -28,8 +28,9 @@ _MESSAGES = {
 
 def freeze_by_hand(evidence: Evidence) -> Iterator[Cause]:
     groups: defaultdict[tuple[str, str], set[int]] = defaultdict(set)
-    for fault in (each for each in evidence.activity.freeze_faults if each.kind in _MESSAGES):
-        groups[fault.kind, fault.detail].add(fault.module)
+    for fault in evidence.activity.freeze_faults:
+        if fault.kind in _MESSAGES:
+            groups[fault.kind, fault.detail].add(fault.module)
     for (kind, detail), modules in groups.items():
         paths = _covering(evidence, modules - {NO_MODULE}, kind)
         parts = quoted(paths) or "a parameter"

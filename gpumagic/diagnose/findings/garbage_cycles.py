@@ -65,7 +65,9 @@ def _former_holder(evidence: Evidence, waiting: set[int], count: int) -> str | N
     """The container that had most of the garbage when the cell began."""
     places = {evidence.census.storages[each].identity for each in waiting}
     before = evidence.trace.reassigned
-    for holding in (former for former in before.holdings if former.kind == "container"):
+    for holding in before.holdings:
+        if holding.kind != "container":
+            continue
         if (
             2 * sum(before.storages[each].size for each in holding.reach if before.storages[each].identity in places)
             >= count

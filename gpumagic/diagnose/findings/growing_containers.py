@@ -11,7 +11,9 @@ from gpumagic.record.units import plural, size
 
 
 def pinned_views(evidence: Evidence) -> Iterator[Cause]:
-    for holding in (each for each in evidence.census.holdings if each.kind in ("tensor", "container")):
+    for holding in evidence.census.holdings:
+        if holding.kind not in ("tensor", "container"):
+            continue
         is_many = len(holding.storages) >= thresholds.FEWEST_ENTRIES
         least = thresholds.LEFTOVER_BYTES if is_many else thresholds.LONE_VIEW_BYTES
         least = max(least, thresholds.VIEW_RATIO * holding.shown_bytes)

@@ -73,7 +73,8 @@ def _growing(evidence: Evidence) -> list[tuple[Held, Growth | None]]:
             if path not in found or 1.5 * found[path][0].bytes < held.bytes:  # A long loop is followed only at first.
                 found[path] = (held, Growth(None, None, f" It grew by {size(rate)} a second."))
     figures = [seen for reading in readings if (seen := (reading.held or {}).get((FIGURES, OUTSIDE_TENSORS)))]
-    figures += [final[FIGURES]] if FIGURES in final else []
+    if FIGURES in final:
+        figures.append(final[FIGURES])
     if figures and figures[-1].holding.items > figures[0].holding.items:
         found[FIGURES] = (figures[-1], found.get(FIGURES, (None, None))[1])
     return [pair for pair in found.values() if _is_worth_saying(pair[0])]

@@ -60,7 +60,9 @@ def kept_models(evidence: Evidence) -> Iterator[Cause]:
     """An object that is handed each new model, as an `Accelerator` is, keeps the old ones too."""
     census = evidence.census
     called = {name.path for name in evidence.modules}
-    for holding in (kept for kept in census.holdings if kept.kind == "container" and not kept.root.startswith("(")):
+    for holding in census.holdings:
+        if holding.kind != "container" or holding.root.startswith("("):
+            continue
         models = {each.model for each in census.weights if is_inside(each.model, holding.root)}
         weights = [number for number in evidence.freed_by([holding]) if census.storages[number].role == "parameters"]
         device, count = evidence.main_device(weights)

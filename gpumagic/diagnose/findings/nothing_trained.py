@@ -28,7 +28,9 @@ def nothing_trained(evidence: Evidence) -> Iterator[Cause]:
     runs = evidence.trace.optimizers
     others_train = any(run.idle_steps < run.steps for run in runs)
     paths = {optimizer.identity: optimizer.path for optimizer in evidence.census.optimizers}
-    for run in (run for run in runs if run.idle_steps):
+    for run in runs:
+        if not run.idle_steps:
+            continue
         name = f"`{paths[run.identity]}`" if run.identity in paths else f"The {run.kind} optimizer"
         always = run.idle_steps == run.steps
         reason = _reason(evidence, run)

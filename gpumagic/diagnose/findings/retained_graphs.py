@@ -196,7 +196,8 @@ def _finding(
             device, count * age.passes_here // passes, rounds if graphs.complete else age.passes_here, unit
         )
         severity = evidence.severity(device, count)
-    growth = growth if holding.most_items is None else None
+    if holding.most_items is not None:
+        growth = None
     finding = evidence.finding(
         "graph-retained", severity, message, device=device, site=site, holder=holding.path, count=count, growth=growth
     )

@@ -94,7 +94,8 @@ def _cause(evidence: Evidence, device: str, names: list[str], count: int, left_h
         else f"That stays alive until the cell has made what replaces {'it' if is_one else 'them'}."
     )
     message = f"{who} still held {size(count)} from an earlier run when the cell began. {effect}"
-    message += " Most of it was autograd graphs that no backward pass had used." if is_graphs else ""
+    if is_graphs:
+        message += " Most of it was autograd graphs that no backward pass had used."
     severity: Severity = "problem" if evidence.is_short(device) else "note"
     finding = evidence.finding("stale-variables", severity, message, device=device, holder=names[0], count=count)
     return Cause("stale-variables", finding, paths=tuple(names), details=Stale(is_graphs))

@@ -48,6 +48,7 @@ def _layer(source: Any, width: int, heads: int, *rest: Any) -> torch.Tensor:
     x = F.layer_norm(source, (width,), *norms[:2]) if is_norm_first else source
     x = _attention(x, x, x, width, heads, *projections, mask, False, False)[0]
     x = residual = x if is_norm_first else F.layer_norm(x, (width,), *norms[:2])
-    x = F.layer_norm(x, (width,), *norms[2:]) if is_norm_first else x
+    if is_norm_first:
+        x = F.layer_norm(x, (width,), *norms[2:])
     x = F.linear(F.linear(x, *ffn[:2]), *ffn[2:]).add_(residual)
     return x if is_norm_first else F.layer_norm(x, (width,), *norms[2:])

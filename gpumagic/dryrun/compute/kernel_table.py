@@ -28,7 +28,8 @@ def form_of(operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any], input
     along = "all" if rank < 2 or not dimensions else "last" if dimensions in ([-1], [rank - 1]) else "other"
     layouts = "".join("c" if each.is_contiguous() else "b" if 0 in each.stride() else "s" for each in inputs[:3])
     switches = [str(each) for each in given.values() if isinstance(each, bool | str)]
-    switches += [str(given["reduction"])] if "reduction" in given else []
+    if "reduction" in given:
+        switches.append(str(given["reduction"]))
     return " ".join([along, layouts, "".join(str(each.element_size()) for each in inputs[:2]), ",".join(switches)])
 
 

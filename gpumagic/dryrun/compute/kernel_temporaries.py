@@ -132,7 +132,8 @@ def _attention_backward(is_flash: bool, args: Any) -> list[int]:
     copies = [each.nbytes for each in laid_out if not _is_by_position(each)]
     expanded = [each.nbytes * (q.size(1) // k.size(1)) for each in (k, v) if q.size(1) != k.size(1)]
     is_wide = not is_flash and q.element_size() == 2 and q.size(3) > 64  # Then the keys' sums leave the registers too.
-    expanded += [q.size(0) * q.size(1) * -(-q.size(3) // 128) * 192 * KiB] if is_wide else []
+    if is_wide:
+        expanded.append(q.size(0) * q.size(1) * -(-q.size(3) // 128) * 192 * KiB)
     return [*copies, 4 * tiles, 4 * tiles * -(-q.size(3) // width) * width, *expanded]
 
 

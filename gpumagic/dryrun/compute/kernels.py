@@ -211,7 +211,8 @@ def _attention(
     if is_fusable and is_aligned and has_heads and backends.mem_efficient_sdp_enabled():
         if mask is not None:
             length = mask.size(-1)
-            mask = F.pad(mask, (0, -length % 8))[..., :length] if length % 8 else mask
+            if length % 8:
+                mask = F.pad(mask, (0, -length % 8))[..., :length]
             mask = mask.expand(*q.shape[:3], k.size(2))
         for_backward = torch.is_grad_enabled() and any(each.requires_grad for each in (q, k, v))
         return aten._scaled_dot_product_efficient_attention(

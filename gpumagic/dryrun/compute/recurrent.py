@@ -77,7 +77,8 @@ class _Sequence(torch.autograd.Function):
     def forward(ctx: Any, x: Any, is_transposed: bool, width: int, reserve: int, states: int, *rest: Any) -> Any:
         steps = (x.transpose(0, 1) if is_transposed else x).contiguous()
         output = steps.new_empty(*steps.shape[:-1], width)
-        output = output.transpose_(0, 1) if is_transposed else output
+        if is_transposed:
+            output = output.transpose_(0, 1)
         last = [torch.empty_like(each) for each in rest[:states]]
         ctx.save_for_backward(x, output, x.new_empty(reserve, dtype=torch.uint8), *rest)
         ctx.is_transposed, ctx.states = is_transposed, states

@@ -16,10 +16,12 @@ def count(operator: Any, args: Any, kwargs: Any, inputs: list[Any], results: Any
         work.copied += sum(each.nbytes for each in outputs)
     elif HOST in gpus:
         work.touched_on_cpu += sum(each.nbytes for each in (*inputs, *outputs) if isinstance(each, Simulated))
-        work.arithmetic_on_cpu += formula(*args, **kwargs, out_val=results) if formula else 0
+        if formula:
+            work.arithmetic_on_cpu += formula(*args, **kwargs, out_val=results)
     else:
         work.touched += sum(each.nbytes for each in (*inputs, *outputs))
-        work.arithmetic += formula(*args, **kwargs, out_val=results) if formula else 0
+        if formula:
+            work.arithmetic += formula(*args, **kwargs, out_val=results)
     work.operators, work.host_peak = work.operators + 1, max(work.host_peak, world.host_bytes)
 
 

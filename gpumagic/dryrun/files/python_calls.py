@@ -213,7 +213,8 @@ def _audit(overlay: Overlay, may_start_programs: bool, event: str, args: tuple[A
     if event in _STARTS_PROGRAM:
         command = args[_STARTS_PROGRAM[event]]
         words = list(map(os.fsdecode, command)) if isinstance(command, list | tuple) else [os.fsdecode(command)]
-        words = words[2].split() if words[:2] == ["/bin/sh", "-c"] else words
+        if words[:2] == ["/bin/sh", "-c"]:
+            words = words[2].split()
         name = " ".join(without_arguments(words or ["sh"])).replace("`", "'")[:60]
         if not may_start_programs:
             world.note(f"Refused to start `{name}`")

@@ -144,7 +144,8 @@ def _follow(parts: list[Any], variables: ChainMap[str, Any], known: set[int]) ->
             variables.update(dict.fromkeys(part.names, value))
         if isinstance(part, _Branch):
             yield None if value is UNKNOWN else bool(value)
-            yield from () if value is UNKNOWN else _follow(part.blocks[not value], variables, known)
+            if value is not UNKNOWN:
+                yield from _follow(part.blocks[not value], variables, known)
 
 
 class _TouchesTensor(Exception):
@@ -163,5 +164,6 @@ def _plain_value(code: CodeType | None, variables: Mapping[str, Any]) -> Any:
         return UNKNOWN
     with _NoTensors():
         value = evaluated(code, variables)
-    value = value.item() if type(value).__module__ == "numpy" and getattr(value, "ndim", 1) == 0 else value
+    if type(value).__module__ == "numpy" and getattr(value, "ndim", 1) == 0:
+        value = value.item()
     return value if type(value) in _PLAIN else UNKNOWN

@@ -19,7 +19,8 @@ class OnDevice:
 
     def __enter__(self) -> None:
         self._before = world.current
-        world.current = world.current if self._gpu in (None, HOST) else self._gpu or 0
+        if self._gpu not in (None, HOST):
+            world.current = self._gpu or 0
 
     def __exit__(self, *_: object) -> None:
         world.current = self._before

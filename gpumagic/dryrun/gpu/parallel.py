@@ -68,9 +68,9 @@ def _buckets(tensors: Sequence[Any], limit: int) -> list[list[Any]]:
 
 @as_one_operator
 def _reduce(inputs: Sequence[Any], destination: Any = None) -> Any:
-    return (
-        inputs[0] if len(inputs) == 1 else torch.empty_like(inputs[0], device=shown_device(world.gpu_of(destination)))
-    )
+    if len(inputs) == 1:
+        return inputs[0]
+    return torch.empty_like(inputs[0], device=shown_device(world.gpu_of(destination)))
 
 
 def _one_by_one(replicas: Sequence[Any], inputs: Sequence[Any], keywords: Any = None, devices: Any = None) -> list[Any]:

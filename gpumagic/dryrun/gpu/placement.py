@@ -55,11 +55,9 @@ def _move(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
         args = (_native(args[0]), *args[1:])
     if kwargs.get("device") is not None:
         kwargs["device"] = _native(kwargs["device"])
-    return (
-        _to(tensor, *args, **kwargs)
-        if dispatch.is_mode_active()
-        else Simulated.run_in_mode(_to, tensor, *args, **kwargs)
-    )
+    if dispatch.is_mode_active():
+        return _to(tensor, *args, **kwargs)
+    return Simulated.run_in_mode(_to, tensor, *args, **kwargs)
 
 
 def _cuda(tensor: torch.Tensor, device: Any = None, non_blocking: bool = False, **kwargs: Any) -> Any:
@@ -84,10 +82,12 @@ def _from_data(factory: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(factory)
     def make(data: Any, *args: Any, device: Any = None, requires_grad: bool = False, **kwargs: Any) -> Any:
         kwargs.pop("pin_memory", None)
-        device = dispatch.default_device() if device is None else device
+        if device is None:
+            device = dispatch.default_device()
         is_tensor = isinstance(data, torch.Tensor)
         made = factory(data, *args, **kwargs, device=_native(data.device) if is_tensor else "cpu")
-        made = made if device is None else made.to(device)
+        if device is not None:
+            made = made.to(device)
         return made.requires_grad_() if requires_grad else made
 
     return make
@@ -111,11 +111,9 @@ class _LegacyType(type):
 
     def __call__(cls, *args: Any, device: Any = "cuda") -> Any:
         is_shape = all(isinstance(each, int) for each in args) or isinstance(args[0], torch.Size)
-        return (
-            torch.empty(*args or (0,), dtype=cls.dtype, device=device)
-            if is_shape
-            else torch.tensor(args[0], dtype=cls.dtype, device=device)
-        )
+        if is_shape:
+            return torch.empty(*args or (0,), dtype=cls.dtype, device=device)
+        return torch.tensor(args[0], dtype=cls.dtype, device=device)
 
     def __instancecheck__(cls, value: Any) -> bool:
         return isinstance(value, torch.Tensor) and value.is_cuda and value.dtype == cls.dtype
@@ -133,7 +131,8 @@ def _legacy_type(tensor: torch.Tensor, dtype: Any = None, *args: Any, **kwargs: 
 
 
 def _set_default_type(kind: Any) -> None:
-    kind = functools.reduce(getattr, kind.split(".")[1:], torch) if isinstance(kind, str) else kind
+    if isinstance(kind, str):
+        kind = functools.reduce(getattr, kind.split(".")[1:], torch)
     torch.set_default_dtype(kind.dtype)
     torch.set_default_device("cuda" if isinstance(kind, _LegacyType) else None)
 

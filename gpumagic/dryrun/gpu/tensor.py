@@ -56,7 +56,9 @@ def memory_of(tensor: Any) -> Memory:
 
 @functools.cache
 def native_device(gpu: int | None) -> torch.device:
-    return CPU if gpu == HOST else META if gpu is None else torch.device("meta", gpu)
+    if gpu == HOST:
+        return CPU
+    return META if gpu is None else torch.device("meta", gpu)
 
 
 @functools.cache

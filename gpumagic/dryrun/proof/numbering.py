@@ -170,7 +170,8 @@ def _facts(operator: Any) -> tuple[str, list[str], bool]:
 def _of_call(name: str, given: dict[str, Any], is_random: bool) -> int:
     if name == "cat" and len(filled := [each for each in given["tensors"] if each.numel()]) == 1:
         is_a_copy = all(each.dtype == filled[0].dtype for each in given["tensors"])  # As into an empty attention cache.
-        name, given = ("clone", {"self": filled[0]}) if is_a_copy else (name, given)
+        if is_a_copy:
+            name, given = ("clone", {"self": filled[0]})
     if name in _COPIES:
         source, like = given.get("src", given["self"]), given["self"]
         dtype = given.get("dtype") or like.dtype

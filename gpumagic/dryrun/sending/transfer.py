@@ -181,7 +181,8 @@ def _rebuild_storage(size: int, gpu: int, contents: bytearray | None, address: i
 def _rebuild_tensor(storage: Any, geometry: Any, requires_grad: bool, kind: type, gradient: Any) -> Any:
     with for_real():
         tensor = torch.empty(0, dtype=geometry[0], device=storage.device).set_(storage, *geometry[1:])
-        tensor = simulated(tensor, 0) if storage.device.type == "meta" else tensor
+        if storage.device.type == "meta":
+            tensor = simulated(tensor, 0)
     if kind is nn.Parameter:
         tensor = nn.Parameter(tensor, requires_grad)
     else:

@@ -57,7 +57,8 @@ def _call_in(statement: Statement) -> ast.Call | None:
         named = {keyword.arg: keyword.value for keyword in call.keywords}
         has_inputs = len(call.args) + len(named.keys() & {"query", "key", "value"}) >= _PROJECTIONS
         is_on = _FLAG not in named or getattr(named[_FLAG], "value", None) is True
-        found += [call] if has_inputs and is_on and len(call.args) <= _POSITION and None not in named else []
+        if has_inputs and is_on and len(call.args) <= _POSITION and None not in named:
+            found.append(call)
     return found[0] if len(found) == 1 else None
 
 

@@ -37,7 +37,8 @@ def growth(evidence: Evidence, cause: Cause) -> Advice:
 def loader_workers(evidence: Evidence, cause: Cause) -> Advice:
     if data := cause.details_as(Workers).copied_data:
         form = 'one NumPy array of bytes, as `np.array(entries, dtype="S")` makes for ASCII text,'
-        form = form if data.entry_type in ("str", "bytes") else "NumPy arrays or tensors, one for each field,"
+        if data.entry_type not in ("str", "bytes"):
+            form = "NumPy arrays or tensors, one for each field,"
         return Advice(words=f"Keep `{data.path}` in {form} which the workers share. Or lower `num_workers`.")
     return Advice(
         words="Each worker has its own copy of whatever the data set caches, and `prefetch_factor` batches. Cache "

@@ -42,10 +42,11 @@ _KNOWN = {
 def known(peak: MemoryPeak) -> Advice:
     for statement, operator, shape, count in _large_tensors(peak):
         called = {ast.unparse(call.func).rpartition(".")[2] for call in all_calls(statement.node)}
-        for name in (each for each in _KNOWN if each in called or each in (operator or "")):
-            row = _KNOWN[name]
-            if row.applies(shape) and not (row.unless and row.unless in ast.unparse(statement.node)):
-                return Advice(words=f"`{name}` on {statement.place()} {row.words} Its tensors take {size(count)}.")
+        for name in _KNOWN:
+            if name in called or name in (operator or ""):
+                row = _KNOWN[name]
+                if row.applies(shape) and not (row.unless and row.unless in ast.unparse(statement.node)):
+                    return Advice(words=f"`{name}` on {statement.place()} {row.words} Its tensors take {size(count)}.")
     return Advice()
 
 
@@ -53,14 +54,18 @@ def _large_tensors(peak: MemoryPeak) -> Iterator[tuple[Statement, str | None, Sh
     program, least = peak.evidence.program, _SHARE * peak.demand
     if peak.statement and peak.requested >= least and peak.site.phase != "backward":
         yield peak.statement, None, peak.request.shape if peak.request else (), peak.requested
-    for group in (each for each in peak.groups if each.bytes >= least):
-        if statement := group.source and program.at(group.source.file, group.source.line):
+    for group in peak.groups:
+        if group.bytes >= least and (statement := (group.source and program.at(group.source.file, group.source.line))):
             yield statement, group.operator, group.shape or (), group.bytes
 
 
 def never_read(peak: MemoryPeak) -> Advice:
     """That may be meant, as with results that are collected for a later cell."""
-    for group in (each for each in peak.groups if each.next_read == "never" and each.category == "other"):
-        if group.bytes >= max(peak.evidence.shortfall, _SHARE * peak.demand):
+    for group in peak.groups:
+        if (
+            group.next_read == "never"
+            and group.category == "other"
+            and (group.bytes >= max(peak.evidence.shortfall, _SHARE * peak.demand))
+        ):
             return Advice(words=f"{size(group.bytes)} is {group.words}. Move it to the CPU, or release it sooner.")
     return Advice()

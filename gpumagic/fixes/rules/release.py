@@ -125,8 +125,9 @@ def unreachable(evidence: Evidence, cause: Cause) -> Advice:
 def unused_variables(peak: MemoryPeak) -> Advice:
     """Large variables from earlier, that this cell never mentions."""
     evidence, by_root = peak.evidence, defaultdict[str, list[Holding]](list)
-    for holding in (each for each in evidence.census.holdings if each.root.isidentifier() and each.kind != "fresh"):
-        by_root[holding.root].append(holding)
+    for holding in evidence.census.holdings:
+        if holding.root.isidentifier() and holding.kind != "fresh":
+            by_root[holding.root].append(holding)
     sizes = {
         root: evidence.bytes_by_device({s for each in held for s in each.reach})[peak.device]
         for root, held in by_root.items()
@@ -181,11 +182,9 @@ def carried_over(evidence: Evidence, cause: Cause) -> Advice:
     smaller = (
         batches.in_pieces(peak, thresholds.HEADROOM * (1 - excess / per_batch)) if per_batch > excess else Advice()
     )
-    return (
-        smaller
-        if smaller.changes or smaller.words
-        else Advice(words=f"A smaller batch cannot make up for it. {optimizers.less_state(peak).words}".strip())
-    )
+    if smaller.changes or smaller.words:
+        return smaller
+    return Advice(words=f"A smaller batch cannot make up for it. {optimizers.less_state(peak).words}".strip())
 
 
 def _released(evidence: Evidence, assignments: dict[str, Statement]) -> Edit | None:

@@ -128,7 +128,8 @@ def idle_weights(peak: MemoryPeak) -> Advice:
     called = [at for at in parts_of(names, NO_MODULE) if names[at].path in large]
     parts = [part for at in called for part in parts_of(names, at)]
     options = [large] if len(large) > 1 or not called or learning else []
-    options += [patterns(names, parts)] if len(parts) > 1 else []
+    if len(parts) > 1:
+        options.append(patterns(names, parts))
     changes = []
     for paths in options:
         reason = f"The weights of {quoted(paths)} now wait on the CPU between calls."
