@@ -27,7 +27,7 @@ class Workspace:
     @staticmethod
     def of_caller() -> "Workspace":
         frames = call_stack.stack(sys._getframe())
-        frame = next(each for each in frames if not _is_plumbing(each.f_code.co_filename))
+        frame = next(frame for frame in frames if not _is_plumbing(frame.f_code.co_filename))
         notebook = Workspace.find_notebook(frame) if Workspace.find_notebook else None
         return notebook or Workspace(frame.f_globals, frame)
 

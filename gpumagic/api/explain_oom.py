@@ -30,8 +30,10 @@ def explain(error: BaseException, workspace: Workspace) -> Message | None:
         with_host=refusal.device == HOST,
     )
     holders = [holder for holder in list_holders(census) if holder.device == refusal.device]
-    holders = sorted([*holders, *list_host_holders(census)], key=lambda each: -each.bytes)
-    largest = [f"`{each.path}` ({size(each.bytes)})" for each in holders[:5] if 50 * each.bytes >= holders[0].bytes]
+    holders = sorted([*holders, *list_host_holders(census)], key=lambda holder: -holder.bytes)
+    largest = [
+        f"`{holder.path}` ({size(holder.bytes)})" for holder in holders[:5] if 50 * holder.bytes >= holders[0].bytes
+    ]
     details = [f"Largest holders: {listing(largest, 5)}."] if largest else []
     is_gpu = refusal.device.startswith("cuda") and torch.cuda.is_initialized()
     if is_gpu and (gpu := nvml.describe(int(refusal.device[5:]), Gaps())):

@@ -63,7 +63,7 @@ def fix_in(
     on_host = on is None and not used_gpu
     seen = correcting.only_seen_for_real(findings)
     original = patching.patched(text, [], workspace.read) or Patched(text.lines)
-    if on_host and not any(each.changes for each in seen):
+    if on_host and not any(finding.changes for finding in seen):
         return Fix(original.source, None, None, advice=correcting.reported(findings))
     notes = release_earlier_failure(workspace)
     torch.cuda.empty_cache()  # New weights would settle in the large segments that the failed run left.
@@ -85,7 +85,7 @@ def fix_in(
 def _mentioned(workspace: Workspace, text: CellText, findings: Sequence[Finding]) -> str:
     """What a change may name must travel too: the variables in the report's changes, and the user's classes."""
     changes = (change for finding in findings for change in finding.changes[:1])
-    versions = filter(None, (patching.patched(text, each.edits, workspace.read) for each in changes))
+    versions = filter(None, (patching.patched(text, change.edits, workspace.read) for change in changes))
     classes = (root for root in workspace.variables() if issubclass(type(root.value), type))
     own = [root.path for root in classes if root.value.__module__ == "__main__"]
     return " ".join([*own, *(word for version in versions for word in version.source.split())])

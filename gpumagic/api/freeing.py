@@ -42,8 +42,8 @@ def free(*names: str) -> Freed:
 
 def free_in(workspace: Workspace, names: Sequence[str]) -> Freed:
     releases = {name: _release(workspace, name) for name in dict.fromkeys(names)}
-    held = {name: _storages_of(list(each.values)) for name, each in releases.items()}
-    remarks = [each.remark for each in releases.values() if each.remark]
+    held = {name: _storages_of(list(release.values)) for name, release in releases.items()}
+    remarks = [release.remark for release in releases.values() if release.remark]
     named = [n for n in releases if releases[n].actions]
     before, reserved, resident = _allocated(), _reserved(), psutil.Process().memory_info().rss
     released = ["the last traceback"] if _holds_tensors(workspace.last_errors()) else []
@@ -96,7 +96,9 @@ def _release(workspace: Workspace, name: str) -> Release:
         raise ValueError(f"{error} Nothing was released.") from None
     if found is None:
         near = difflib.get_close_matches(name, known) if name.isidentifier() else []
-        hint = f"Did you mean {' or '.join(f'`{each}`' for each in near)}?" if near else "`%gpuwho` lists the holders."
+        hint = (
+            f"Did you mean {' or '.join(f'`{close}`' for close in near)}?" if near else "`%gpuwho` lists the holders."
+        )
         raise NameError(
             f"There is no {'variable' if name.isidentifier() else 'holder'} `{name}`, so nothing was released. {hint}"
         )
@@ -137,7 +139,7 @@ def _still_held(workspace: Workspace, held: dict[str, dict[tuple[str, int], int]
             others = [holding for holding in census.holdings if not alive.isdisjoint(holding.reach)]
             paths = list(dict.fromkeys(path for holding in others for path in (holding.path, *sorted(holding.aliases))))
             named = list(
-                dict.fromkeys(each.removesuffix(".param_groups") for each in paths if each not in (UNREACHABLE, name))
+                dict.fromkeys(path.removesuffix(".param_groups") for path in paths if path not in (UNREACHABLE, name))
             )
             remedy = f" Run `%gpufree {' '.join(named)}` too." if named else ""
             warnings.append(f"{size(count)} of `{name}` is still held by {quoted(paths)}.{remedy}")

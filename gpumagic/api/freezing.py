@@ -78,7 +78,7 @@ def rhythm_of(steps: int | None, alternate: int | tuple[int, int] | None) -> Rhy
     counts = (steps,) if alternate is None else turns
     if counts == (None,):
         return None
-    if len(counts) > 2 or not counts or any(type(each) is not int or each < 1 for each in counts):
+    if len(counts) > 2 or not counts or any(type(count) is not int or count < 1 for count in counts):
         raise ControlError(
             f"A schedule counts optimizer steps: use whole numbers of 1 or more, not {steps or alternate!r}."
         )
@@ -97,7 +97,7 @@ def unfreeze_in(
     optimizer = optimizers.unwrapped(optimizer)
     if optimizer is not None and not isinstance(optimizer, Optimizer):
         raise ControlError(f"Expected an optimizer, not {type(optimizer).__name__}. Nothing was changed.")
-    name = next((name for name, each in around.optimizers.items() if each is optimizer), "the optimizer")
+    name = next((name for name, known in around.optimizers.items() if known is optimizer), "the optimizer")
     return as_change(
         actions.unfreeze(
             selection, _context(around, selection), everything, {name: optimizer} if optimizer else None, rate
@@ -115,5 +115,5 @@ def freeze_for_now(
 
 def _context(around: Surroundings, selection: Selection) -> actions.Context:
     return actions.Context(
-        around.optimizers, [each for model in selection.models for each in around.wrappers_of(model.value)]
+        around.optimizers, [target for model in selection.models for target in around.wrappers_of(model.value)]
     )

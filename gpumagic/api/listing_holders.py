@@ -25,5 +25,5 @@ def holders_in(workspace: Workspace) -> Holders:
         census = take_census(workspace.roots(), cuda.live_blocks(), with_host=True)
     gpus: list[Dial] = []
     with faults_ignored(), closing(LiveReader()) as reader:
-        gpus = [each for each in reader.read() if each.name != HOST]
+        gpus = [dial for dial in reader.read() if dial.name != HOST]
     return Holders(list_holders(census), list_host_holders(census), gpus, census.gaps)

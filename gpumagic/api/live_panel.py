@@ -35,8 +35,8 @@ def _in_the_cells_thread(draw: Callable[[], None]) -> None:
     @hide_from_compiler
     def when_safe() -> None:
         frames = list(call_stack.stack(sys._getframe(2)))
-        inner = list(takewhile(lambda each: not user_code.is_user_file(each.f_code.co_filename), frames))
-        packages = {str(each.f_globals.get("__name__")).partition(".")[0] for each in inner}
+        inner = list(takewhile(lambda frame: not user_code.is_user_file(frame.f_code.co_filename), frames))
+        packages = {str(frame.f_globals.get("__name__")).partition(".")[0] for frame in inner}
         if (
             len(inner) < len(frames)
             and packages.isdisjoint(_SENDERS)

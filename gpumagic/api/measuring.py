@@ -170,11 +170,10 @@ class Measurement:
             return trace
         alive = {storage.address for storage in census.storages if storage.device == HOST}
         # No allocator reports the end of borrowed memory.
-        gone = (
-            _total([storage for storage in self._borrowed if storage.address not in alive])
-            if census is not _NO_CENSUS
-            else 0
-        )
+        if census is not _NO_CENSUS:
+            gone = _total([storage for storage in self._borrowed if storage.address not in alive])
+        else:
+            gone = 0
         host = dataclasses.replace(host, end=max(host.end - gone, min(host.end, census.total(HOST))))
         host = dataclasses.replace(host, rss=resident, capacity=limit)
         return dataclasses.replace(trace, devices=trace.devices | {HOST: host})
@@ -183,10 +182,10 @@ class Measurement:
 def _small_models(workspace: Workspace) -> Iterator[nn.Module]:
     """Those that are quick to read. The others are read when they are first called, if they are."""
     left = _READ_AT_THE_START
-    for model in (root.value for root in workspace.visible() if modules.is_module(root.value)):
+    for model in filter(modules.is_module, (root.value for root in workspace.visible())):
         with tensors.undisturbed():
             count = sum(
-                tensors.element_bytes(each) for _, _, part in modules.tree(model) for each in modules.weights(part)
+                tensors.element_bytes(weight) for _, _, part in modules.tree(model) for weight in modules.weights(part)
             )
         if count <= left:
             left -= count
@@ -209,7 +208,9 @@ def release_frames(error: BaseException) -> None:
 
 
 def _earlier_shortages(workspace: Workspace) -> list[BaseException]:
-    return [each for each in workspace.last_errors() if isinstance(each, BaseException) and oom_errors.refusal_in(each)]
+    return [
+        error for error in workspace.last_errors() if isinstance(error, BaseException) and oom_errors.refusal_in(error)
+    ]
 
 
 def release_earlier_failure(workspace: Workspace) -> list[str]:

@@ -36,7 +36,7 @@ class ModelRun:
     ) -> None:
         self._report, self._trace, self._workspace = report, trace, workspace
         self._models = {path: weakref.ref(model) for path, model in models.items()}
-        self._flags = {path: [each.requires_grad for each in model.parameters()] for path, model in models.items()}
+        self._flags = {path: [weight.requires_grad for weight in model.parameters()] for path, model in models.items()}
         number = source.cell if (source := trace.sources.get(trace.cell.file)) else None
         self.name = f"cell {number}" if number else "the last measured cell"
         self.can_simulate = any(name != HOST and not figures.is_idle for name, figures in trace.devices.items())
@@ -63,7 +63,7 @@ class ModelRun:
     def _paths(self) -> dict[int, str]:
         found = [pair for root, model in self.live_models().items() for pair in paths_in(model, root)]
         found += [
-            (path + step, each) for path, module in found for step, each in modules.members(module, "_parameters")
+            (path + step, weight) for path, module in found for step, weight in modules.members(module, "_parameters")
         ]
         return {id(part): path for path, part in found[::-1]}
 
@@ -101,7 +101,7 @@ class ModelRun:
         setup = make_setup(workspace, [*report._cells[:-1], mention, cell], on, context)
         with simulation.simulator(setup, True) as (running, _):
             versions = ((Cell(mention.text, old_flags), cell), (cell,))
-            results = [running.explore(Trial(simulation.DEFAULT_SECONDS, cells=each)) for each in versions]
+            results = [running.explore(Trial(simulation.DEFAULT_SECONDS, cells=version)) for version in versions]
         before, after = (Report._of(simulation.record_of(setup, result)) for result in results)
         opening = f"Simulated {self.name} on {simulation.gpus_in_words(setup)}."
         if len(setup.gpus) > 1 and after.devices:
@@ -112,12 +112,12 @@ class ModelRun:
 
 def _made_in(text: CellText) -> set[str]:
     """`model = model.to(device)` only passes the model on."""
-    statements = (each for each in ast.walk(parse(text.lines)[1]) if isinstance(each, ast.Assign | ast.AnnAssign))
-    return {name for each in statements for name in set(stored_names(each)) - reads(each)}
+    statements = (node for node in ast.walk(parse(text.lines)[1]) if isinstance(node, ast.Assign | ast.AnnAssign))
+    return {name for node in statements for name in set(stored_names(node)) - reads(node)}
 
 
 def _verdict(before: Report, after: Report) -> str:
-    old, new = (max((each.peak or 0 for each in report.devices.values()), default=0) for report in (before, after))
+    old, new = (max((device.peak or 0 for device in report.devices.values()), default=0) for report in (before, after))
     if after._record.assumptions:
         return f"It is not known whether it fits now. The peak is {size(new)}. {assuming(after._record.assumptions)}."
     if after.fits is None:
@@ -145,15 +145,13 @@ class ModelRuns:
         roots = [name.path for name in trace.activity.modules if name.parent == NO_MODULE]
         if models := {path: model for path in roots if (model := model_at(path, namespace)) is not None}:
             again = set(map(id, models.values()))
-            for run in [each for each in self._runs if again.issuperset(map(id, each.live_models().values()))]:
+            for run in [run for run in self._runs if again.issuperset(map(id, run.live_models().values()))]:
                 self._runs.remove(run)
             self._runs.append(ModelRun(report, trace, models, self._workspace))
 
     def of(self, model: nn.Module) -> ModelRun | None:
         ours = set(map(id, descendants([model]))) if self._runs else set()
         runs = (
-            each
-            for each in reversed(self._runs)
-            if not ours.isdisjoint(map(id, descendants(each.live_models().values())))
+            run for run in reversed(self._runs) if not ours.isdisjoint(map(id, descendants(run.live_models().values())))
         )
         return next(runs, None)

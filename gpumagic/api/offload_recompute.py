@@ -115,7 +115,9 @@ def _undo_or_list(targets: Sequence[Target], optimizers: dict[str, Optimizer], k
     if undo:
         return as_change(commands.undo(targets, kind, optimizers))
     found = [
-        f"`{path}`: {', '.join(class_swap.describe(each))}" for path, each in commands.in_force_under(targets, kind)
+        f"`{path}`: {', '.join(class_swap.describe(module))}" for path, module in commands.in_force_under(targets, kind)
     ]
-    found += [f"`{name}`: state on cpu" for name, each in optimizers.items() if optimizer_state.is_offloaded(each)]
+    found += [
+        f"`{name}`: state on cpu" for name, optimizer in optimizers.items() if optimizer_state.is_offloaded(optimizer)
+    ]
     return ModelChange(f"`%{kind}` is in force on:" if found else f"`%{kind}` is not in force anywhere.", tuple(found))

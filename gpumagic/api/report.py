@@ -73,7 +73,7 @@ class Report(Shown):
     def fits(self) -> bool | None:
         """True if the whole cell ran, False if it ran out of memory, and None if that is not known."""
         record = self._record
-        if record.failure or any(each.is_failure for each in record.findings):
+        if record.failure or any(finding.is_failure for finding in record.findings):
             return False
         is_known = record.is_complete and not record.assumptions and record.error is None
         return True if is_known and record.devices else None

@@ -78,7 +78,9 @@ class WatchedHost:
         if self._sources.get(path) is None:
             sites = (self._watch.rising_site, self._watch.where())
             files = dict.fromkeys([self._code.text.file, *(site.file for site in sites if site and site.file)])
-            found = filled_at((each for file in files for each in statements_in(file, self._code.source(file))), path)
+            found = filled_at(
+                (statement for file in files for statement in statements_in(file, self._code.source(file))), path
+            )
             self._sources[path] = found.source if found else None
         graphs = " and their autograd graphs" if 2 * held.graph_bytes > held.bytes else ""
         contents = held.holding.contents or plural(held.holding.tensors, "tensor") + graphs
@@ -104,7 +106,9 @@ class WatchedHost:
             rising=self._source(self._watch.rising_site),
             tensors=recording.peaks(),
             growing=self._growing,
-            children=tuple(each.children for each in self._watch.children() if each.children.is_large)[:_MOST_LISTED],
+            children=tuple(child.children for child in self._watch.children() if child.children.is_large)[
+                :_MOST_LISTED
+            ],
         )
 
     def _source(self, site: Site | None) -> Source | None:

@@ -97,14 +97,14 @@ class Ledger:
         rows = zip(self._addresses, self._sizes, self._born, self._freed, strict=True)
         blocks = [
             Block(
-                address or None,
-                size,
-                born,
-                freed,
-                None if born in self._caught_up_at else site_at(born),
-                labels.get(index),
-                self._origins.get(index),
-                tuple(self._reads[index]) if index in self._reads else None,
+                address=address or None,
+                size=size,
+                born=born,
+                freed=freed,
+                site=None if born in self._caught_up_at else site_at(born),
+                label=labels.get(index),
+                origin=self._origins.get(index),
+                reads=tuple(self._reads[index]) if index in self._reads else None,
             )
             for index, (address, size, born, freed) in enumerate(rows)
         ]

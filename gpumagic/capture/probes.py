@@ -74,7 +74,7 @@ class Probes:
 
     def rounds(self) -> list[Rounds]:
         loops = self._loops.items()
-        return [Rounds(key, each.rounds, tuple(each.readings)) for key, each in loops if len(each.readings) > 1]
+        return [Rounds(key, loop.rounds, tuple(loop.readings)) for key, loop in loops if len(loop.readings) > 1]
 
 
 def untraced_look(look: Callable[[FrameType], Census]) -> Census | None:

@@ -18,13 +18,12 @@ from gpumagic.capture.budget import Budget
 from gpumagic.capture.calls.called_modules import Models
 from gpumagic.capture.calls.detail_window import REPEATS, SUBJECT, Window
 from gpumagic.capture.calls.dozing import Dozing
-from gpumagic.capture.calls.failure_scene import read_scene
 from gpumagic.capture.calls.late_calls import LateCalls
 from gpumagic.capture.calls.measured_code import MeasuredCode
 from gpumagic.capture.calls.optimizer_steps import OptimizerSteps
-from gpumagic.capture.calls.sites import Sites, running
+from gpumagic.capture.calls.sites import Sites
 from gpumagic.capture.calls.tracer import Listeners
-from gpumagic.capture.gpu import oom_errors
+from gpumagic.capture.failure_watch import FailureWatch
 from gpumagic.capture.meter import Meter
 from gpumagic.capture.probes import Probes
 from gpumagic.capture.ticker import Ticker
@@ -34,7 +33,7 @@ from gpumagic.capture.weights.weight_watch import WeightWatch
 from gpumagic.internals import autograd, call_stack, clock, collector, cuda, interrupts, user_code
 from gpumagic.internals.dynamo import has_compiled, hide_from_compiler
 from gpumagic.record.census import Census, ModuleNames, Storage
-from gpumagic.record.gaps import Gaps, describe, faults_ignored
+from gpumagic.record.gaps import Gaps, faults_ignored
 from gpumagic.record.trace import (
     BEFORE,
     NEVER,
@@ -44,8 +43,6 @@ from gpumagic.record.trace import (
     Label,
     LibraryState,
     LossGraph,
-    Scene,
-    Shortage,
     Site,
     Trace,
     Watched,
@@ -93,13 +90,13 @@ class Recording:
         self._models = Models()
         self._sites = Sites(code, self._models)
         listeners = Listeners(
-            lambda: self._tell("before_backward"),
-            self._after_backward,
-            self._on_boundary,
-            functools.partial(gaps.fault, SUBJECT),
-            observers.read_graph if observers else lambda losses: None,
-            lambda frame: self._library_state_in(list(call_stack.stack(frame))[::-1]),
-            next((meter.after_line for meter in self._meters if meter.reads_lines), None),
+            before_backward=lambda: self._tell("before_backward"),
+            after_backward=self._after_backward,
+            on_boundary=self._on_boundary,
+            on_fault=functools.partial(gaps.fault, SUBJECT),
+            read_graph=observers.read_graph if observers else lambda losses: None,
+            read_settings=lambda frame: self._library_state_in(list(call_stack.stack(frame))[::-1]),
+            after_line=next((meter.after_line for meter in self._meters if meter.reads_lines), None),
         )
         self._observers = observers
         self._window = Window(self._sites, budget, gaps, listeners)
@@ -112,16 +109,11 @@ class Recording:
         self.weights = WeightWatch(self._models, self._window.tracer.flags)
         self._models.on_first_call = self._before_first_call if observers else lambda model: None
         self._rises_left, self._rise_to_beat = _MOST_RISES, 0.0
-        self._scene = Scene()
         self._first_node = autograd.next_node_number()
         self._thread = threading.get_ident()
         self.undo = ExitStack()
         self._ticker: Ticker | None = None
-        self._shortages: dict[str, Shortage] = {}
-        self._shortage: Shortage | None = None
-        self._error: str | None = None
-        self._error_site: Site | None = None
-        self._refused_flag = self._was_caught = False
+        self._failure = FailureWatch(self._sites, lambda: self.steps.count)
         self._devices: dict[str, DeviceTrace] = {}
         self._idle_gpus: dict[str, int] = {}
         self._seconds = 0.0
@@ -149,7 +141,7 @@ class Recording:
                     self._ticker = Ticker(self._in_background, self._on_tick if is_main else None)
                     self.undo.callback(self._ticker.stop)
             for meter in self._meters:
-                meter.on_shortage = self._on_shortage
+                meter.on_shortage = self._failure.on_shortage
             self._tell("start")
             self._seconds = -time.perf_counter()
             self.undo.callback(self._late_calls.stop)
@@ -168,12 +160,13 @@ class Recording:
             self.undo.close()
             if error is not None:
                 with self._gaps.guard("where the cell failed"):
-                    self._read_error(error)
+                    self._failure.read(error, self._library_state_in)
+            shortage = self._failure.shortage
             for meter in self._meters:
                 with self._gaps.guard(meter.subject):
-                    meter.failed = self._shortage.device if self._shortage else None
+                    meter.failed = shortage.device if shortage else None
                     self._devices |= meter.devices()
-                    if self._shortage or meter.is_simulated:
+                    if shortage or meter.is_simulated:
                         self._idle_gpus |= meter.idle_gpus()
 
     @property
@@ -208,11 +201,9 @@ class Recording:
             for device in meter.ledgers.keys() & meter.window_peaks.keys() & devices.keys():
                 with self._gaps.guard(f"what the peak on {device} is made of"):
                     devices[device] = self._with_detail(meter, device, storages)
-        runs = self.steps.runs()
-        failures = [self._error_site, self._shortage.site if self._shortage else None]
-        failures += [shortage.site for shortage in self._shortages.values()]
-        sites = [*activity.sites, *failures, *(run.idle_site for run in runs)]
-        sites += [flag.site for each in watched for flag in each.flags]
+        runs, failure = self.steps.runs(), self._failure
+        sites = [*activity.sites, *failure.sites(), *(run.idle_site for run in runs)]
+        sites += [flag.site for seen in watched for flag in seen.flags]
         if host:
             sites += [host.site, *(child.site for child in host.children)]
         files = {site.file for site in sites if site and site.file} | {self._code.text.file}
@@ -224,19 +215,19 @@ class Recording:
             sources={file: self._code.source(file) for file in files},
             seconds=self._seconds,
             detail_ended=self._window.ended,
-            error=self._error,
+            error=failure.error,
             step_nodes=list(self.steps.nodes),
             first_node=self._first_node,
             optimizers=runs,
             weights=watched,
-            shortage=self._shortage,
-            was_caught=self._was_caught,
-            caught=None if self._shortage else max(self._shortages.values(), key=lambda each: each.time, default=None),
-            error_site=self._error_site,
+            shortage=failure.shortage,
+            was_caught=failure.was_caught,
+            caught=failure.survived,
+            error_site=failure.error_site,
             idle_gpus=self._idle_gpus,
-            refused_flag=self._refused_flag,
+            refused_flag=failure.refused_flag,
             rounds=self._probes.rounds() if self._probes else (),
-            scene=self._scene,
+            scene=failure.scene,
             libraries=self._library_state_in(()),
             allocator_function=cuda.allocator_settings_function(),
             host=host or HostTrace(),
@@ -260,11 +251,10 @@ class Recording:
                     ledger.label(NEVER - 1, storage.address, storage.size, None)
         site_at = functools.partial(window.tracer.site_at, device)
         if window.cut_short:
-            return dataclasses.replace(
-                known, detail=dataclasses.replace(ledger.detail(site_at, None, window.end), end=window.end)
-            )
-        detail = ledger.detail(site_at, meter.window_peaks[device])
-        return dataclasses.replace(known, detail=dataclasses.replace(detail, end=meter.closed_at or NEVER))
+            detail, end = ledger.detail(site_at, None, window.end), window.end
+        else:
+            detail, end = ledger.detail(site_at, meter.window_peaks[device]), meter.closed_at or NEVER
+        return dataclasses.replace(known, detail=dataclasses.replace(detail, end=end))
 
     def _tell(self, event: str) -> None:
         for meter in self._meters:
@@ -403,7 +393,7 @@ class Recording:
         self._reopen(_LATER_STEP)
 
     def _after_statement(self, method: Callable[[], None]) -> None:
-        frames = [each for each in call_stack.stack(sys._getframe()) if self._code.shift_of(each.f_code) is not None]
+        frames = [frame for frame in call_stack.stack(sys._getframe()) if self._code.shift_of(frame.f_code) is not None]
         if frames and self._code.has_more_after(frames[-1]):
             reference = weakref.WeakMethod(method)
             call_stack.when_statement_ends(lambda: (alive := reference()) and alive())
@@ -427,26 +417,6 @@ class Recording:
                 if reason and self._probes and self._window.can_reopen and not has_compiled():
                     with self._gaps.guard("the later breakdowns"):
                         self._late_calls.watch(self._models.weighted_roots(), self._window.tracer.calls.calls)
-
-    def _on_shortage(self, device: str, **figures: Any) -> None:
-        """Runs in the failing thread, which may be DataParallel's or autograd's. The cell may yet catch the error."""
-        frames = running(sys._current_frames().get(self._thread))
-        if threading.get_ident() != self._thread:
-            frames += running(sys._getframe())
-        site = self._sites.of_stack(frames)
-        self._shortages[device] = Shortage(device, clock.now(), site, self.steps.count, **figures)
-
-    def _read_error(self, error: BaseException) -> None:
-        self._error, self._refused_flag = describe(error), oom_errors.is_refused_flag(error)
-        self._error_site = self._sites.of_stack(call_stack.frames_of(error))
-        if (refusal := oom_errors.refusal_in(error) or oom_errors.refusal_in(error.__context__)) is None:
-            return
-        site = self._sites.of_stack(call_stack.frames_of(error) + call_stack.frames_of(refusal.error))
-        seen = self._shortages.get(refusal.device) if refusal.requested else None
-        told = Shortage(refusal.device, NEVER, site, self.steps.count, refusal.requested, refusal.free)
-        self._shortage, self._was_caught = seen or told, oom_errors.refusal_in(error) is None
-        frames = [frame for each in dict.fromkeys([error, refusal.error]) for frame, _ in call_stack.frames_of(each)]
-        self._scene = read_scene(frames)._replace(libraries=self._library_state_in(frames))
 
     def _library_state_in(self, frames: Sequence[FrameType]) -> LibraryState:
         with self._gaps.guard("the settings of libraries"):

@@ -27,7 +27,7 @@ def apply_(operation: Callable[..., Any], a: torch.Tensor, *others: Any, max_byt
     if not callable(operation):
         raise TypeError("The operation comes first, as in `apply_(torch.Tensor.mul_, a, b)`.")
     tensors = [other for other in others if isinstance(other, torch.Tensor)]
-    check_plain(a=a, **{"b" if index == 0 else f"operand{index + 2}": each for index, each in enumerate(tensors)})
+    check_plain(a=a, **{"b" if index == 0 else f"operand{index + 2}": tensor for index, tensor in enumerate(tensors)})
     for other in tensors:
         pairs = zip(other.shape[::-1], a.shape[::-1], strict=False)
         if other.dim() > a.dim() or any(theirs not in (1, ours) for theirs, ours in pairs):
@@ -36,9 +36,9 @@ def apply_(operation: Callable[..., Any], a: torch.Tensor, *others: Any, max_byt
             )
     check_writable("a", a, [other for other in tensors if not _is_same_view(a, other)])
     # A strided piece is made compact before it is sent, and a piece of another type may be converted.
-    widest = max(each.element_size() for each in (a, *tensors))
+    widest = max(tensor.element_size() for tensor in (a, *tensors))
     copies = sum(1 + (other.dtype != a.dtype or not other.is_contiguous()) for other in tensors)
-    room = min(allowance(device, max_bytes) for device in {each.device for each in (a, *tensors)})
+    room = min(allowance(device, max_bytes) for device in {tensor.device for tensor in (a, *tensors)})
     for piece in with_progress(_pieces(a, room // (widest * max(1, copies))), "apply_"):
         target = a[piece]
         result = operation(
@@ -50,7 +50,7 @@ def apply_(operation: Callable[..., Any], a: torch.Tensor, *others: Any, max_byt
 
 
 def _is_same_view(one: torch.Tensor, other: torch.Tensor) -> bool:
-    facts = [(each.device, each.data_ptr(), each.shape, each.stride(), each.dtype) for each in (one, other)]
+    facts = [(tensor.device, tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype) for tensor in (one, other)]
     return facts[0] == facts[1]
 
 

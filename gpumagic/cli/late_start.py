@@ -33,7 +33,7 @@ class LateStart:
         if not self.has_begun:
             self.cancel()
             frames = call_stack.stack(sys._getframe())
-            self._begin(next((each for each in frames if self._is_script(each)), None))
+            self._begin(next((frame for frame in frames if self._is_script(frame)), None))
 
     def cancel(self) -> None:
         self.has_begun = True

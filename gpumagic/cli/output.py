@@ -19,9 +19,9 @@ _DIFFS = "These edits carry out the fixes above. They are not checked. `gpumagic
 def write(text: str, stream: TextIO | None = None, flush_first: bool = True) -> None:
     """To the real stderr, which the script may have replaced or closed."""
     if flush_first:
-        for each in (sys.stdout, sys.stderr):
+        for output in (sys.stdout, sys.stderr):
             with suppress(Exception):
-                each.flush()
+                output.flush()
     if stream := stream or sys.__stderr__:
         with suppress(OSError, ValueError):
             encoding = stream.encoding or "utf-8"
@@ -34,8 +34,8 @@ def of_report(report: Report, is_fresh: bool) -> str:
 
 
 def of_ranks(reports: Sequence[Report]) -> str:
-    chief = max(reports, key=lambda each: sum(bool(one.changes) for one in each.findings))
-    return "\n\n".join([RankTable([each._record for each in reports]).text(), *_diffs(chief, False)])
+    chief = max(reports, key=lambda report: sum(bool(one.changes) for one in report.findings))
+    return "\n\n".join([RankTable([report._record for report in reports]).text(), *_diffs(chief, False)])
 
 
 def of_kill(progress: Progress) -> str:

@@ -46,7 +46,7 @@ def gathered(report: Report, has_failed: bool) -> Iterator[list[Report] | None]:
             store = _store(_PATIENCE_AFTER_FAILURE if has_failed else _PATIENCE)
             store.set(str(_PLACE[0]), json.dumps(report.to_dict()))
             if _PLACE[0] == 0:
-                everyone = [Report._of(decode(Record, json.loads(store.get(str(each))))) for each in range(_PLACE[1])]
+                everyone = [Report._of(decode(Record, json.loads(store.get(str(rank))))) for rank in range(_PLACE[1])]
             elif not has_failed and store.get("printed") == b"all":  # An exit before that may end rank 0 too.
                 everyone = []
     try:

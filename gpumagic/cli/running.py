@@ -63,7 +63,7 @@ class _Run:
 
     def _wait_for_threads(self) -> None:
         """As Python does before it exits. They may be doing the work."""
-        if any(not each.daemon for each in threading.enumerate() if each is not threading.main_thread()):
+        if any(not thread.daemon for thread in threading.enumerate() if thread is not threading.main_thread()):
             self._main.release()  # A thread may be waiting for one of its variables to go.
             vars(threading)["_shutdown"]()
 

@@ -30,16 +30,16 @@ class Surroundings:
             for target in self._nearby[::-1]
             if issubclass(type(inner := unwrapped(target.value)), Optimizer)
         }
-        return {path: each for path, each in found.values() if "param_groups" in vars(each)}
+        return {path: model for path, model in found.values() if "param_groups" in vars(model)}
 
     @cached_property
     def models(self) -> list[Target]:
         """The modules that are not part of another."""
-        candidates = [each for each in self._nearby if modules.is_module(each.value)]
-        inside = {id(each.value): {id(part) for part in descendants([each.value])} for each in candidates}
+        candidates = [target for target in self._nearby if modules.is_module(target.value)]
+        inside = {id(target.value): {id(part) for part in descendants([target.value])} for target in candidates}
         seen: set[int] = set()
         outermost = []
-        for target in sorted(candidates, key=lambda each: -len(inside[id(each.value)])):
+        for target in sorted(candidates, key=lambda target: -len(inside[id(target.value)])):
             if id(target.value) not in seen:
                 seen |= inside[id(target.value)]
                 outermost.append(target)
@@ -47,8 +47,8 @@ class Surroundings:
 
     def wrappers_of(self, module: nn.Module) -> list[Target]:
         """The variables whose models contain `module`, which a path from another variable would not show."""
-        wrapping = (each for each in self._nearby if modules.is_module(each.value) and each.value is not module)
-        return [each for each in wrapping if any(part is module for part in descendants([each.value]))]
+        wrapping = (target for target in self._nearby if modules.is_module(target.value) and target.value is not module)
+        return [target for target in wrapping if any(part is module for part in descendants([target.value]))]
 
     def locate(self, value: Any) -> Target:
         """A module or a parameter, as part of the model that has it."""
@@ -59,7 +59,7 @@ class Surroundings:
                     return target
                 if modules.is_module(target.value):
                     pending += (member for _, member in paths.members(target))
-        named = next((each for each in self._nearby if each.value is value), None)
+        named = next((target for target in self._nearby if target.value is value), None)
         return named or Target("model" if modules.is_module(value) else "parameter", value)
 
     @cached_property
@@ -68,7 +68,7 @@ class Surroundings:
         for _ in range(_DEPTH):
             level = [member for target in level for member in _inside(target)]
             found = found + level
-        return [each for each in found if issubclass(type(each.value), nn.Module | Optimizer | nn.Parameter)]
+        return [target for target in found if issubclass(type(target.value), nn.Module | Optimizer | nn.Parameter)]
 
 
 def _inside(target: Target) -> Iterator[Target]:

@@ -103,18 +103,20 @@ def _reached(path: str, namespace: Mapping[str, object]) -> list[Target]:
     name, steps = parse(path)
     reached = [Target(name, namespace[name])]
     for step in steps:
-        reached = [target for each in reached for target in _take(each, step)]
+        reached = [target for start in reached for target in _take(start, step)]
     return reached
 
 
 def follow(start: Target, steps: list[PathStep], path: str) -> list[Target]:
     reached = [start]
     for step in steps:
-        following = [target for each in reached for target in _take(each, step)]
+        following = [target for other in reached for target in _take(other, step)]
         if not following:
             raise ControlError(f"`{path}` matches nothing: {_why_not(reached, step)}")
-        reached = list({(id(each.value), id(each.parent and each.parent.value)): each for each in following}.values())
-    found = [target for each in reached for target in _contents(each)]
+        reached = list(
+            {(id(target.value), id(target.parent and target.parent.value)): target for target in following}.values()
+        )
+    found = [target for other in reached for target in _contents(other)]
     if not found:
         kind = type(reached[0].value).__name__
         raise ControlError(
@@ -219,7 +221,11 @@ def _contents(target: Target) -> list[Target]:
     if modules.is_module(target.value) or _is_weight(target.value):
         return [target]
     inside = members(target) if issubclass(type(target.value), list | tuple | dict) else []
-    return [each for _, each in inside if modules.is_module(each.value) or issubclass(type(each.value), nn.Parameter)]
+    return [
+        member
+        for _, member in inside
+        if modules.is_module(member.value) or issubclass(type(member.value), nn.Parameter)
+    ]
 
 
 def _why_not(reached: list[Target], step: PathStep) -> str:
@@ -238,12 +244,12 @@ def _why_not(reached: list[Target], step: PathStep) -> str:
 
 def _names(targets: list[Target]) -> dict[str, str]:
     found = (pair for target in targets for layer in through_wrappers(target) for pair in members(layer))
-    return {str(key): each.path for key, each in list(found)[::-1] if _contents(each)}
+    return {str(key): target.path for key, target in list(found)[::-1] if _contents(target)}
 
 
 def _nearest(name: str, paths: dict[str, str]) -> str:
     if near := difflib.get_close_matches(name, paths, cutoff=0.5):
-        return f" Did you mean {' or '.join(f'`{paths[each]}`' for each in near)}?"
+        return f" Did you mean {' or '.join(f'`{paths[close]}`' for close in near)}?"
     return f" There is {listing([f'`{path}`' for path in list(paths.values())[::-1]], 6)}." if paths else ""
 
 

@@ -32,7 +32,9 @@ class Selection:
     @property
     def models(self) -> list[Target]:
         return list(
-            {id(each.model.value): each.model for each in self.targets if modules.is_module(each.model.value)}.values()
+            {
+                id(target.model.value): target.model for target in self.targets if modules.is_module(target.model.value)
+            }.values()
         )
 
     def everything_in(self, model: Target) -> Sequence[nn.Module]:
@@ -43,15 +45,15 @@ class Selection:
     @property
     def paths(self) -> list[str]:
         """Without those that lie under another."""
-        chosen = {id(each.value) for each in self.targets}
+        chosen = {id(target.value) for target in self.targets}
         return [
-            each.path
-            for each in self.targets
-            if not any(id(above.value) in chosen for above in each.modules_above() if above is not each)
+            target.path
+            for target in self.targets
+            if not any(id(above.value) in chosen for above in target.modules_above() if above is not target)
         ]
 
 
 def _cover(targets: Sequence[Target]) -> tuple[list[nn.Module], dict[int, Any]]:
-    members = descendants(each.value for each in targets if modules.is_module(each.value))
-    loose = {id(each.value): each.value for each in targets if not modules.is_module(each.value)}
+    members = descendants(target.value for target in targets if modules.is_module(target.value))
+    loose = {id(target.value): target.value for target in targets if not modules.is_module(target.value)}
     return members, weights_of(members) | loose

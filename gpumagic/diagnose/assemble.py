@@ -100,13 +100,25 @@ def diagnose(trace: Trace, census: Census, gaps: Gaps) -> Diagnosis:
         for library_object in evidence.library_objects:
             with gaps.guard("what the libraries' settings explain"):
                 causes = library_object.explain(evidence, causes)
-        causes = _ranked(each for each in causes if not _is_beside_the_point(evidence, each, causes))
+        causes = _ranked(cause for cause in causes if not _is_beside_the_point(evidence, cause, causes))
         if trace.shortage:
             failure = devices.failure(evidence, trace.shortage)
             causes.insert(0, out_of_memory(evidence, trace.shortage, failure))
     gaps.add(*census.gaps)
-    facts = (kind, trace.seconds, trace.error, trace.cell, trace.detail_ended, (), failure)
-    record = Record(FORMAT, False, steps, entries, holders, (), *facts)
+    record = Record(
+        FORMAT,
+        simulated=False,
+        steps=steps,
+        devices=entries,
+        holders=holders,
+        findings=(),
+        step_kind=kind,
+        seconds=trace.seconds,
+        error=trace.error,
+        cell=trace.cell,
+        detail_ended=trace.detail_ended,
+        failure=failure,
+    )
     with gaps.guard("what was trained"):
         record = replace(record, training=tuple(weight for weight, _ in training.weights(found)) if found else ())
     with gaps.guard("host memory outside tensors"):
@@ -120,7 +132,7 @@ def diagnose(trace: Trace, census: Census, gaps: Gaps) -> Diagnosis:
 def _is_beside_the_point(evidence: Evidence, cause: Cause, causes: list[Cause]) -> bool:
     """A finding only gets in the way when another one says it better, or when another device has run out."""
     finding = cause.finding
-    others = [each for each in causes if each.finding.device == cause.finding.device]
+    others = [other for other in causes if other.finding.device == cause.finding.device]
     if finding.severity == "note" and finding.code in RETENTION[1:] and _is_trifling(evidence, finding):
         return True
     waste = [other.finding for other in others if other.finding.code in _WASTE]
@@ -131,22 +143,22 @@ def _is_beside_the_point(evidence: Evidence, cause: Cause, causes: list[Cause]) 
     if cause.kind == "stale-variables":
         return any(other.kind == "garbage-cycles" and other.paths for other in others)
     if cause.kind == "unused-gradients":
-        return any(each.kind == "unregistered" and each.finding.holder in cause.paths for each in causes)
+        return any(other.kind == "unregistered" and other.finding.holder in cause.paths for other in causes)
     if finding.code == "fragmentation":
-        return any(each.severity == "problem" for each in waste)
+        return any(finding.severity == "problem" for finding in waste)
     if cause.kind == "orphaned-optimizer":
         return any(other.kind == "stale-variables" and finding.holder in other.paths for other in others)
     if finding.code not in ("dominant-module", "oversized-temporary", "second-step-growth"):
         return False
     if any(other.kind == "cudnn-benchmark" for other in others):
         return True
-    wasted = sum(each.bytes or 0 for each in waste if each.code != "garbage-cycles")
+    wasted = sum(finding.bytes or 0 for finding in waste if finding.code != "garbage-cycles")
     is_the_waste = finding.code == "dominant-module" and 2 * wasted >= (finding.bytes or 0)
     return is_the_waste or (evidence.shortage is not None and finding.device != evidence.shortage.device)
 
 
 def _is_trifling(evidence: Evidence, finding: Finding) -> bool:
-    peak = max((each.peak or 0 for each in evidence.trace.devices.values()), default=0)
+    peak = max((figures.peak or 0 for figures in evidence.trace.devices.values()), default=0)
     least = min(thresholds.NOTEWORTHY_BYTES, thresholds.TRIFLING_SHARE * peak)
     return (finding.bytes or 0) < least and (finding.full_at_step or thresholds.MANY_STEPS) >= thresholds.MANY_STEPS
 
@@ -156,7 +168,7 @@ def _ranked(causes: Iterable[Cause]) -> list[Cause]:
     for cause in causes:
         distinct.setdefault(cause.finding.holder if cause.finding.code in RETENTION else id(cause), cause)
     position = {id(cause): index for index, cause in enumerate(distinct.values())}
-    retention = (position[id(each)] for each in distinct.values() if each.finding.code in RETENTION)
+    retention = (position[id(cause)] for cause in distinct.values() if cause.finding.code in RETENTION)
     first_retention = min(retention, default=0)
 
     def importance(cause: Cause) -> tuple[bool, int, int]:

@@ -50,12 +50,11 @@ class Description:
                 alike[place].append((block, category))
             elif category not in WEIGHTS and not block.label:
                 operator = block.origin and block.origin.operator
-                alike[place or (holding and holding.path), operator, form and form.shape, category].append(
-                    (block, category)
-                )
+                maker = place or (holding and holding.path)
+                alike[maker, operator, form and form.shape, category].append((block, category))
         largest = sorted(alike.values(), key=lambda pairs: -sum(block.size for block, _ in pairs))[:_MOST_GROUPS]
         groups = map(self._group, largest)
-        return tuple(each for each in groups if self._instant and 50 * each.bytes >= self._instant.bytes)
+        return tuple(group for group in groups if self._instant and 50 * group.bytes >= self._instant.bytes)
 
     @cached_property
     def shapes(self) -> tuple[Shaped, ...]:
@@ -68,7 +67,7 @@ class Description:
             if form:
                 alike[replace(form, name="")][name] += 1
         merged = (replace(form, count=names.total(), name=names.most_common(1)[0][0]) for form, names in alike.items())
-        return tuple(sorted(merged, key=lambda each: -each.bytes * each.count)[:_MOST_SHAPES])
+        return tuple(sorted(merged, key=lambda form: -form.bytes * form.count)[:_MOST_SHAPES])
 
     def form_of(self, block: Block) -> Shaped | None:
         if block.origin and block.origin.form.bytes * 2 > block.size:
@@ -79,7 +78,7 @@ class Description:
     def maker_of(self, form: Shaped) -> Site | None:
         """Where the latest tensor of this shape was made."""
         made = (block for block, _ in self._blocks if (own := self.form_of(block)) and own.shape == form.shape)
-        latest = max(made, key=lambda each: each.born, default=None)
+        latest = max(made, key=lambda block: block.born, default=None)
         return latest.site if latest else None
 
     @cached_property
@@ -94,10 +93,10 @@ class Description:
             if seen.device != self._device:
                 continue
             blocks = at_address[seen.address]
-            position = bisect_right(blocks, seen.time, key=lambda each: each.born)
+            position = bisect_right(blocks, seen.time, key=lambda block: block.born)
             if position and (block := blocks[position - 1]).freed >= seen.time and block.size >= seen.form.bytes:
                 found[block.site or block.address, block.size].add(seen.form)
-        return {key: max(forms, key=lambda each: (len(each.shape), each.shape)) for key, forms in found.items()}
+        return {key: max(forms, key=lambda form: (len(form.shape), form.shape)) for key, forms in found.items()}
 
     @cached_property
     def _alive_at_the_end(self) -> dict[int, _Survivor]:
@@ -152,9 +151,8 @@ class Description:
                 return "now"
             return "never" if was_followed else None
         times = evidence.histories[self._device].times
-        if block.born == instant.time or bisect_right(times, block.reads[position]) <= bisect_right(
-            times, instant.time
-        ):
+        is_before_next_event = bisect_right(times, block.reads[position]) <= bisect_right(times, instant.time)
+        if block.born == instant.time or is_before_next_event:
             return "now"
         if category == "activations" and span_at(evidence.activity.backwards, block.reads[-1]):
             return "backward"
@@ -166,21 +164,20 @@ class Description:
         form = forms.pop() if len(forms) == 1 else None
         holders = Counter(holding.path if holding else None for holding in map(self._holding_of, blocks))
         reads = Counter(self._next_read(*pair) for pair in pairs)
+        is_deep_copy = first.site is not None and first.site.source_line in self._deep_copies
         group = Group(
-            sum(each.size for each in blocks),
-            len(blocks),
-            form.shape if form else None,
-            form.dtype if form else None,
-            category,
-            first.site.line if first.site else None,
-            self._evidence.source(first.site),
-            "deepcopy"
-            if first.site and first.site.source_line in self._deep_copies
-            else (first.origin and first.origin.operator) or None,
-            self._module_of(blocks),
-            holders.most_common(1)[0][0],
-            reads.most_common(1)[0][0],
-            self._is_copy(first),
+            bytes=sum(block.size for block in blocks),
+            count=len(blocks),
+            shape=form.shape if form else None,
+            dtype=form.dtype if form else None,
+            category=category,
+            line=first.site.line if first.site else None,
+            source=self._evidence.source(first.site),
+            operator="deepcopy" if is_deep_copy else (first.origin and first.origin.operator) or None,
+            module=self._module_of(blocks),
+            holder=holders.most_common(1)[0][0],
+            next_read=reads.most_common(1)[0][0],
+            is_copy=self._is_copy(first),
         )
         return replace(group, words=self._phrase(group, first.site))
 
@@ -188,16 +185,16 @@ class Description:
         modules = {block.site.module if block.site else NO_MODULE for block in blocks}
         if NO_MODULE in modules:
             return None
-        kinds = {self._names[each].kind for each in modules}
+        kinds = {self._names[part].kind for part in modules}
         if len(modules) > 1 and len(kinds) == 1:
             return kinds.pop()
-        lines = [list(lineage(self._names, each)) for each in modules]
-        return next((self._names[each].path for each in lines[0] if all(each in line for line in lines)), None)
+        lines = [list(lineage(self._names, part)) for part in modules]
+        return next((self._names[above].path for above in lines[0] if all(above in line for line in lines)), None)
 
     def _phrase(self, group: Group, site: Site | None) -> str:
         statement = self._evidence.program.at_site(site)
         function = statement.function.name if statement and statement.function and not group.module else None
-        makers = [f"`{each}`" for each in (group.operator, group.module or function) if each]
+        makers = [f"`{maker}`" for maker in (group.operator, group.module or function) if maker]
         place = self._evidence.place(site)
         origin = " on ".join(filter(None, [" in ".join(makers), place]))
         if not origin and site is None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import Any
 
 from gpumagic.diagnose import shapes, shares
 from gpumagic.diagnose.description import describe
@@ -12,12 +13,22 @@ from gpumagic.record.gaps import Gaps
 from gpumagic.record.report import Category, Device, Failure, Moment, Parts, Sample, Stage, Timeline
 from gpumagic.record.trace import BEFORE, NEVER, NO_MODULE, DeviceTrace, Shortage
 
+_NOT_EXPLAINED: dict[str, Any] = dict.fromkeys(["peak_line", "peak_source", "peak_step", "at_peak", "fullest_seen"])
+
 
 def plain_device(figures: DeviceTrace) -> Device:
     """The counters alone."""
-    totals = (figures.start, figures.peak, figures.end, figures.reserved_peak, figures.capacity)
     return Device(
-        *totals, None, None, None, None, None, figures.whole_gpu, figures.exact, figures.rss, is_idle=figures.is_idle
+        figures.start,
+        figures.peak,
+        figures.end,
+        figures.reserved_peak,
+        figures.capacity,
+        card=figures.whole_gpu,
+        exact=figures.exact,
+        rss=figures.rss,
+        is_idle=figures.is_idle,
+        **_NOT_EXPLAINED,
     )
 
 
@@ -84,12 +95,12 @@ def _staged(evidence: Evidence, moment: Moment, stage: Stage | None, steps_befor
 def failure(evidence: Evidence, shortage: Shortage) -> Failure:
     instant, site, figures = evidence.refused, shortage.site, evidence.trace.devices.get(shortage.device)
     moment = Moment(
-        evidence.failed_step,
-        evidence.in_use,
-        parts_at_failure(evidence, shortage),
-        site.line,
-        evidence.source(site),
-        site.phase,
+        step=evidence.failed_step,
+        bytes=evidence.in_use,
+        parts=parts_at_failure(evidence, shortage),
+        line=site.line,
+        source=evidence.source(site),
+        phase=site.phase,
     )
     stage = evidence.trace.scene.libraries.stage or evidence.steps.stage_at(shortage.time, site)
     moment = _staged(evidence, moment, stage, shortage.after_steps)
@@ -97,7 +108,11 @@ def failure(evidence: Evidence, shortage: Shortage) -> Failure:
     module = None if site.module == NO_MODULE else evidence.modules[site.module].path
     inputs, usual = shapes.inputs_at(evidence, shortage.device)
     return Failure(
-        *(shortage.device, shortage.requested, free, moment, module),
+        shortage.device,
+        shortage.requested,
+        free,
+        moment,
+        module,
         lines=shares.by_line(evidence.trace, instant) if instant else (),
         modules=shares.by_module(evidence.trace, instant) if instant else (),
         inherited=_inherited(instant) if instant else None,

@@ -11,19 +11,9 @@ from gpumagic.record.names import DEFINITIONS, binds, names_in, reads
 from gpumagic.record.report import Source
 from gpumagic.record.trace import SourceFile
 
-_WORK: tuple[str, ...] = (
-    "backward",
-    "step",
-    "fit",
-    "evaluate",
-    "predict",
-    "validate",
-    "test",
-    "generate",
-    "save",
-    "save_pretrained",
-)
-_WORK += ("save_model", "push_to_hub")
+_TRAINING = ("backward", "step", "fit")
+_EVALUATING = ("evaluate", "predict", "validate", "test", "generate")
+_SAVING = ("save", "save_pretrained", "save_model", "push_to_hub")
 _CONTROL = re.compile(r"%(freeze|unfreeze|recompute|offload)\b")
 
 
@@ -43,7 +33,7 @@ def code_of(statement: Statement) -> str:
     """As it was typed."""
     if isinstance(statement.node, ast.Pass):  # A magic.
         return statement.source.text
-    decorators = [f"@{ast.unparse(each)}" for each in getattr(statement.node, "decorator_list", ())]
+    decorators = [f"@{ast.unparse(decorator)}" for decorator in getattr(statement.node, "decorator_list", ())]
     return "\n".join([*decorators, ast.get_source_segment(statement.text, statement.node) or ""])
 
 
@@ -64,8 +54,8 @@ def following_from(statements: Sequence[Statement], is_changed: Callable[[Statem
     A variable that was assigned again since, as by `model = wrap(model)`, no longer has the value that such a statement
     needs. So the statement that gave it that value comes too.
     """
-    chosen = {at for at, each in enumerate(statements) if is_changed(each)}
-    bound = [binds(each.node) for each in statements]
+    chosen = {at for at, statement in enumerate(statements) if is_changed(statement)}
+    bound = [binds(statement.node) for statement in statements]
     read = list(map(_reads, statements))
     while chosen:
         changed, found = set[str](), set(chosen)
@@ -96,10 +86,12 @@ def _prepares(statement: Statement) -> set[str]:
         return set(re.findall(r"(?<![\w.%-])[^\W\d]\w*", text)) if _CONTROL.match(text) else set()
     if isinstance(node, DEFINITIONS):
         return set()
-    changed = [each for each in ast.walk(node) if isinstance(getattr(each, "ctx", None), ast.Store)]
-    calls = [each.value for each in ast.walk(node) if isinstance(each, ast.Expr) and isinstance(each.value, ast.Call)]
-    parts = [each for each in (*changed, *(call.func for call in calls)) if not isinstance(each, ast.Name | ast.Tuple)]
-    roots = {_root(each) for each in parts}
+    changed = [inner for inner in ast.walk(node) if isinstance(getattr(inner, "ctx", None), ast.Store)]
+    calls = [
+        inner.value for inner in ast.walk(node) if isinstance(inner, ast.Expr) and isinstance(inner.value, ast.Call)
+    ]
+    parts = [node for node in (*changed, *(call.func for call in calls)) if not isinstance(node, ast.Name | ast.Tuple)]
+    roots = {_root(node) for node in parts}
     if isinstance(node, ast.For) and roots & binds(node.target):  # `for p in model.parameters(): p.x = 1`
         roots |= names_in(node.iter)
     return roots - binds(node) - {"", "torch", "os"}
@@ -113,5 +105,6 @@ def _root(node: ast.AST) -> str:
 
 def _does_the_work(statement: Statement, models: Collection[str]) -> bool:
     """Training, evaluating and saving are never repeated. A model's own `train()` only sets its mode."""
-    trains = any(_root(each) not in models for each in calls_in(statement.node, "train"))
-    return not isinstance(statement.node, DEFINITIONS) and (trains or bool(calls_in(statement.node, *_WORK)))
+    trains = any(_root(call) not in models for call in calls_in(statement.node, "train"))
+    works = trains or bool(calls_in(statement.node, *_TRAINING, *_EVALUATING, *_SAVING))
+    return works and not isinstance(statement.node, DEFINITIONS)

@@ -3,9 +3,9 @@
 import math
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable
-from dataclasses import dataclass
+from dataclasses import replace
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 from gpumagic.diagnose import earlier_cells, thresholds
 from gpumagic.diagnose.categories import Categories, span_at
@@ -20,8 +20,7 @@ from gpumagic.record.trace import BEFORE, NEVER, NO_MODULE, Block, Call, Library
 from gpumagic.record.units import size
 
 
-@dataclass(frozen=True)
-class Growth:
+class Growth(NamedTuple):
     per_step: int | None
     full_at: int | None
     sentence: str
@@ -38,13 +37,15 @@ class Evidence:
         details = {name: device.detail for name, device in trace.devices.items() if device.detail}
         self.replays = {name: MemoryHistory(detail, categories, self.steps) for name, detail in details.items()}
         self.histories = {
-            name: each for name, each in self.replays.items() if each.reconciles and trace.activity.traced
+            name: history for name, history in self.replays.items() if history.reconciles and trace.activity.traced
         }
 
     def _waiting_graphs(self) -> set[int]:
         """After a failure: the addresses of what graphs have saved for a backward pass that is still to come."""
         graphs = (holding.graphs for holding in self.census.holdings if self.shortage and holding.graphs)
-        saved = (self.census.storages[number] for each in graphs if not each.ran_backward for number in each.storages)
+        saved = (
+            self.census.storages[number] for graph in graphs if not graph.ran_backward for number in graph.storages
+        )
         return {storage.address for storage in saved if storage.role is None}
 
     @cached_property
@@ -54,7 +55,7 @@ class Evidence:
     @cached_property
     def layer_widths(self) -> set[int]:
         """Only large weights have their shapes recorded, so the outputs of linear layers count too."""
-        weights = (each.form for each in self.census.storages if each.role == "parameters" and each.form)
+        weights = (storage.form for storage in self.census.storages if storage.role == "parameters" and storage.form)
         activity = self.activity
         outputs = (form for at, form in activity.forms if at != NO_MODULE and activity.modules[at].kind == "Linear")
         return {size for form in weights for size in form.shape} | {form.shape[-1] for form in outputs}
@@ -68,14 +69,18 @@ class Evidence:
         ours = Counter(storage for holding in holdings for storage in holding.reach)
         paths = {holding.path for holding in holdings}
         also = self.census.also_held
-        return {s for s, count in ours.items() if count == self._reached_by[s] and also.get(s, paths) <= paths}
+        return {
+            number
+            for number, count in ours.items()
+            if count == self._reached_by[number] and also.get(number, paths) <= paths
+        }
 
     @cached_property
     def lost(self) -> set[int]:
         """The storages that nothing reaches, but for the libraries' workspaces and those that others lie in."""
         storages = self.census.storages
         unreached = self.freed_by([holding for holding in self.census.holdings if holding.kind == "unreachable"])
-        return {each for each in unreached if storages[each].role != "other" and not storages[each].lent}
+        return {number for number in unreached if storages[number].role != "other" and not storages[number].lent}
 
     def bytes_by_device(self, storages: Iterable[int]) -> Counter[str]:
         sizes: Counter[str] = Counter()
@@ -158,11 +163,11 @@ class Evidence:
 
     @cached_property
     def grown(self) -> list[Grown]:
-        return [each for each in self._all_grown if each.device != OUTSIDE_TENSORS]
+        return [grown for grown in self._all_grown if grown.device != OUTSIDE_TENSORS]
 
     @cached_property
     def grown_outside_tensors(self) -> list[Grown]:
-        return [each for each in self._all_grown if each.device == OUTSIDE_TENSORS]
+        return [grown for grown in self._all_grown if grown.device == OUTSIDE_TENSORS]
 
     @cached_property
     def _all_grown(self) -> list[Grown]:
@@ -172,12 +177,17 @@ class Evidence:
         for number in self.made_here(self.owners):
             new[self.owners[number][0].path, self.census.storages[number].device] += self.census.storages[number].size
         found = growing_holders(list(self.trace.rounds), held_by_path(self.census), new, self.shortage is not None)
-        return sorted(found, key=lambda each: -each.held.bytes)
+        return sorted(found, key=lambda grown: -grown.held.bytes)
 
     def growth_of(self, grown: Grown) -> Growth | None:
         kind, rounds = grown.loop.boundary.kind, grown.loop.total
         is_step = kind == "step" or (self.steps.kind != "optimizer" and abs((self.steps.count or -9) - rounds) <= 1)
-        unit = "step" if is_step else "call of the model" if kind == "call" else "round of the loop"
+        if is_step:
+            unit = "step"
+        elif kind == "call":
+            unit = "call of the model"
+        else:
+            unit = "round of the loop"
         return self.growth(HOST if grown.device == OUTSIDE_TENSORS else grown.device, grown.rate * rounds, rounds, unit)
 
     def was_building_data(self, time: int) -> bool:
@@ -186,7 +196,7 @@ class Evidence:
         return bool(calls) and calls[0] >= time
 
     def grown_at(self, path: str) -> Grown | None:
-        return next((each for each in self.grown if each.held.holding.path == path), None)
+        return next((grown for grown in self.grown if grown.held.holding.path == path), None)
 
     @cached_property
     def earlier(self) -> list[Statement]:
@@ -199,32 +209,37 @@ class Evidence:
         is_same_work = call and (not failed.stage or failed.stage == call.stage)
         kinds = set(map(type, failed.library_objects))
         if call and is_same_work:
-            return (*failed.library_objects, *(each for each in call.library_objects if type(each) not in kinds))
+            return (
+                *failed.library_objects,
+                *(library for library in call.library_objects if type(library) not in kinds),
+            )
         return failed.library_objects
 
     @cached_property
     def library_objects(self) -> list[Any]:
         """One for each object and stage: that of a critical instant, or else the latest."""
         critical = (
-            each
+            library
             for name in sorted(self.trace.devices, key=lambda name: (self.is_short(name), name != HOST))
-            for each in self.library_objects_at(name)
+            for library in self.library_objects_at(name)
         )
         seen = [
-            *(each for call in self.activity.calls for each in call.library_objects),
+            *(library for call in self.activity.calls for library in call.library_objects),
             *self.trace.libraries.library_objects,
             *critical,
         ]
-        return list({(type(each), each.name, getattr(each, "stage", None)): each for each in seen}.values())
+        return list(
+            {(type(library), library.name, getattr(library, "stage", None)): library for library in seen}.values()
+        )
 
     def holding_at(self, path: str) -> Holding | None:
-        return next((each for each in self.census.holdings if each.path == path), None)
+        return next((holding for holding in self.census.holdings if holding.path == path), None)
 
     def largest_graph_holder(self, device: str) -> str | None:
         """Of all that were seen while the cell ran, and at its end."""
         readings = [reading.held or {} for loop in self.trace.rounds for reading in loop.readings]
         held = [pair for look in (*readings, held_by_path(self.census)) for pair in look.items()]
-        named = ((each.graph_bytes, path) for (path, where), each in held if where == device and path[0] != "(")
+        named = ((seen.graph_bytes, path) for (path, where), seen in held if where == device and path[0] != "(")
         count, path = max(named, default=(0, ""))
         return path if count else None
 
@@ -235,7 +250,7 @@ class Evidence:
         for call in activity.calls:
             if call.with_grad and call.nodes and call.weight:
                 groups[call.module, call.stack, call.training].append(call)
-        return {key: calls for key, calls in groups.items() if not any(each.start in activity.used for each in calls)}
+        return {key: calls for key, calls in groups.items() if not any(call.start in activity.used for call in calls)}
 
     def was_interrupted(self, call: Call, time: int) -> bool:
         """Whether the failure came during the call, and before `time`."""
@@ -253,16 +268,18 @@ class Evidence:
         calls = [call for call in activity.calls if time and call.weight and call.start <= time]
         if calls and time and time <= calls[-1].end:
             return calls[-1]
-        since = max((each for each in activity.optimizer_steps if time and each < time), default=0)
+        since = max((end for end in activity.optimizer_steps if time and end < time), default=0)
         in_the_step = (call for call in calls[::-1] if call.start > since)
-        return max(in_the_step, key=lambda call: (call.weight, sum(each.bytes for each in call.inputs)), default=None)
+        return max(in_the_step, key=lambda call: (call.weight, sum(form.bytes for form in call.inputs)), default=None)
 
     @cached_property
     def short_device(self) -> str | None:
         """The device that ran out of memory, or in a simulation without a limit, that would have."""
         if self.shortage:
             return self.shortage.device
-        over = {name: (each.peak or 0) - self.trace.goal.get(name, NEVER) for name, each in self.trace.devices.items()}
+        over = {
+            name: (figures.peak or 0) - self.trace.goal.get(name, NEVER) for name, figures in self.trace.devices.items()
+        }
         worst = max(over, key=over.__getitem__, default=None)
         return worst if worst and over[worst] > 0 else None
 
@@ -344,10 +361,9 @@ class Evidence:
         count: int | None = None,
         growth: Growth | None = None,
     ) -> Finding:
-        rates = (growth.per_step, growth.full_at) if growth else (None, None)
-        line = site.line if site else None
-        message = message + (growth.sentence if growth else "")
-        return Finding(code, severity, device, line, self.source(site), step, holder, count, message, "", *rates)
+        line, (per_step, full_at, sentence) = site.line if site else None, growth or Growth(None, None, "")
+        finding = Finding(code, severity, device, line, self.source(site), step, holder, count, message + sentence, "")
+        return replace(finding, growth_per_step=per_step, full_at_step=full_at)
 
 
 def busiest_site(blocks: Iterable[Block]) -> Site | None:

@@ -30,7 +30,7 @@ def growing_holders(loops: list[Rounds], final: dict[Key, Held], new: dict[Key, 
     """`final` is from the end of the cell, and `new` has the part of that which the cell made."""
     found: dict[Key, Grown] = {}
     bounded: set[Key] = set()
-    for loop in sorted(loops, key=lambda each: (each.boundary.kind != "step", -each.total)):
+    for loop in sorted(loops, key=lambda loop: (loop.boundary.kind != "step", -loop.total)):
         seen = {key for reading in loop.readings for key in reading.held or ()}
         for key in seen - found.keys():
             if grown := _measured(loop, key, final.get(key), failed):
@@ -39,7 +39,7 @@ def growing_holders(loops: list[Rounds], final: dict[Key, Held], new: dict[Key, 
                 bounded.add(key)
         for key in final.keys() - seen - found.keys():
             if grown := _inferred(loop, key, final[key], new.get(key, 0)):
-                found |= {key: grown}
+                found[key] = grown
     return [grown for key, grown in found.items() if key not in bounded]
 
 
@@ -54,8 +54,8 @@ def _points(loop: Rounds, key: Key) -> Iterator[tuple[int, Held | None]]:
 
 def _measured(loop: Rounds, key: Key, final: Held | None, failed: bool) -> Grown | None:
     seen = list(_points(loop, key))
-    held = next((each for _, each in seen[::-1] if each), None)
-    points = [(number, each.bytes if each else 0) for number, each in seen]
+    held = next((held for _, held in seen[::-1] if held), None)
+    points = [(number, held.bytes if held else 0) for number, held in seen]
     if held is None or (len(points) > 2 and len({size for _, size in points}) == 1):
         return None
     is_gone = final is None or 2 * final.bytes < held.bytes
@@ -102,18 +102,12 @@ class Rising(NamedTuple):
 def rising_holders(readings: Sequence[Reading]) -> list[Rising]:
     """From looks taken by the clock: the holders that grew at least twice, never shrank, and grew lately."""
     found = []
-    if readings:
-        for key, held in (readings[-1].held or {}).items():
-            points = [
-                (reading.time, seen[key].bytes if key in seen else 0)
-                for reading in readings
-                for seen in [reading.held or {}]
-            ]
-            changes = [after - before for (_, before), (_, after) in pairwise(points) if before]
-            rise = held.bytes - points[0][1]
-            is_steady = (
-                sum(each > 0 for each in changes) >= 2 and min(changes) >= -0.1 * held.bytes and max(changes[-2:]) > 0
-            )
-            if is_steady and rise >= thresholds.NOTEWORTHY_BYTES and not held.holding.is_full:
-                found.append(Rising(key[1], held, rise, (points[-1][0] - points[0][0]) / 1e9))
-    return sorted(found, key=lambda each: -each.rise)
+    latest = readings[-1].held if readings else None
+    for key, held in (latest or {}).items():
+        sizes = [reading.held[key].bytes if reading.held and key in reading.held else 0 for reading in readings]
+        changes = [after - before for before, after in pairwise(sizes) if before]
+        rise, rises = held.bytes - sizes[0], sum(change > 0 for change in changes)
+        is_steady = rises >= 2 and min(changes) >= -0.1 * held.bytes and max(changes[-2:]) > 0
+        if is_steady and rise >= thresholds.NOTEWORTHY_BYTES and not held.holding.is_full:
+            found.append(Rising(key[1], held, rise, (readings[-1].time - readings[0].time) / 1e9))
+    return sorted(found, key=lambda rising: -rising.rise)

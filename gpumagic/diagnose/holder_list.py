@@ -27,12 +27,12 @@ def list_holders(census: Census) -> tuple[Holder, ...]:
     by_id = {id(holding): holding for holding in census.holdings}
     holders = [
         Holder(
-            _SAVED_BY_THE_FAILED_CALL if holding.path == FAILED_FRAMES and 2 * graph > count else holding.path,
-            device,
-            count,
-            graph if _is_complete(holding) else None,
-            _describe(census, holding, device),
-            sharers[key],
+            path=_SAVED_BY_THE_FAILED_CALL if holding.path == FAILED_FRAMES and 2 * graph > count else holding.path,
+            device=device,
+            bytes=count,
+            graph_bytes=graph if _is_complete(holding) else None,
+            what=_describe(census, holding, device),
+            shared_with=sharers[key],
         )
         for (key, device), (count, graph) in sizes.items()
         for holding in [by_id[key]]
@@ -43,7 +43,7 @@ def list_holders(census: Census) -> tuple[Holder, ...]:
 def list_host_holders(census: Census) -> tuple[Holder, ...]:
     """Of the memory outside tensors."""
     found = census.outside_tensors
-    return _shortened([Holder(each.holding.path, HOST, each.bytes, 0, each.holding.contents) for each in found])
+    return _shortened([Holder(held.holding.path, HOST, held.bytes, 0, held.holding.contents) for held in found])
 
 
 def _is_complete(holding: Holding) -> bool:
@@ -76,7 +76,9 @@ def _sharers(census: Census, owner_of: dict[int, tuple[Holding, bool]]) -> defau
 
 def _describe(census: Census, holding: Holding, device: str) -> str:
     if holding.kind == "unreachable":
-        roles = {each.role for each in map(census.storages.__getitem__, holding.storages) if each.device == device}
+        roles = {
+            storage.role for storage in map(census.storages.__getitem__, holding.storages) if storage.device == device
+        }
         kinds = (["cuBLAS workspaces"] if "other" in roles else []) + (
             ["tensors that only C++ or a library holds"] if roles != {"other"} else []
         )
@@ -99,7 +101,7 @@ def _shortened(holders: list[Holder]) -> tuple[Holder, ...]:
         listed[holder.device] += 1
         (kept if listed[holder.device] <= thresholds.MOST_HOLDERS else rest[holder.device]).append(holder)
     for device, small in rest.items():
-        total = sum(each.bytes for each in small)
-        graphs = sum(each.graph_bytes or 0 for each in small)
+        total = sum(holder.bytes for holder in small)
+        graphs = sum(holder.graph_bytes or 0 for holder in small)
         kept.append(Holder(f"({len(small):,} smaller holders)", device, total, graphs))
     return tuple(sorted(kept, key=lambda holder: -holder.bytes))

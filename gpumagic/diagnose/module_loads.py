@@ -41,7 +41,7 @@ def blocks_wanted(evidence: Evidence, device: str, instant: Instant) -> list[tup
     weights = [block for block, kind in blocks if kind == "parameters" and block.size >= thresholds.NOTEWORTHY_WEIGHTS]
     for position, (block, _) in enumerate(blocks if weights else ()):
         if not block.label and block.site and block.site.phase in ("backward", "optimizer"):
-            owner = next((each for each in weights if abs(each.size - block.size) < 2 * MiB), None)
+            owner = next((weight for weight in weights if abs(weight.size - block.size) < 2 * MiB), None)
             if owner and owner.label:
                 blocks[position] = (block._replace(label=Label("gradients", owner.label.module)), "gradients")
     return blocks
@@ -73,9 +73,9 @@ def owned_weights(evidence: Evidence) -> defaultdict[int, Load]:
 def is_head(names: Sequence[ModuleName], load: dict[int, Load], module: int) -> bool:
     """Whether it has the model's last weights. A head that shares the embedding's weights has none, but is last."""
     *_, root = lineage(names, module)
-    members = [m for m in range(len(names)) if root in lineage(names, m)]
-    last_weighted = max((m for m in members if m in load and load[m].weights), default=root)
-    return any(module in lineage(names, m) for m in members if m >= last_weighted)
+    members = [part for part in range(len(names)) if root in lineage(names, part)]
+    last_weighted = max((part for part in members if part in load and load[part].weights), default=root)
+    return any(module in lineage(names, part) for part in members if part >= last_weighted)
 
 
 def repeated_blocks(names: Sequence[ModuleName], load: dict[int, Load]) -> list[int]:
@@ -87,20 +87,22 @@ def repeated_blocks(names: Sequence[ModuleName], load: dict[int, Load]) -> list[
     groups: defaultdict[tuple[str, int], list[int]] = defaultdict(list)
     for parent, members in children.items():
         is_inside = parent != NO_MODULE
-        is_alike = len({names[m].kind for m in members}) == 1 and names[members[0]].kind not in LISTS
+        is_alike = len({names[module].kind for module in members}) == 1 and names[members[0]].kind not in LISTS
         if is_inside and len(members) >= 2 and is_alike and children.get(members[0]):
             groups[names[members[0]].kind, len(list(lineage(names, parent)))].append(parent)
     for parents in sorted(groups.values(), key=lambda parents: len(list(lineage(names, parents[0])))):
-        blocks = [load[m] for parent in parents for m in children[parent] if m in load and load[m].work]
+        blocks = [
+            load[module] for parent in parents for module in children[parent] if module in load and load[module].work
+        ]
         is_deep = sum(block.work for block in blocks) >= 1.9 * sum(block.largest for block in blocks)
         if blocks and is_deep and 2 * sum(block.work for block in blocks) >= scope:
-            return [m for parent in parents for m in children[parent]]
+            return [module for parent in parents for module in children[parent]]
     return []
 
 
 def parts_of(names: Sequence[ModuleName], parent: int) -> list[int]:
     """Those that are called: a list stands for its members."""
-    found = [at for at, each in enumerate(names) if each.parent == parent]
+    found = [at for at, name in enumerate(names) if name.parent == parent]
     return [one for at in found for one in (parts_of(names, at) if names[at].kind in LISTS else [at])]
 
 
@@ -109,10 +111,10 @@ def holders_of_activations(names: Sequence[ModuleName], load: dict[int, Load]) -
     parents = {name.parent for name in names}
     pending = parts_of(names, NO_MODULE)
     found = []
-    total = sum(load[each].work for each in pending)
+    total = sum(load[model].work for model in pending)
     for module in pending:
-        inner = [each for each in parts_of(names, module) if each in parents and load[each].work]
-        if 4 * load[module].work > total and 2 * sum(load[each].work for each in inner) > load[module].work:
+        inner = [part for part in parts_of(names, module) if part in parents and load[part].work]
+        if 4 * load[module].work > total and 2 * sum(load[part].work for part in inner) > load[module].work:
             pending += inner
         elif module in parents and 100 * load[module].work > total:
             found.append(module)
@@ -128,7 +130,7 @@ def patterns(names: Sequence[ModuleName], blocks: list[int]) -> list[str]:
     for parent, paths in by_parent.items():
         if parent == NO_MODULE or len(paths) == 1:
             found += paths
-        elif len(paths) == sum(each.parent == parent for each in names):
+        elif len(paths) == sum(name.parent == parent for name in names):
             found.append(f"{names[parent].path}.*")
         else:
             is_start = paths == [f"{names[parent].path}[{index}]" for index in range(len(paths))]
@@ -141,15 +143,17 @@ def activations_by_module(trace: Trace) -> dict[str, int]:
     categories = Categories(trace.activity, trace.shortage.time if trace.shortage else None)
     made = {
         name: [
-            each
-            for each in device.detail.blocks
-            if module_of(each) != NO_MODULE and categories.of(each) == "activations"
+            block
+            for block in device.detail.blocks
+            if module_of(block) != NO_MODULE and categories.of(block) == "activations"
         ]
         for name, device in trace.devices.items()
         if device.detail
     }
-    blocks = [each for name, found in made.items() if name != HOST for each in found] or made.get(HOST, [])
-    changes = sorted([*((each.born, each.size) for each in blocks), *((each.freed, -each.size) for each in blocks)])
+    blocks = [block for name, found in made.items() if name != HOST for block in found] or made.get(HOST, [])
+    changes = sorted(
+        [*((block.born, block.size) for block in blocks), *((block.freed, -block.size) for block in blocks)]
+    )
     levels = zip(accumulate(size for _, size in changes), (time for time, _ in changes), strict=True)
     fullest, sizes = max(levels, default=(0, 0))[1], Counter[str]()
     for block in blocks:

@@ -42,7 +42,7 @@ class Statement:
     @property
     def function(self) -> ast.FunctionDef | None:
         """The innermost that it is in."""
-        return next((each for each in self.parents[::-1] if isinstance(each, ast.FunctionDef)), None)
+        return next((node for node in self.parents[::-1] if isinstance(node, ast.FunctionDef)), None)
 
     @property
     def loops(self) -> Sequence[ast.stmt]:
@@ -127,7 +127,11 @@ class Program:
 
     @cached_property
     def _by_line(self) -> dict[tuple[str | None, int | None], Statement]:
-        lines = ((each, line) for each in self.simple[::-1] for line in range(each.node.lineno, each.last_line + 1))
+        lines = (
+            (statement, line)
+            for statement in self.simple[::-1]
+            for line in range(statement.node.lineno, statement.last_line + 1)
+        )
         return {(statement.source.file, line): statement for statement, line in lines}
 
     @cached_property
@@ -139,13 +143,13 @@ class Program:
         return found
 
     def of(self, node: ast.stmt) -> Statement:
-        return next(each for each in self.statements if each.node is node)
+        return next(statement for statement in self.statements if statement.node is node)
 
     def in_cell(self, line: int | None) -> Statement | None:
         return self.at(self._trace.cell.file, line)
 
     def mentions(self, name: str) -> bool:
-        return any(each.in_cell or each.is_simple for each in self._by_name.get(name, ()))
+        return any(statement.in_cell or statement.is_simple for statement in self._by_name.get(name, ()))
 
     def is_assigned_before_use(self, name: str) -> bool:
         """Whether the cell gives a global variable a new value before anything can read the old one."""
@@ -161,10 +165,12 @@ class Program:
         return not is_conditional and not any(self._reads_global(node, name, first) for node in read_in if node)
 
     def _reads_global(self, function: ast.FunctionDef, name: str, before: Statement) -> bool:
-        own = {each.arg for each in ast.walk(function) if isinstance(each, ast.arg)} | set(stored_names(function))
+        own = {argument.arg for argument in ast.walk(function) if isinstance(argument, ast.arg)} | set(
+            stored_names(function)
+        )
         lines = range(function.lineno, (function.end_lineno or 0) + 1)
         ran = (site.line for site in self._trace.activity.sites if site.file_line in lines and site.line)
-        is_local = name in own and not any(isinstance(each, ast.Global) for each in ast.walk(function))
+        is_local = name in own and not any(isinstance(node, ast.Global) for node in ast.walk(function))
         return not is_local and any(line <= before.last_line and line not in lines for line in ran)
 
     def calls(self, method: str) -> Iterator[tuple[Statement, ast.Call]]:
@@ -204,29 +210,34 @@ def sets_flag(node: ast.AST) -> tuple[ast.expr, ast.expr] | None:
     """Whose `requires_grad` a statement or call sets, and to what."""
     if isinstance(node, ast.Expr):
         node = node.value
-    target = node.targets[0] if isinstance(node, ast.Assign) else node.func if isinstance(node, ast.Call) else None
+    if isinstance(node, ast.Assign):
+        target = node.targets[0]
+    elif isinstance(node, ast.Call):
+        target = node.func
+    else:
+        target = None
     if isinstance(node, ast.Assign) and isinstance(target, ast.Attribute) and target.attr == "requires_grad":
         return target.value, node.value
     if isinstance(node, ast.Call) and isinstance(target, ast.Attribute) and target.attr == "requires_grad_":
-        return target.value, next(iter([*node.args, *(each.value for each in node.keywords)]), ast.Constant(True))
+        return target.value, next(iter([*node.args, *(keyword.value for keyword in node.keywords)]), ast.Constant(True))
     return None
 
 
 def _is_in(parents: tuple[ast.stmt, ...], file: str, ran: set[tuple[str | None, int]]) -> bool:
     """Whether a statement is in a function that ran, even if that failed before it got there."""
-    functions = [each for each in parents if isinstance(each, ast.FunctionDef)]
-    return any((file, each.lineno) in ran for function in functions[-1:] for each in function.body[:2])
+    functions = [node for node in parents if isinstance(node, ast.FunctionDef)]
+    return any((file, node.lineno) in ran for function in functions[-1:] for node in function.body[:2])
 
 
 def _header(node: ast.stmt) -> ast.AST:
     """A statement without the blocks inside it."""
-    parts = [each for each in ast.iter_child_nodes(node) if not isinstance(each, ast.stmt | ast.ExceptHandler)]
+    parts = [child for child in ast.iter_child_nodes(node) if not isinstance(child, ast.stmt | ast.ExceptHandler)]
     return ast.Tuple(parts) if hasattr(node, "body") else node  # type: ignore[arg-type]
 
 
 def _only_assigns(node: ast.AST, name: str) -> bool:
-    uses = (each for each in ast.walk(node) if isinstance(each, ast.Name) and each.id == name)
-    return isinstance(node, ast.Assign | ast.AnnAssign) and all(isinstance(each.ctx, ast.Store) for each in uses)
+    uses = (inner for inner in ast.walk(node) if isinstance(inner, ast.Name) and inner.id == name)
+    return isinstance(node, ast.Assign | ast.AnnAssign) and all(isinstance(use.ctx, ast.Store) for use in uses)
 
 
 def as_receiver(statement: Statement, node: ast.expr) -> str:

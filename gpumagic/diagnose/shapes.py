@@ -16,10 +16,12 @@ def inputs_at(evidence: Evidence, device: str) -> tuple[tuple[Shaped, ...], tupl
     """What the model was given at the critical instant, and what it usually got, if that is another size."""
     call = evidence.call_at(device)
     inputs = (evidence.ran_out(device) and evidence.trace.scene.inputs) or (call.inputs if call else ())
-    calls = [each for each in evidence.activity.calls if each.weight and each is not call]
-    calls = [each for each in calls if each.training or not (call and call.training)]  # Evaluation may come first.
+    calls = [other for other in evidence.activity.calls if other.weight and other is not call]
+    calls = [other for other in calls if other.training or not (call and call.training)]  # Evaluation may come first.
     alike = [
-        each.inputs for each in calls if len(each.inputs) == len(inputs) and (not call or each.module == call.module)
+        other.inputs
+        for other in calls
+        if len(other.inputs) == len(inputs) and (not call or other.module == call.module)
     ]
     usual = sorted(alike, key=total_bytes)[len(alike) // 2] if alike else inputs
     is_larger = total_bytes(inputs) > thresholds.UNUSUAL_INPUT * total_bytes(usual)
@@ -35,7 +37,7 @@ def most_unusual(inputs: Iterable[Shaped], usual: Iterable[Shaped]) -> tuple[Sha
 
 
 def total_bytes(forms: Iterable[Shaped]) -> int:
-    return sum(each.bytes * each.count for each in forms)
+    return sum(form.bytes * form.count for form in forms)
 
 
 def request(evidence: Evidence) -> Shaped | None:
@@ -48,15 +50,15 @@ def request(evidence: Evidence) -> Shaped | None:
     slack = 0 if shortage.device == HOST else 2 * MiB - 1
     groups = [
         *evidence.trace.scene.operands,
-        tuple(dataclasses.replace(each, name="") for each in describe(evidence, shortage.device).shapes),
+        tuple(dataclasses.replace(form, name="") for form in describe(evidence, shortage.device).shapes),
     ]
     is_backward = shortage.site.phase in ("backward", "optimizer")
-    made = (each for operands in groups for each in _results(operands[:40], is_backward or operands is groups[-1]))
-    return next((each for each in made if 0 <= shortage.requested - each.bytes <= slack), None)
+    made = (form for operands in groups for form in _results(operands[:40], is_backward or operands is groups[-1]))
+    return next((form for form in made if 0 <= shortage.requested - form.bytes <= slack), None)
 
 
 def _results(operands: tuple[Shaped, ...], only_copies: bool) -> Iterator[Shaped]:
-    operands = tuple(each for each in operands if each.bytes and each.shape)
+    operands = tuple(form for form in operands if form.bytes and form.shape)
     yield from operands
     for form in operands:
         if form.dtype in ("float16", "bfloat16"):

@@ -35,7 +35,7 @@ class _Reader:
     def __init__(self, evidence: Evidence, device: str) -> None:
         self._evidence, self._description = evidence, describe(evidence, device)
         self._inputs = [form for form in shapes.inputs_at(evidence, device)[0] if form.shape]
-        self._input = max(self._inputs, key=lambda each: each.bytes, default=None)
+        self._input = max(self._inputs, key=lambda form: form.bytes, default=None)
         groups = self._description.groups
         self._seen = [
             (group.shape, group.bytes) for group in groups if group.shape and group.source and not group.is_copy
@@ -64,7 +64,7 @@ class _Reader:
         is_image = len(rest) > 2 and math.prod(rest[1:]) > 1  # A generator's noise has sides of 1.
         is_area = is_image and self._has_most(lambda shape: len(shape) > 3 or math.prod(rest[1:]) in shape)
         if is_area:
-            sides = " x ".join(f"{each:,}" for each in rest[1:])
+            sides = " x ".join(f"{side:,}" for side in rest[1:])
             found.append(
                 f"the image's {'area' if len(rest) == 3 else 'volume'} of {sides}{self._setting(rest[-1], _SIDE)}"
             )
@@ -92,7 +92,7 @@ class _Reader:
         """Results that were joined outside any model have a multiple of the batch's rows, and do not grow with it."""
         shortage, largest = self._evidence.shortage, self._description.groups[:1]
         is_outside = shortage is not None and shortage.site.phase is None
-        return is_outside and any(each.holder and each.next_read != "backward" for each in largest)
+        return is_outside and any(group.holder and group.next_read != "backward" for group in largest)
 
     def _is_sequence(self, rest: list[int]) -> bool:
         return self._input is not None and len(rest) == (1 if "int" in self._input.dtype else 2)
@@ -109,9 +109,9 @@ class _Reader:
         is_time_first = self._input.shape[:2] in self._evidence.activity.time_first
         axis = int((is_time_first or named == [False, True]) and len(self._input.shape) <= 3)
         rows = self._input.shape[axis]
-        do_agree = all(rows in each.shape[: axis + 1] for each in self._inputs)
+        do_agree = all(rows in form.shape[: axis + 1] for form in self._inputs)
         is_in_most = rows > 2 and bool(self._seen) and self._has_most(lambda shape: rows in shape[:2])
-        is_graph = any(each.shape[0] == 2 and each.dtype == "int64" and len(each.shape) == 2 for each in self._inputs)
+        is_graph = any(form.shape[0] == 2 and form.dtype == "int64" and len(form.shape) == 2 for form in self._inputs)
         return axis if do_agree or (is_in_most and not is_graph) else None
 
     def _pairs(self) -> int | None:

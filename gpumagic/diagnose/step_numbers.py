@@ -14,7 +14,7 @@ class StepNumbers:
         activity = trace.activity
         self._activity = activity
         self._failed = trace.error is not None
-        self._reopenings = list(zip((each.end for each in activity.pauses), activity.steps_at_reopening, strict=True))
+        self._reopenings = list(zip((span.end for span in activity.pauses), activity.steps_at_reopening, strict=True))
         self.kind: StepKind | None = None
         self.times: list[int] = []
         """When each step ended, or for module calls, began."""
@@ -51,14 +51,14 @@ class StepNumbers:
 
     def stage_at(self, time: int, site: Site | None) -> Stage | None:
         """That of the latest call, if that is still running, or its line is, or another like it follows."""
-        calls = [each for each in self._activity.calls if each.weight]
-        position = bisect_right(calls, time, key=lambda each: each.start)
+        calls = [call for call in self._activity.calls if call.weight]
+        position = bisect_right(calls, time, key=lambda call: call.start)
         if not position or site is None or span_at(self._activity.pauses, time):
             return None
         if site.phase in ("backward", "optimizer"):
             return "training"
         last, following = calls[position - 1], calls[position : position + 1]
-        goes_on = time <= last.end or site.line == last.site.line or any(each.stack == last.stack for each in following)
+        goes_on = time <= last.end or site.line == last.site.line or any(call.stack == last.stack for call in following)
         return self._stage_of(last) if goes_on else None
 
     def _stage_of(self, call: Call) -> Stage | None:
@@ -66,8 +66,8 @@ class StepNumbers:
         used = self._activity.used
         if call.stage or call.start in used:
             return call.stage or "training"
-        trained = (each for each in self._activity.calls if each.start in used and each.training)
-        return "evaluation" if not call.training and any(each.module == call.module for each in trained) else None
+        trained = (other for other in self._activity.calls if other.start in used and other.training)
+        return "evaluation" if not call.training and any(weight.module == call.module for weight in trained) else None
 
     def taken_by(self, time: int) -> int:
         """The steps that were complete."""

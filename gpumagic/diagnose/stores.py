@@ -5,25 +5,11 @@ import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from gpumagic.diagnose.program import Statement, calls_in
+from gpumagic.diagnose.program import Statement, calls_in, receiver_of
 from gpumagic.record.census import FIGURES, as_typed
 
-_ADDERS = (
-    "append",
-    "appendleft",
-    "extend",
-    "add",
-    "insert",
-    "put",
-    "put_nowait",
-    "update",
-    "setdefault",
-    "copy_",
-    "add_",
-    "sub_",
-    "mul_",
-    "lerp_",
-)
+_ADD_TO_A_CONTAINER = ("append", "appendleft", "extend", "add", "insert", "put", "put_nowait", "update", "setdefault")
+_ADD_TO_A_TENSOR = ("copy_", "add_", "sub_", "mul_", "lerp_")
 
 
 @dataclass(frozen=True)
@@ -44,9 +30,13 @@ class Keeper:
 def filled_at(statements: Iterable[Statement], path: str) -> Statement | None:
     """The statement that adds to a holder again and again, where only one is written so."""
     typed = as_typed(path)
-    simple = [each for each in statements if each.is_simple]
+    simple = [statement for statement in statements if statement.is_simple]
     if path == FIGURES:
-        found = [each for each in simple if calls_in(each.node, "figure", "subplots") and (each.loops or each.function)]
+        found = [
+            statement
+            for statement in simple
+            if calls_in(statement.node, "figure", "subplots") and (statement.loops or statement.function)
+        ]
     else:
         names = re.findall(r"(?:^|\.)([A-Za-z_]\w*)", re.sub(r"\[[^\]]*\]", "", typed))[-1:]
         keepers = [
@@ -54,7 +44,7 @@ def filled_at(statements: Iterable[Statement], path: str) -> Statement | None:
         ]
         exact = [keeper for keeper in keepers if keeper.target.replace('"', "'").startswith(typed)]
         found = [keeper.statement for keeper in exact or keepers]
-    return found[0] if len({each.source for each in found}) == 1 else None
+    return found[0] if len({statement.source for statement in found}) == 1 else None
 
 
 def _last_name(node: ast.expr) -> str | None:
@@ -66,7 +56,7 @@ def _last_name(node: ast.expr) -> str | None:
 
 
 def _mentions(node: ast.expr, name: str) -> bool:
-    return any(getattr(each, "id", None) == name or getattr(each, "attr", None) == name for each in ast.walk(node))
+    return any(getattr(inner, "id", None) == name or getattr(inner, "attr", None) == name for inner in ast.walk(node))
 
 
 def stores_in(statement: Statement, name: str) -> Iterator[Keeper]:
@@ -74,26 +64,21 @@ def stores_in(statement: Statement, name: str) -> Iterator[Keeper]:
     if isinstance(node, ast.AugAssign) and _last_name(node.target) == name:
         yield Keeper(statement, (node.value,), ast.unparse(node.target))
     elif isinstance(node, ast.Assign):
-        for target in node.targets:
-            if isinstance(target, ast.Subscript) and _last_name(target) == name:
-                yield Keeper(statement, (node.value,), ast.unparse(target))
-            elif own := [ast.unparse(each) for each in getattr(target, "elts", [target]) if _last_name(each) == name]:
-                if isinstance(node.value, ast.ListComp | ast.DictComp):
-                    yield Keeper(
-                        statement,
-                        (node.value.elt if isinstance(node.value, ast.ListComp) else node.value.value,),
-                        own[0],
-                        True,
-                    )
-                elif _mentions(node.value, name):
-                    is_model_input = isinstance(node.value, ast.Call) and not ast.unparse(node.value).startswith(
-                        "torch."
-                    )
-                    yield Keeper(statement, (node.value,), own[0], feeds_itself=is_model_input)
-    for call in calls_in(node, *_ADDERS):
-        if call.args and isinstance(call.func, ast.Attribute) and _last_name(call.func.value) == name:
-            yield Keeper(
-                statement,
-                tuple(call.args if call.func.attr == "update" else call.args[-1:]),
-                ast.unparse(call.func.value),
-            )
+        yield from filter(None, (_assigned(statement, target, node.value, name) for target in node.targets))
+    for call in calls_in(node, *_ADD_TO_A_CONTAINER, *_ADD_TO_A_TENSOR):
+        if call.args and _last_name(container := receiver_of(call)) == name:
+            is_update = getattr(call.func, "attr", "") == "update"
+            yield Keeper(statement, tuple(call.args if is_update else call.args[-1:]), ast.unparse(container))
+
+
+def _assigned(statement: Statement, target: ast.expr, value: ast.expr, name: str) -> Keeper | None:
+    if isinstance(target, ast.Subscript) and _last_name(target) == name:
+        return Keeper(statement, (value,), ast.unparse(target))
+    own = next((ast.unparse(part) for part in getattr(target, "elts", [target]) if _last_name(part) == name), None)
+    if own and isinstance(value, ast.ListComp | ast.DictComp):
+        entry = value.elt if isinstance(value, ast.ListComp) else value.value
+        return Keeper(statement, (entry,), own, is_comprehension=True)
+    if own and _mentions(value, name):
+        is_model_input = isinstance(value, ast.Call) and not ast.unparse(value).startswith("torch.")
+        return Keeper(statement, (value,), own, feeds_itself=is_model_input)
+    return None

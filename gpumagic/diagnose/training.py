@@ -1,6 +1,7 @@
 """What was trained: for each weight, whether it changed, and why or why not."""
 
 import math
+from typing import NamedTuple
 
 from gpumagic.diagnose.evidence import Evidence
 from gpumagic.diagnose.shares import lineage
@@ -8,9 +9,14 @@ from gpumagic.record.report import Reason, Weight
 from gpumagic.record.trace import NO_MODULE, Watched
 
 
-def weights(evidence: Evidence) -> list[tuple[Weight, Watched]]:
+class Row(NamedTuple):
+    weight: Weight
+    seen: Watched
+
+
+def weights(evidence: Evidence) -> list[Row]:
     names, rows = evidence.modules, []
-    ran = {site.module for site in evidence.activity.sites} | {each.module for each in evidence.activity.calls}
+    ran = {site.module for site in evidence.activity.sites} | {call.module for call in evidence.activity.calls}
     ran = {above for module in ran - {NO_MODULE} for above in lineage(names, module)}
     for seen in evidence.trace.weights:
         if seen.kind == "plain" and not (seen.is_trainable or seen.looks_random):
@@ -21,9 +27,8 @@ def weights(evidence: Evidence) -> list[tuple[Weight, Watched]]:
         rate = None if seen.rate is None or math.isnan(seen.rate) else float(seen.rate)
         source = evidence.source(seen.flags[-1].site) if seen.flags else None
         reason = _reason(seen, seen.module in ran)
-        rows.append(
-            (Weight(path, seen.changed, reason, rate, seen.moved, source, seen.elements, seen.kind == "buffer"), seen)
-        )
+        weight = Weight(path, seen.changed, reason, rate, seen.moved, source, seen.elements, seen.kind == "buffer")
+        rows.append(Row(weight, seen))
     return rows
 
 

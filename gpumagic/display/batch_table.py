@@ -100,26 +100,26 @@ class Fit(Shown):
     @property
     def notes(self) -> list[str]:
         return [
-            *(f"{each.name.capitalize()}: {each.obstacle}" for each in self.options if each.obstacle),
-            *(f"{each.name.capitalize()}: {each.caveat}" for each in self.options if each.caveat),
+            *(f"{option.name.capitalize()}: {option.obstacle}" for option in self.options if option.obstacle),
+            *(f"{option.name.capitalize()}: {option.caveat}" for option in self.options if option.caveat),
             *(self.notices or (self.enough.notes if self.enough else ())),
         ]
 
     def _text(self) -> str:
         rows = [
             (
-                each.name,
-                each.peak_in_words,
-                "" if each.largest is None else f"{each.largest:,}",
-                each.changes_numbers,
+                option.name,
+                option.peak_in_words,
+                "" if option.largest is None else f"{option.largest:,}",
+                option.changes_numbers,
             )
-            for each in self.options
+            for option in self.options
         ]
         table = text.table([self.headings[:4], *rows], right=[1, 2]) if rows else []
         lines = [
             line
-            for each in self.options[1:]
-            for line in (f"For {each.name}, {each.where}:", *(f"    {code}" for code in each.line.split("\n")))
+            for option in self.options[1:]
+            for line in (f"For {option.name}, {option.where}:", *(f"    {code}" for code in option.line.split("\n")))
         ]
         notes = [line for note in self.notes for line in text.paragraph(note)]
         return text.joined([text.paragraph(self.verdict), table, lines, *self._gpus_as_text(), notes])

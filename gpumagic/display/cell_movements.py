@@ -25,8 +25,8 @@ class CellList(Shown):
 
     def __init__(self, cells: Sequence[CellMovement], is_on: bool) -> None:
         def added(cell: CellMovement) -> tuple[int, int]:
-            return sum(each.change for each in cell.movements if each.peak is not None), sum(
-                each.change for each in cell.movements
+            return sum(movement.change for movement in cell.movements if movement.peak is not None), sum(
+                movement.change for movement in cell.movements
             )
 
         ranked = sorted(cells, key=added, reverse=True)

@@ -44,7 +44,8 @@ class Pair(NamedTuple):
     def categories(self) -> list[Difference]:
         moments = (self.before.moment, self.after.moment)
         rows = [
-            Difference(name, *(getattr(each.parts, name) if each else None for each in moments)) for name in CATEGORIES
+            Difference(name, *(getattr(moment.parts, name) if moment else None for moment in moments))
+            for name in CATEGORIES
         ]
         return [row for row in rows if row.before or row.after]
 
@@ -90,7 +91,7 @@ class Comparison(Shown):
             self.pairs.insert(0, Pair(earlier.main, later.main))
         # A run that stopped early may not have come to a finding's cause.
         self.gone = [] if _why_stopped(after) else _only_in(before, after)
-        self.new = [each for each in _only_in(after, before) if each.is_failure or not _why_stopped(before)]
+        self.new = [finding for finding in _only_in(after, before) if finding.is_failure or not _why_stopped(before)]
 
     @property
     def verdict(self) -> str:
@@ -108,7 +109,7 @@ class Comparison(Shown):
                 f"`{self._name}` {stopped[0]}. This run got to its end, "
                 f"with a peak of {size(peak.after)} on {after.name}"
             )
-        own = next((f". What the run itself made: {each.change}" for each in self.pairs[0].origins), "")
+        own = next((f". What the run itself made: {difference.change}" for difference in self.pairs[0].origins), "")
         return f"Against `{self._name}`, the peak went {figures}: {peak.change}{own}"
 
     @property
@@ -135,9 +136,9 @@ class Comparison(Shown):
                 for row in (pair.peak, *inside)
             ]
         findings = [
-            f"{word}: {each.code}{f' ({each.holder})' if each.holder else ''}"
+            f"{word}: {finding.code}{f' ({finding.holder})' if finding.holder else ''}"
             for word, some in (("Gone", self.gone), ("New", self.new))
-            for each in some
+            for finding in some
         ]
         return text.joined(
             [text.paragraph(self.verdict), text.table(rows, right=[1, 2]), text.paragraph(self.caveat), findings]

@@ -43,7 +43,7 @@ class FreezePanel(Panel):
     """What can change its height is below the rows, so that a click never moves them."""
 
     def __init__(self, view: FreezeTree) -> None:
-        for other in [each for each in self.open_panels if isinstance(each, FreezePanel) and each._shows(view)]:
+        for other in [panel for panel in self.open_panels if isinstance(panel, FreezePanel) and panel._shows(view)]:
             other.give_way(f"A newer panel of {view.model.path} has replaced this one.")
         self._listener = self._on_change
         super().__init__(view)
@@ -106,7 +106,7 @@ class FreezePanel(Panel):
         self._release.description = f"Release {size(view.root.held_bytes)} that frozen parts hold"
         self._simulate.description = f"Simulate {view.run.name} in this state" if view.run else ""
         offers = ((self._simulate, view.run and view.run.can_simulate), (self._release, view.root.held_bytes))
-        self._offers.children = [each for each, is_offered in offers if is_offered]
+        self._offers.children = [offer for offer, is_offered in offers if is_offered]
         self._rows.children = [
             self._line(more) if isinstance(more, Row) else self._more_button(more) for more in view.visible()
         ]

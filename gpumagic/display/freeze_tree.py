@@ -120,16 +120,15 @@ class FreezeTree(Shown):
         if held := self.root.held_bytes:
             found.append(f"Frozen parameters still hold {size(held)} of gradients and optimizer state.")
         if self.run:
-            again = (
-                ""
-                if self.run.can_simulate
-                else " It used no GPU, so it cannot be simulated. Run it with `%%gpumem --vs` instead."
-            )
+            if self.run.can_simulate:
+                again = ""
+            else:
+                again = " It used no GPU, so it cannot be simulated. Run it with `%%gpumem --vs` instead."
             found.append(
                 f"The activations, and what trained, are those of {self.run.name}, in the state that it ran in.{again}"
             )
         if schedules.running and any(
-            id(each.reference()) in one.ids for one in schedules.running for each in self.model.parts
+            id(part.reference()) in one.ids for one in schedules.running for part in self.model.parts
         ):
             found.append("A schedule is running. The lines below give the present state, without the schedule.")
         return found
@@ -142,7 +141,7 @@ class FreezeTree(Shown):
         self.wanted = wanted.strip().lower()
         self._shown.pop(_MATCHES, None)
         self._matches = self.model.matching(self.wanted) if self.wanted else []
-        ends = [self.model.path_of(each).split(".")[:-1] for each in (*self._matches[:1], *self._matches[-1:])]
+        ends = [self.model.path_of(match).split(".")[:-1] for match in (*self._matches[:1], *self._matches[-1:])]
         self._common = ".".join(
             step for step, *_ in takewhile(lambda pair: len(set(pair)) == 1, zip(*ends, strict=False))
         )
@@ -199,7 +198,7 @@ class FreezeTree(Shown):
         rows = [row for row, value in enumerate(values) if id(value) in reveal]
         for row in rows[:2]:
             self.opened.update(list(model.lineage(row))[1:])
-        for row in dict.fromkeys(each for one in rows[:_PAGE] for each in model.lineage(one)):
+        for row in dict.fromkeys(above for one in rows[:_PAGE] for above in model.lineage(one)):
             if (above := model.parent(row)) is not None:
                 position = model.children(above).index(row)
                 first = set(range(_PAGE if position < _NEAR_THE_TOP else 2))
@@ -214,7 +213,7 @@ class FreezeTree(Shown):
             entries += (
                 [More(parent, positions[0], len(positions))]
                 if is_worth_hiding
-                else [members[each] for each in positions]
+                else [members[position] for position in positions]
             )
         return entries[::-1]
 
@@ -223,9 +222,9 @@ class FreezeTree(Shown):
             return self.absence
         headings = ("", "", "", "parameters", "device", "gradients + optimizer", "activations" if self.run else "", "")
         table = text.table([headings, *map(self._cells, self.visible())], right=[3, 5, 6])
-        notes = [*(f"Warning: {each}" for each in self.warnings), *self.remarks]
+        notes = [*(f"Warning: {warning}" for warning in self.warnings), *self.remarks]
         return text.joined(
-            [[self.totals], table, [line for each in notes for line in text.paragraph(each)], [self.recipe]]
+            [[self.totals], table, [line for note in notes for line in text.paragraph(note)], [self.recipe]]
         )
 
     def _cells(self, row: Row | More) -> tuple[str, ...]:

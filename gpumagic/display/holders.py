@@ -23,12 +23,12 @@ class Holders(Shown, Sequence[Holder]):
     ) -> None:
         self._holders, self.host_holders = holders, host_holders
         """Who holds host memory outside tensors."""
-        self._gpus = [each for each in gpus if _is_much(each, _used(each) - (each.whole_gpu.tensors or 0))]
+        self._gpus = [dial for dial in gpus if _is_much(dial, _used(dial) - (dial.whole_gpu.tensors or 0))]
         caches = [
-            f"{size(each.whole_gpu.cache)} on {each.name} is PyTorch's cache of freed blocks. This process can use it "
+            f"{size(dial.whole_gpu.cache)} on {dial.name} is PyTorch's cache of freed blocks. This process can use it "
             "again, and `%gpufree` gives it back to other processes."
-            for each in self._gpus
-            if _is_much(each, each.whole_gpu.cache or 0)
+            for dial in self._gpus
+            if _is_much(dial, dial.whole_gpu.cache or 0)
         ]
         self._remarks = [*caches, *gaps]
 
@@ -56,7 +56,7 @@ class Holders(Shown, Sequence[Holder]):
             rest = holders[2 * _SHOWN :]
             small = [Holder(f"({len(rest)} smaller)", "", sum(holder.bytes for holder in rest), 0)] if rest else []
             blocks.append([f"{size(total)} {place}", *text.holder_rows([*holders[: 2 * _SHOWN], *small])])
-        remarks = [line for each in (*map(_whole, self._gpus), *self._remarks) for line in text.paragraph(each)]
+        remarks = [line for amount in (*map(_whole, self._gpus), *self._remarks) for line in text.paragraph(amount)]
         return text.joined([*(blocks or [[_NOTHING]]), remarks])
 
     def _repr_html_(self) -> str:
@@ -76,5 +76,5 @@ def _is_much(gpu: Dial, count: int) -> bool:
 
 def _whole(gpu: Dial) -> str:
     parts = ", ".join(f"{name} {size(count)}" for _, name, count in gpu_parts(gpu.whole_gpu) if count != 0)
-    others = "".join(f" Process {each.pid} holds {size(each.bytes)}." for each in gpu.whole_gpu.others[:4])
+    others = "".join(f" Process {process.pid} holds {size(process.bytes)}." for process in gpu.whole_gpu.others[:4])
     return f"All of {gpu.name}: {parts}.{others}"

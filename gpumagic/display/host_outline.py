@@ -11,7 +11,7 @@ def host_verdict(record: Record) -> str:
     tensors = max(((device.peak or 0) - (device.start or 0) for device in record.devices.values()), default=0)
     large = [children for children in record.children if children.is_large]
     own = record.host_growth or 0
-    chief = max(large, key=lambda each: each.rise + (each.gpu_peak or 0), default=None)
+    chief = max(large, key=lambda group: group.rise + (group.gpu_peak or 0), default=None)
     theirs = sum(children.rise + (children.gpu_peak or 0) for children in large)
     if own + theirs <= 2 * tensors:
         return ""
@@ -39,5 +39,5 @@ def host_rows(record: Record) -> list[tuple[str, ...]]:
     for children in record.children:
         gpu = "not listed" if children.gpu_peak is None else size(children.gpu_peak)
         rows.append((children.label, size(children.start), f"≥ {size(children.peak)}", size(children.end), gpu))
-    has_gpu = any(each.gpu_peak is not None for each in record.children)
+    has_gpu = any(group.gpu_peak is not None for group in record.children)
     return rows if has_gpu else [row[:-1] for row in rows]

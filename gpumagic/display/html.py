@@ -35,7 +35,7 @@ _PIECE = re.compile(r"[^.,/(\[=]{0,20}[.,/(\[=]|.{1,20}", re.DOTALL)
 def _breakable(code: str) -> Markup:
     """A long path or line may wrap after its punctuation, whatever styles are left."""
     words = re.split(r"(\S{20,})", code)
-    return Markup().join(Markup("<wbr>").join(_PIECE.findall(each)) if i % 2 else each for i, each in enumerate(words))
+    return Markup().join(Markup("<wbr>").join(_PIECE.findall(word)) if i % 2 else word for i, word in enumerate(words))
 
 
 def _image(drawing: str) -> str:

@@ -18,7 +18,7 @@ def killed_run(progress: Progress) -> Message:
     details = [
         _cause(progress),
         *map(_growth, progress.growing),
-        *(f"{each.label} had grown to {size(each.end or each.peak)}." for each in progress.children),
+        *(f"{group.label} had grown to {size(group.end or group.peak)}." for group in progress.children),
         f"The process had {size(progress.resident)} of host memory, and began with {size(progress.start)}.",
         f"It rose mostly during {_line(progress.rising)}." if progress.rising and rise >= _LARGE_RISE else "",
         f"The tensors' peak was {tensors}." if tensors else "",

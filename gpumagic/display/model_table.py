@@ -48,7 +48,7 @@ class ModelFit(Shown):
 
     @property
     def remarks(self) -> list[str]:
-        return [*dict.fromkeys(each.obstacle for each in self.jobs if each.obstacle), *self.notes]
+        return [*dict.fromkeys(job.obstacle for job in self.jobs if job.obstacle), *self.notes]
 
     def _text(self) -> str:
         notes = [line for note in self.remarks for line in text.paragraph(note)]

@@ -94,7 +94,7 @@ class Outline:
         self.record = record
         self.devices = [_focus(record, name, device) for name, device in record.devices.items()]
         self.main = max(self.devices, key=self._interest, default=None)
-        self.out_of_memory = next((each for each in record.findings if each.is_failure), None)
+        self.out_of_memory = next((finding for finding in record.findings if finding.is_failure), None)
         self.host_verdict = "" if self.out_of_memory else host_verdict(record)
         self.host_rows = host_rows(record)
 
@@ -103,15 +103,20 @@ class Outline:
         device, failure = focus.device, self.record.failure
         peak, rise = device.peak or 0, (device.peak or 0) - (device.start or 0)
         if focus.name == HOST:
-            gpus = max((each.peak or 0 for name, each in self.record.devices.items() if name != HOST), default=0)
-            rank = 4 if rise > max(20 * gpus, 64 * MiB) else 2 if rise >= min(MiB, gpus) else 0
+            gpus = max((device.peak or 0 for name, device in self.record.devices.items() if name != HOST), default=0)
+            if rise > max(20 * gpus, 64 * MiB):
+                rank = 4
+            elif rise >= min(MiB, gpus):
+                rank = 2
+            else:
+                rank = 0
         else:
             rank = 1 if device.is_idle else 3
         return failure is not None and failure.device == focus.name, rank, rise > 0, peak / (device.capacity or 1)
 
     def matters(self, focus: Focus) -> bool:
         """Whether a device deserves more than its one line of totals."""
-        rises = [(each.device.peak or 0) - (each.device.start or 0) for each in (focus, self.main or focus)]
+        rises = [(shown.device.peak or 0) - (shown.device.start or 0) for shown in (focus, self.main or focus)]
         return focus is self.main or rises[0] > (0.05 * rises[1] if focus.name == HOST else 0)
 
     @property
@@ -144,11 +149,10 @@ class Outline:
         if self.record.simulated:
             opening = "Predicted to fit: peak" if self.record.is_complete else _UNKNOWN
         own, old = self.main.made, device.inherited
-        split = (
-            f" ({size(own)} made by this run, {size(old)} inherited)"
-            if own and old and 10 * old >= (device.peak or 0)
-            else ""
-        )
+        if own and old and 10 * old >= (device.peak or 0):
+            split = f" ({size(own)} made by this run, {size(old)} inherited)"
+        else:
+            split = ""
         if name.startswith("cuda") and device.capacity and (device.peak or 0) > device.capacity:
             room = size(device.capacity)
             return f"Peak {self.main.peak} on {name}, which has only {room}. The rest spilled into host memory"
@@ -190,14 +194,14 @@ class Outline:
     def findings(self) -> list[Finding]:
         """After a failure the cause with the fix to try comes first, and no fix is given twice."""
         failed = self.out_of_memory
-        others = [each for each in self.record.findings if each is not failed]
+        others = [finding for finding in self.record.findings if finding is not failed]
         if failed is None and self.host_verdict:  # What explains the headline comes first.
-            return sorted(others, key=lambda each: (each.severity != "problem", each.code not in _ON_THE_HOST))
+            return sorted(others, key=lambda finding: (finding.severity != "problem", finding.code not in _ON_THE_HOST))
         if failed is None:
             return others
-        cause = next((each for each in others if each.fix and failed.fix.startswith(each.fix)), None)
+        cause = next((finding for finding in others if finding.fix and failed.fix.startswith(finding.fix)), None)
         first = dataclasses.replace(cause, fix=failed.fix) if cause else dataclasses.replace(failed, message="")
-        return [first, *(each for each in others if each is not cause)]
+        return [first, *(finding for finding in others if finding is not cause)]
 
     @property
     def caveat(self) -> str:
@@ -211,7 +215,7 @@ class Outline:
 
     @property
     def next_step(self) -> str:
-        has_fix = any(each.changes and each.is_fault for each in self.record.findings)
+        has_fix = any(finding.changes and finding.is_fault for finding in self.record.findings)
         has_run_out = self.out_of_memory and self.out_of_memory.device != HOST
         if self.record.cell.is_script:
             return ""
@@ -306,13 +310,13 @@ def chief_modules(modules: tuple[ModuleShare, ...], most: int) -> list[ModuleSha
 def _focus(record: Record, name: str, device: Device) -> Focus:
     if record.failure and record.failure.device == name:
         return Focus(
-            name,
-            device,
-            record.failure.moment,
-            "at the failure",
-            record.failure.lines,
-            record.failure.modules,
-            record.failure,
+            name=name,
+            device=device,
+            moment=record.failure.moment,
+            when="at the failure",
+            lines=record.failure.lines,
+            modules=record.failure.modules,
+            details=record.failure,
         )
     moment = device.fullest_seen
     when = "at the peak"

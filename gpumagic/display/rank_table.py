@@ -21,7 +21,10 @@ class RankTable:
         worst = [
             (
                 _ranks([rank for rank, _ in group]),
-                max((each for _, each in group), key=lambda each: (each.severity == "problem", each.bytes or 0)),
+                max(
+                    (finding for _, finding in group),
+                    key=lambda finding: (finding.severity == "problem", finding.bytes or 0),
+                ),
             )
             for group in alike.values()
         ]
@@ -51,11 +54,10 @@ class RankTable:
     def text(self) -> str:
         rows = [("rank", "device", "peak", *CATEGORIES)]
         for rank, focus in self.rows:
-            parts = (
-                [size(count) for _, count in focus.moment.parts.items()]
-                if focus.moment
-                else ["unknown"] * len(CATEGORIES)
-            )
+            if focus.moment:
+                parts = [size(count) for _, count in focus.moment.parts.items()]
+            else:
+                parts = ["unknown"] * len(CATEGORIES)
             rows.append((str(rank), focus.name, focus.peak, *parts))
         findings = ([f"{ranks}:", *text.finding_lines(finding)] for ranks, finding in self.findings)
         return text.joined([[self.verdict], text.table(rows), *findings])

@@ -39,7 +39,7 @@ def must_wait() -> bool:
     while frame.f_back:
         names.append((frame := frame.f_back).f_code.co_name)
     return bool(_threads) and (
-        _threads[-1:] != [threading.get_ident()] or any(each in names for each in _WIDGET_MESSAGES)
+        _threads[-1:] != [threading.get_ident()] or any(message in names for message in _WIDGET_MESSAGES)
     )
 
 

@@ -46,7 +46,7 @@ def report_text(record: Record, is_full: bool = False) -> str:
     notes = [line for note in (outline.caveat, *record.notices, *record.gaps) for line in paragraph(note)]
     if outline.out_of_memory and not is_full:
         first, *others = outline.findings
-        faults = [each for each in others if each.severity == "problem" and each.is_fault]
+        faults = [finding for finding in others if finding.severity == "problem" and finding.is_fault]
         return joined(
             [
                 opening,
@@ -130,5 +130,7 @@ def _shapes(focus: Focus) -> list[str]:
 
 
 def _modules(focus: Focus) -> list[str]:
-    rows = [(size(each.bytes), "  " * each.depth + each.path, each.kind) for each in chief_modules(focus.modules, 8)]
+    rows = [
+        (size(share.bytes), "  " * share.depth + share.path, share.kind) for share in chief_modules(focus.modules, 8)
+    ]
     return ["Modules:", *table(rows, right=[0], indent="  ")] if rows else []

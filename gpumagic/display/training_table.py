@@ -34,10 +34,10 @@ def rows(weights: Sequence[Weight]) -> list[tuple[str, ...]]:
             ].append(weight)
     found = []
     for group in list(alike.values())[:_MOST_ROWS]:
-        own = [each.path for each in group]
-        others = {each.path for each in weights if each.is_buffer == group[0].is_buffer}
+        own = [weight.path for weight in group]
+        others = {weight.path for weight in weights if weight.is_buffer == group[0].is_buffer}
         names = listing([f"`{path}`" for path in covering(own, others.difference(own))], 3)
-        found.append((names, amount(sum(each.elements for each in group)), outcome(group), *_figures(group)))
+        found.append((names, amount(sum(weight.elements for weight in group)), outcome(group), *_figures(group)))
     more = (
         [(f"{len(alike) - _MOST_ROWS:,} more in `report.training`", "", "", "", "")] if len(alike) > _MOST_ROWS else []
     )
@@ -52,8 +52,8 @@ def outcome(group: Sequence[Weight]) -> str:
 
 def in_brief(weights: Sequence[Weight]) -> str:
     """For a row of the panel."""
-    parameters = [each for each in weights if not each.is_buffer]
-    reasons = dict.fromkeys(each.reason for each in parameters)
+    parameters = [weight for weight in weights if not weight.is_buffer]
+    reasons = dict.fromkeys(weight.reason for weight in parameters)
     if list(reasons) == ["optimizer"] and (moved := _figures(parameters)[1]):
         return f"moved {moved}"
     if len(reasons) > 1 and "optimizer" in reasons:
@@ -62,8 +62,8 @@ def in_brief(weights: Sequence[Weight]) -> str:
 
 
 def _figures(group: Sequence[Weight]) -> tuple[str, str]:
-    known = [each for each in group if each.changed and each.moved is not None and not each.is_buffer]
-    total = sum(each.elements for each in known)
-    moved = math.sqrt(sum((each.moved or 0) ** 2 * each.elements for each in known) / total) if total else None
+    known = [weight for weight in group if weight.changed and weight.moved is not None and not weight.is_buffer]
+    total = sum(weight.elements for weight in known)
+    moved = math.sqrt(sum((weight.moved or 0) ** 2 * weight.elements for weight in known) / total) if total else None
     rate = group[0].rate if group[0].reason in ("optimizer", "zero-rate", "rounded-away") else None
     return "" if rate is None else f"{rate:.3g}", "" if moved is None else f"{float(f'{100 * moved:.2g}'):g}%"

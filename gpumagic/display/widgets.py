@@ -112,7 +112,7 @@ class Panel(ipywidgets.VBox):  # type: ignore[misc]
         copy = self._static_copy(self._shown)
         if self._has_kernel:
             bundles = ({"text/plain": "", **view}, copy)
-            self._outputs.append(tuple(display(each, raw=True, display_id=True) for each in bundles))
+            self._outputs.append(tuple(display(bundle, raw=True, display_id=True) for bundle in bundles))
         else:
             display(copy | view, raw=True)
 

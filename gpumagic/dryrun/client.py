@@ -123,7 +123,7 @@ class Simulator:
         cleaner: Any = enter(Popen(command, stdin=subprocess.PIPE, start_new_session=True))
         self._errors = enter(Path(scratch, "errors").open("w+b"))  # noqa: SIM115
         self._reader = enter(ThreadPoolExecutor(1, "gpumagic"))
-        paths = [str(Path(__file__).parents[2]), *(each or os.getcwd() for each in sys.path)]
+        paths = [str(Path(__file__).parents[2]), *(folder or os.getcwd() for folder in sys.path)]
         environment = os.environ | _ENVIRONMENT | dict.fromkeys(("TMPDIR", "TEMP", "TMP"), scratch)
         environment["PYTHONPATH"] = os.pathsep.join(paths)
         environment["HF_MODULES_CACHE"] = os.path.join(scratch, "modules")  # Code is imported from where it is written.

@@ -32,7 +32,7 @@ def install(lines: Sequence[str]) -> None:
 
 
 def _run_those_that_can(pending: list[str]) -> None:
-    frames = [each for each in call_stack.stack(sys._getframe()) if user_code.is_user_file(each.f_code.co_filename)]
+    frames = [frame for frame in call_stack.stack(sys._getframe()) if user_code.is_user_file(frame.f_code.co_filename)]
     for frame in frames:
         for line in list(pending):
             with suppress(ValueError, NameError):  # This frame does not have that variable, or not yet.

@@ -147,5 +147,5 @@ def _gpu(name: str) -> GpuModel:
     if memory is None:
         return versions[0]
     wanted = int(memory[1]) * GiB
-    same = (each for each in versions if 0.9 * wanted < each.capacity <= wanted)
+    same = (gpu for gpu in versions if 0.9 * wanted < gpu.capacity <= wanted)
     return next(same, dataclasses.replace(versions[0], name=name, capacity=int(0.965 * wanted)))

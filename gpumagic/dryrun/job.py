@@ -220,4 +220,4 @@ class Result:
     @property
     def peak(self) -> int:
         """Of the fullest GPU."""
-        return max((each.peak or 0 for each in self.trace.devices.values()), default=0) if self.trace else 0
+        return max((figures.peak or 0 for figures in self.trace.devices.values()), default=0) if self.trace else 0

@@ -48,7 +48,7 @@ class Largest:
             if low and foreseen is not None and foreseen <= low * precision:
                 return
             aim = foreseen if foreseen and foreseen < above else _next_guess(fitting, above, precision)
-            floor = max([low, *(each for each in self._out_of_range() if each < min(self.loads))])
+            floor = max([low, *(refused for refused in self._out_of_range() if refused < min(self.loads))])
             value = min(aim, above - 1) // step * step
             value = max(value, (floor // step + 1) * step)
             if value >= above:
@@ -68,15 +68,15 @@ class Largest:
         """The smallest number that divides all accepted values, and none of those that might be no multiple of it."""
         common = math.gcd(*self.loads)
         refused = [value for value in self.refusals if value % common and value < self._first_out_of_range()]
-        divisors = (each for each in range(1, common + 1) if common % each == 0)
-        return math.lcm(self.step, next(each for each in divisors if all(value % each for value in refused)))
+        divisors = (divisor for divisor in range(1, common + 1) if common % divisor == 0)
+        return math.lcm(self.step, next(divisor for divisor in divisors if all(value % divisor for value in refused)))
 
     def _out_of_range(self) -> list[int]:
         """Refused values that no rule about multiples explains, such as a length beyond the model's positions."""
         return [value for value in self.refusals if value % math.gcd(*self.loads) == 0]
 
     def _first_out_of_range(self) -> int:
-        return min((each for each in self._out_of_range() if each > min(self.loads)), default=_LARGEST + 1)
+        return min((value for value in self._out_of_range() if value > min(self.loads)), default=_LARGEST + 1)
 
     def _first_too_large(self) -> int:
         return min([self._first_out_of_range(), *(value for value, load in self.loads.items() if load is None)])

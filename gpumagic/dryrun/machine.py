@@ -27,6 +27,8 @@ from gpumagic.internals.patches import replace
 from gpumagic.record.gaps import Gaps
 from gpumagic.record.trace import SourceFile
 
+_PARTS = (placement, parameters, checkpoints, kernels, inference, recurrent, parallel, loaders, loops, rewriting)
+
 
 def show_sources(setup: SimulationSetup) -> None:
     """For tracebacks and notes."""
@@ -84,22 +86,11 @@ def install(setup: SimulationSetup) -> SimulatedMeter:
 
     Simulated.run_in_mode = staticmethod(run_in_mode)
     cuda_api.install(meter.before_reset)
-    for part in (
-        placement,
-        parameters,
-        checkpoints,
-        kernels,
-        inference,
-        recurrent,
-        parallel,
-        loaders,
-        loops,
-        rewriting,
-    ):
+    for part in _PARTS:
         part.install()
     ranks.install(setup.ranks)
     setup.libraries.prepare()
-    texts = [*(cell.python for cell in setup.cells), *("\n".join(each.lines) for each in setup.sources.values())]
+    texts = [*(cell.python for cell in setup.cells), *("\n".join(source.lines) for source in setup.sources.values())]
     web.program_text += [setup.variables, *(text.encode(errors="replace") for text in texts)]
     replace(torch, compile=ignore_compile)
     replace(torch.jit, trace=functools.partial(torch.jit.trace, check_trace=False))  # The check compares values.

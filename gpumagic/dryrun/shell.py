@@ -5,6 +5,8 @@ from typing import Any
 
 from gpumagic.dryrun.world import world
 
+_START_PROGRAMS = ("script", "sh", "bash", "cmd", "sx", "system", "!")
+
 
 def start(namespace: dict[str, Any]) -> None:
     from IPython.core.interactiveshell import InteractiveShell
@@ -24,16 +26,7 @@ def start(namespace: dict[str, Any]) -> None:
     shell: Any = InteractiveShell.instance(user_ns=namespace, config=Config({"HistoryManager": {"enabled": False}}))
     shell.system = shell.getoutput = skip
     magics = shell.magics_manager
-    for name in (
-        "script",
-        "sh",
-        "bash",
-        "cmd",
-        "sx",
-        "system",
-        "!",
-        *getattr(magics.registry.get("ScriptMagics"), "script_magics", ()),
-    ):
+    for name in (*_START_PROGRAMS, *getattr(magics.registry.get("ScriptMagics"), "script_magics", ())):
         magics.magics["cell"][name] = skip
     shell.run_line_magic("load_ext", "gpumagic")
     magics.magics["line"]["gpufree"] = free

@@ -91,7 +91,7 @@ class World:
 
     def place(self) -> str:
         frames = call_stack.stack(sys._getframe())
-        frame = next((each for each in frames if user_code.is_user_file(each.f_code.co_filename)), None)
+        frame = next((frame for frame in frames if user_code.is_user_file(frame.f_code.co_filename)), None)
         return self.name_place(frame.f_code.co_filename, frame.f_lineno) if frame else ""
 
     def skip(self, what: str, rounds: int, steps: int, place: str | None = None) -> None:

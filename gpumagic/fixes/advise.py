@@ -103,7 +103,7 @@ def _once_for_all_gpus(findings: Sequence[Finding]) -> tuple[Finding, ...]:
         alike.setdefault(key, []).append(finding)
     merged = []
     for first, *rest in alike.values():
-        others = listing([f"{each.device} ({size(each.bytes)})" for each in rest], 15)
+        others = listing([f"{finding.device} ({size(finding.bytes)})" for finding in rest], 15)
         message = f"{first.message} The same holds on {others}." if rest else first.message
         merged.append(dataclasses.replace(first, message=message))
     return tuple(merged)

@@ -44,8 +44,11 @@ def set_arguments(evidence: Evidence, *wanted: tuple[Maker, Values]) -> list[Edi
     found = [each for maker, values in wanted if (each := _find(evidence, maker, values))]
     if len(found) < len(wanted):
         return [None]
-    statements = {id(each.statement): each.statement for each in found}
-    return [_in_place(evidence, [each for each in found if each.statement is one]) for one in statements.values()]
+    statements = {id(occurrence.statement): occurrence.statement for occurrence in found}
+    return [
+        _in_place(evidence, [occurrence for occurrence in found if occurrence.statement is one])
+        for one in statements.values()
+    ]
 
 
 def in_words(maker: Maker, values: Mapping[str, object]) -> str:
@@ -64,17 +67,23 @@ def _calls(statements: list[Statement], maker: Maker) -> Iterator[tuple[Statemen
 def _find(evidence: Evidence, maker: Maker, values: Values) -> _Found | None:
     if (found := _making_call(evidence, maker)) is None:
         return None
-    written = {each.arg for each in found[1].keywords}
+    written = {keyword.arg for keyword in found[1].keywords}
     spelt = {_SYNONYMS[name] if _SYNONYMS.get(name, "") in written else name: code for name, code in values.items()}
     return _Found(*found, maker, spelt)
 
 
 def _making_call(evidence: Evidence, maker: Maker) -> tuple[Statement, ast.Call] | None:
     for name in maker.variables:
-        here = [each for each in evidence.program.simple if each.in_cell and name in stored_names(each.node)]
+        here = [
+            statement
+            for statement in evidence.program.simple
+            if statement.in_cell and name in stored_names(statement.node)
+        ]
         # `model = model.cuda()` only passes the object on.
-        makers = [each for each in here if name not in reads(each.node) or [*_calls([each], maker)]]
-        makers = [each for each in makers if getattr(getattr(each.node, "value", None), "value", 0) is not None]
+        makers = [statement for statement in here if name not in reads(statement.node) or [*_calls([statement], maker)]]
+        makers = [
+            statement for statement in makers if getattr(getattr(statement.node, "value", None), "value", 0) is not None
+        ]
         if len(calls := list(_calls(makers[-1:], maker))) == 1:
             return calls[0]
     ran = list(_calls(evidence.program.simple, maker))
@@ -133,7 +142,7 @@ def _patches(found: _Found) -> list[Patch] | None:
     elif new and last:
         indent = _indent_of(found.statement, last.lineno)
         gap = f"\n{indent}" if len(indent) == last.col_offset else " "
-        patches.append((span(last)[1], span(last)[1], "".join(f",{gap}{each}" for each in new)))
+        patches.append((span(last)[1], span(last)[1], "".join(f",{gap}{argument}" for argument in new)))
     elif new:
         patches.append((span(call)[1] - 1, span(call)[1] - 1, ", ".join(new)))
     return patches

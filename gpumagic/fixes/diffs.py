@@ -24,9 +24,9 @@ def diffs_for(record: Record, sources: Mapping[str, SourceFile]) -> list[str]:
                 and finding.changes[0].cost != "variables"
                 and (finding.is_fault or finding.severity == "problem")
             ):
-                new = [each for each in finding.changes[0].edits if each not in edits]
+                new = [edit for edit in finding.changes[0].edits if edit not in edits]
                 if all(
-                    each.file in known and not any(patching.overlap(each, other) for other in edits) for each in new
+                    edit.file in known and not any(patching.overlap(edit, other) for other in edits) for edit in new
                 ):
                     edits += new
     version = patching.patched(CellText(), edits, known.__getitem__)

@@ -54,8 +54,8 @@ class Editor:
         before, indent, after = self._around(statement)
         if before.strip() or _has_code(after):
             return None
-        strings = (each for each in ast.walk(statement.node) if isinstance(each, ast.Constant | ast.JoinedStr))
-        inside = {line for each in strings for line in range(each.lineno + 1, (each.end_lineno or 0) + 1)}
+        strings = (node for node in ast.walk(statement.node) if isinstance(node, ast.Constant | ast.JoinedStr))
+        inside = {line for node in strings for line in range(node.lineno + 1, (node.end_lineno or 0) + 1)}
         numbers, lines = range(statement.node.lineno, statement.last_line + 1), self._lines(statement)
         unit = "\t" if "\t" in indent else _INDENT
         body = [lines[n - 1] if n in inside or not lines[n - 1].strip() else unit + lines[n - 1] for n in numbers]
@@ -75,7 +75,7 @@ class Editor:
 
     def at_top(self, code: str) -> Edit:
         cell = self._trace.cell
-        own = [each for each in self._evidence.program.statements if each.in_cell]
+        own = [statement for statement in self._evidence.program.statements if statement.in_cell]
         if self._is_whole_script and (imports := self._opening_imports(own)):
             line = imports[-1].last_line
             return Edit(cell.file, line + 1, line, code, "command", code, imports[-1].place(line))
@@ -94,9 +94,11 @@ class Editor:
         return cell.is_script and cell.first == 1 and source is not None and source.cell is None
 
     def _opening_imports(self, statements: list[Statement]) -> list[Statement]:
-        outermost = (each for each in statements if not each.parents)
-        opening = itertools.takewhile(lambda each: each.is_simple or isinstance(each.node, ast.Try), outermost)
-        return [each for each in opening if isinstance(each.node, ast.Import | ast.ImportFrom)]
+        outermost = (statement for statement in statements if not statement.parents)
+        opening = itertools.takewhile(
+            lambda statement: statement.is_simple or isinstance(statement.node, ast.Try), outermost
+        )
+        return [statement for statement in opening if isinstance(statement.node, ast.Import | ast.ImportFrom)]
 
     def free(self, *names: str) -> str:
         return " ".join(["%gpufree -q", *names]) if self.has_magics else f"gpumagic.free({', '.join(map(repr, names))})"
@@ -115,11 +117,11 @@ class Editor:
     def _builders(self, roots: set[str]) -> tuple[Statement | None, list[Statement]]:
         """The one after which the variables are ready, and all those of the cell itself."""
         # `model = fit(model)` assigns it too, but only after the work.
-        builders = [each for each in self._evidence.program.simple if roots & binds(each.node)]
-        builders = [each for each in builders if not self._does_the_work(each)]
-        own = [each for each in builders if each.in_cell and not each.function]
+        builders = [statement for statement in self._evidence.program.simple if roots & binds(statement.node)]
+        builders = [statement for statement in builders if not self._does_the_work(statement)]
+        own = [statement for statement in builders if statement.in_cell and not statement.function]
         running = [each.function for place in self._working if (each := self._evidence.program.at(*place))]
-        local = [each for each in builders if each.function and each.function in running]
+        local = [statement for statement in builders if statement.function and statement.function in running]
         if own:
             candidates = own
         elif roots <= self._globals():
@@ -140,8 +142,15 @@ class Editor:
     @cached_property
     def _results(self) -> set[str]:
         """The variables that get their model only when the work is done, as in `model = train()`."""
-        outermost = (each for each in self._evidence.program.simple if each.in_cell and not each.function)
-        return {name for each in outermost if self._does_the_work(each) for name in binds(each.node) - reads(each.node)}
+        outermost = (
+            statement for statement in self._evidence.program.simple if statement.in_cell and not statement.function
+        )
+        return {
+            name
+            for statement in outermost
+            if self._does_the_work(statement)
+            for name in binds(statement.node) - reads(statement.node)
+        }
 
     @cached_property
     def _locals(self) -> set[str]:
@@ -173,7 +182,9 @@ class Editor:
         places = (place for call in self._trace.activity.calls if call.weight for place in call.stack[::-1])
         for statement in filter(None, (program.at(*place) for place in dict.fromkeys(places))):
             function = statement.function
-            if function and roots <= {each.arg for each in ast.walk(function.args) if isinstance(each, ast.arg)}:
+            if function and roots <= {
+                argument.arg for argument in ast.walk(function.args) if isinstance(argument, ast.arg)
+            }:
                 inside = (*statement.parents[statement.parents.index(function) + 1 :], statement.node)
                 return program.of(inside[0])
         return None
@@ -197,7 +208,11 @@ class Editor:
         return self.insert(builder, code, "command") if builder else self.at_top(code)
 
     def _assigning(self, name: str) -> list[Statement]:
-        return [each for each in self._evidence.program.simple if each.in_cell and name in stored_names(each.node)]
+        return [
+            statement
+            for statement in self._evidence.program.simple
+            if statement.in_cell and name in stored_names(statement.node)
+        ]
 
     def _last_before_the_call(self, statements: list[Statement]) -> Statement | None:
         """The call that needs the memory. A script may load its model again for a test at the end."""
@@ -206,13 +221,15 @@ class Editor:
         calls = [critical] if critical else self._trace.activity.calls
         called = {place for call in calls if call.weight for place in call.stack}
         ran = {site.source_line for site in self._trace.activity.sites}
-        executed = [each for each in statements if (each.source.file, each.node.lineno) in ran] or statements
+        executed = [
+            statement for statement in statements if (statement.source.file, statement.node.lineno) in ran
+        ] or statements
         earlier = [
-            each
-            for each in executed
-            if any(file == each.source.file and line > each.last_line for file, line in called)
+            statement
+            for statement in executed
+            if any(file == statement.source.file and line > statement.last_line for file, line in called)
         ]
-        return max(earlier or executed[:1], key=lambda each: each.node.lineno, default=None)
+        return max(earlier or executed[:1], key=lambda statement: statement.node.lineno, default=None)
 
     def _is_whole_cell(self) -> bool:
         lines = self._trace.cell.lines

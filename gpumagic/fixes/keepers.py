@@ -28,19 +28,20 @@ def find_keepers(evidence: Evidence, holding: Holding) -> list[Keeper]:
     last_names = dict.fromkeys([names[-1], *(path for path in paths if path.isidentifier())])
     stores = [keeper for name in last_names for statement in program.simple for keeper in stores_in(statement, name)]
     keys = re.findall(r"\['([^']*)'\]", holding.path)
-    exact = [each for each in stores if any(each.target.startswith(path) for path in paths)]
+    exact = [keeper for keeper in stores if any(keeper.target.startswith(path) for path in paths)]
     # `train.losses` is another list than `val.losses`, but `self.losses` may be either.
-    similar = [each for each in stores if each not in exact and not _is_anothers(each, holding, variables, keys)]
+    similar = [
+        keeper for keeper in stores if keeper not in exact and not _is_anothers(keeper, holding, variables, keys)
+    ]
     calls = [] if holding.kind == "tensor" and "[" in holding.path else list(_calls(program, names[0]))
-    ordered = [*(each for each in similar if each.statement.in_cell and not each.statement.function), *calls, *similar]
-    return list(
-        dict.fromkeys(
-            sorted(
-                [*exact, *ordered],
-                key=lambda each: 0 if each in exact and each.statement.loops else 1 if each.repeats else 2,
-            )
-        )
-    )
+    ordered = [
+        *(keeper for keeper in similar if keeper.statement.in_cell and not keeper.statement.function),
+        *calls,
+        *similar,
+    ]
+    in_loops = [keeper for keeper in exact if keeper.statement.loops]
+    others = sorted([*exact, *ordered], key=lambda keeper: not keeper.repeats)
+    return list(dict.fromkeys([*in_loops, *others]))
 
 
 def _is_anothers(keeper: Keeper, holding: Holding, variables: set[str], keys: list[str]) -> bool:
@@ -56,13 +57,10 @@ def _calls(program: Program, root: str) -> Iterator[Keeper]:
     """`log(loss)` or `meter.update(loss)`, or `log(history, loss)`, with the result unused."""
     for statement in program.simple:
         call = statement.node.value if isinstance(statement.node, ast.Expr) else None
-        if (
-            isinstance(call, ast.Call)
-            and root in names_in(call)
-            and getattr(call.func, "attr", "") not in ("append", "backward")
-        ):
+        is_other_method = isinstance(call, ast.Call) and getattr(call.func, "attr", "") in ("append", "backward")
+        if isinstance(call, ast.Call) and root in names_in(call) and not is_other_method:
             given = (*call.args, *(keyword.value for keyword in call.keywords))
-            values = tuple(each for each in given if root not in names_in(each))
+            values = tuple(node for node in given if root not in names_in(node))
             if values and ast.unparse(call.func) != "print":
                 yield Keeper(statement, values)
 
@@ -86,11 +84,8 @@ def _tensors_in(node: ast.expr, steps: list[str], suspects: Collection[str], alo
         return
     members = _members(node)
     if members is None:
-        if (
-            _may_have_a_graph(node)
-            and not steps
-            and (alone or (names_in(node) & set(suspects) and not _is_a_count(node)))
-        ):
+        is_suspect = alone or (names_in(node) & set(suspects) and not _is_a_count(node))
+        if is_suspect and _may_have_a_graph(node) and not steps:
             yield node
         return
     for step, member in members:
@@ -115,13 +110,12 @@ def _members(node: ast.expr) -> list[tuple[str, ast.expr]] | None:
         ]
     if isinstance(node, ast.List | ast.Tuple):
         return [(f"[{index}]", value) for index, value in enumerate(node.elts)]
-    if (
-        isinstance(node, ast.Call)
-        and isinstance(node.func, ast.Name)
-        and (node.func.id[0].isupper() or node.func.id == "dict")
-    ):
-        form = "[{!r}]" if node.func.id == "dict" else ".{}"
-        return [("", value) for value in node.args] + [(form.format(each.arg), each.value) for each in node.keywords]
+    name = getattr(node.func, "id", "") if isinstance(node, ast.Call) else ""
+    if isinstance(node, ast.Call) and (name[:1].isupper() or name == "dict"):
+        form = "[{!r}]" if name == "dict" else ".{}"
+        return [("", value) for value in node.args] + [
+            (form.format(keyword.arg), keyword.value) for keyword in node.keywords
+        ]
     return None
 
 

@@ -131,7 +131,7 @@ class MemoryPeak:
         if (
             (call and call.stage == "training")
             or self.site.phase in ("backward", "optimizer")
-            or (call and any(each.start in activity.used for each in activity.calls if each.stack == call.stack))
+            or (call and any(other.start in activity.used for other in activity.calls if other.stack == call.stack))
         ):
             return True
         if call is None:
@@ -143,7 +143,11 @@ class MemoryPeak:
 
     @cached_property
     def weight_shapes(self) -> set[tuple[int, ...]]:
-        return {each.form.shape for each in self.evidence.census.storages if each.role == "parameters" and each.form}
+        return {
+            storage.form.shape
+            for storage in self.evidence.census.storages
+            if storage.role == "parameters" and storage.form
+        }
 
     @cached_property
     def weight_dtypes(self) -> Counter[str]:

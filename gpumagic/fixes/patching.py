@@ -70,7 +70,7 @@ def patched(
     lines = _body(applied(cell.lines, own, cell.first))
     magics = next((at for at, line in enumerate(lines) if not line.startswith("%%")), 0)
     imports = _imports((edit for edit in edits if edit.file not in files), defined)
-    imports = [each for each in imports if each not in lines[magics : magics + len(IMPORTED)]]
+    imports = [line for line in imports if line not in lines[magics : magics + len(IMPORTED)]]
     first = next((at for at, line in enumerate(lines) if at >= magics and not RELEASES.fullmatch(line)), len(lines))
     return Patched((*lines[:magics], *imports, *lines[magics:first], *definitions, *lines[first:]), files)
 
@@ -102,13 +102,13 @@ def _with_imports(lines: list[str], edits: Sequence[Edit]) -> tuple[str, ...]:
 
 
 def _imports(edits: Iterable[Edit], defined: Collection[str]) -> list[str]:
-    new = "\n".join(each.text if each.form == "pass" else each.code for each in edits)
+    new = "\n".join(edit.text if edit.form == "pass" else edit.code for edit in edits)
     return [f"import {name}" for name in IMPORTED if re.search(rf"(?<![\w.]){name}\.", new) and name not in defined]
 
 
 def applied(lines: Sequence[str], edits: Iterable[Edit], first: int = 1) -> list[str]:
     result = list(lines)
-    for edit in sorted(dict.fromkeys(edits), key=lambda each: (each.first, each.last), reverse=True):
+    for edit in sorted(dict.fromkeys(edits), key=lambda edit: (edit.first, edit.last), reverse=True):
         result[edit.first - first : edit.last - first + 1] = edit.text.split("\n")
     return result
 
@@ -138,13 +138,13 @@ def _body(lines: list[str]) -> list[str]:
 
 def _redefinitions(lines: Sequence[str], edits: list[Edit]) -> list[str] | None:
     tree, found = parse(lines)[1], []
-    called = {id(each.func) for each in ast.walk(tree) if isinstance(each, ast.Call)}
-    passed = {each.id for each in ast.walk(tree) if isinstance(each, ast.Name) and id(each) not in called}
+    called = {id(node.func) for node in ast.walk(tree) if isinstance(node, ast.Call)}
+    passed = {node.id for node in ast.walk(tree) if isinstance(node, ast.Name) and id(node) not in called}
     functions = [(None, node) for node in tree.body if isinstance(node, ast.FunctionDef)]
     classes = (node for node in tree.body if isinstance(node, ast.ClassDef))
     methods = [(kind.name, node) for kind in classes for node in kind.body if isinstance(node, ast.FunctionDef)]
     for owner, node in (*functions, *methods):
-        first = min([node.lineno, *(each.lineno for each in node.decorator_list)])
+        first = min([node.lineno, *(decorator.lineno for decorator in node.decorator_list)])
         last = node.end_lineno or node.lineno
         inside = [edit for edit in edits if node.lineno < edit.first <= last + (edit.last < edit.first)]
         edits = [edit for edit in edits if edit not in inside]

@@ -87,5 +87,5 @@ def for_a_module(evidence: Evidence, cause: Cause) -> Advice:
         *that_can_be_enough(peak),
     )
     best = next(filter(any, options), Advice())
-    others = [change for each in options if each is not best for change in each.changes] if best.changes else []
+    others = [change for advice in options if advice is not best for change in advice.changes] if best.changes else []
     return Advice([*best.changes, *others], f"{best.words} {submodules.about_weights(peak, cause)}".strip())

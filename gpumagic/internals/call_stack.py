@@ -28,7 +28,7 @@ def stack(frame: FrameType | None) -> Iterator[FrameType]:
 
 def is_importing_or_compiling(frame: FrameType) -> bool:
     """Both make millions of calls, once, and leave objects half made for a while."""
-    return any(part in each.f_code.co_filename for each in stack(frame) for part in _ONE_OFF_WORK)
+    return any(part in caller.f_code.co_filename for caller in stack(frame) for part in _ONE_OFF_WORK)
 
 
 def when_statement_ends(callback: Callable[[], object]) -> None:
@@ -85,7 +85,11 @@ def read_locals(frame: FrameType) -> dict[str, Any]:
 def loop_heads(code: CodeType) -> dict[int, set[int]]:
     """By line: the offsets that a loop jumps back to."""
     instructions = list(dis.get_instructions(code))
-    targets = {each.argval for each in instructions if "JUMP" in each.opname and each.argval <= each.offset}
+    targets = {
+        instruction.argval
+        for instruction in instructions
+        if "JUMP" in instruction.opname and instruction.argval <= instruction.offset
+    }
     heads: dict[int, set[int]] = {}
     for start, end, line in code.co_lines():
         if line and (here := {offset for offset in targets if start <= offset < end}):

@@ -46,7 +46,7 @@ def _wall_time() -> int:
 def wall_offset() -> int:
     """What to take from a time of the wall clock, to get ours."""
     readings = ((now(), _wall_time(), now()) for _ in range(2))
-    before, wall, after = min(readings, key=lambda each: each[2] - each[0])
+    before, wall, after = min(readings, key=lambda reading: reading[2] - reading[0])
     return wall - (before + after) // 2
 
 
@@ -74,8 +74,8 @@ def _time_some_frees(found: list[int]) -> None:
             del mark
             brackets.append((before, now()))
     finally:
-        events = [each for thread in bindings._autograd._disable_profiler_legacy() for each in thread]
-    times = [int(each.start_us() * 1000) for each in events if each.cpu_memory_usage() == -_MARK_BYTES]
+        events = [event for thread in bindings._autograd._disable_profiler_legacy() for event in thread]
+    times = [int(event.start_us() * 1000) for event in events if event.cpu_memory_usage() == -_MARK_BYTES]
     pairs = ((after - before, at - (before + after) // 2) for at, (before, after) in zip(times, brackets, strict=False))
     found += [offset for _, offset in sorted(pairs)[:1]]
 

@@ -58,8 +58,8 @@ def has_own_allocator() -> bool:
 
 def idle_in_private_pools(segments: list[dict[str, Any]]) -> int:
     """The unused bytes that CUDA graphs and other pools keep for themselves."""
-    private = (each for each in segments if any(each.get("segment_pool_id") or ()))
-    return sum(each["total_size"] - each["allocated_size"] for each in private)
+    private = (segment for segment in segments if any(segment.get("segment_pool_id") or ()))
+    return sum(segment["total_size"] - segment["allocated_size"] for segment in private)
 
 
 def has_context(index: int) -> bool:

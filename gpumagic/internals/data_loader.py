@@ -15,8 +15,8 @@ def watch_workers(
 
     def reset(iterator: Any, loader: Any, first_iter: bool = False) -> None:
         workers = getattr(iterator, "_workers", ())
-        is_forked = all(type(getattr(each, "_popen", None)).__module__.endswith("popen_fork") for each in workers)
-        started(loader, [each.pid for each in workers], first_iter and is_forked)
+        is_forked = all(type(getattr(worker, "_popen", None)).__module__.endswith("popen_fork") for worker in workers)
+        started(loader, [worker.pid for worker in workers], first_iter and is_forked)
 
     def shut_down(iterator: Any) -> None:
         if not getattr(iterator, "_shutdown", True):

@@ -81,11 +81,13 @@ def swap_contents(one: torch.Tensor, other: torch.Tensor) -> None:
 
 def written_arguments(operator: Any) -> list[tuple[int, str]]:
     arguments = enumerate(operator._schema.arguments)
-    return [(index, each.name) for index, each in arguments if each.alias_info and each.alias_info.is_write]
+    return [
+        (index, argument.name) for index, argument in arguments if argument.alias_info and argument.alias_info.is_write
+    ]
 
 
 def argument_names(operator: Any) -> list[str]:
-    return [each.name for each in operator._schema.arguments]
+    return [argument.name for argument in operator._schema.arguments]
 
 
 def by_name(operator: Any, args: Any, kwargs: Any) -> dict[str, Any]:
@@ -97,7 +99,9 @@ def by_name(operator: Any, args: Any, kwargs: Any) -> dict[str, Any]:
 def value_arguments(operator: Any) -> list[str]:
     """Those that may be numbers to compute with, as opposed to sizes and dimensions."""
     kinds = ("number", "float", "Tensor")
-    return [each.name for each in operator._schema.arguments if any(kind in str(each.type) for kind in kinds)]
+    return [
+        argument.name for argument in operator._schema.arguments if any(kind in str(argument.type) for kind in kinds)
+    ]
 
 
 def map_tensors(function: Callable[[Any], Any], value: Any) -> Any:
@@ -143,7 +147,9 @@ def decomposed_only_on_meta() -> list[Any]:
     )
     composite, real, meta = listed
     names = (
-        each.removeprefix("aten::").partition(".") for each in sorted((composite & real) - meta) if each[:6] == "aten::"
+        full_name.removeprefix("aten::").partition(".")
+        for full_name in sorted((composite & real) - meta)
+        if full_name[:6] == "aten::"
     )
     return [getattr(getattr(torch.ops.aten, name), overload or "default") for name, _, overload in names]
 

@@ -46,7 +46,7 @@ def has_several_ranks() -> bool:
 def would_average(weights: Sequence[Any]) -> bool:
     """False if a wrapper has left any of them out. A trainer keeps its wrapper to itself, hence the search."""
     everything = gc.get_objects() if has_several_ranks() else ()
-    wrappers = (each for each in everything if issubclass(type(each), torch.nn.parallel.DistributedDataParallel))
+    wrappers = (value for value in everything if issubclass(type(value), torch.nn.parallel.DistributedDataParallel))
     return not any(id(weight) in left for left in map(outside_the_reducer, wrappers) for weight in weights)
 
 

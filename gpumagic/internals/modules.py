@@ -90,7 +90,7 @@ def tree(root: nn.Module) -> Iterator[tuple[nn.Module | None, str, nn.Module]]:
 
 
 def trainable_ids(root: nn.Module) -> frozenset[int]:
-    return frozenset(id(each) for _, _, module in tree(root) for each in weights(module) if each.requires_grad)
+    return frozenset(id(weight) for _, _, module in tree(root) for weight in weights(module) if weight.requires_grad)
 
 
 def naming_rank(module: nn.Module) -> int:

@@ -159,7 +159,9 @@ def _states_of(kind: type) -> list[dict[str, Any]]:
 def watch_execution_traces() -> Iterator[Callable[[], None]]:
     """Let operators be seen for as long as the user's execution trace runs. Yields the undo of each patch."""
     owner = sys.modules["torch.profiler.profiler"]
-    _execution_trace[0] = any(each.get("_execution_trace_running") for each in _states_of(owner.ExecutionTraceObserver))
+    _execution_trace[0] = any(
+        state.get("_execution_trace_running") for state in _states_of(owner.ExecutionTraceObserver)
+    )
 
     def began() -> None:
         _execution_trace[0] = True

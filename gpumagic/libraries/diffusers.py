@@ -98,11 +98,11 @@ class Pipeline(LibraryObject):
         if not peak.is_building or (statement := peak.statement) is None:
             return None
         later = (
-            each
-            for each in peak.evidence.program.simple
-            if each.source.file == statement.source.file and each.node.lineno > statement.last_line
+            following
+            for following in peak.evidence.program.simple
+            if following.source.file == statement.source.file and following.node.lineno > statement.last_line
         )
-        offloads = [call for each in later for call in calls_in(each.node, *_OFFLOADS)]
+        offloads = [call for statement in later for call in calls_in(statement.node, *_OFFLOADS)]
         moves = calls_in(statement.node, "to")
         if not offloads or len(moves) != 1:
             return None
@@ -123,7 +123,9 @@ class Pipeline(LibraryObject):
         statement = peak.statement if peak.is_building else None
         if twin is None or 3 * peak.weights < peak.demand:
             return None
-        if any(twin.name in stored_names(each.node) for each in peak.evidence.program.simple if each.in_cell):
+        if any(
+            twin.name in stored_names(statement.node) for statement in peak.evidence.program.simple if statement.in_cell
+        ):
             return None  # It is left from an earlier run of this cell.
         cause = f"`{twin.name}` was loaded from the same checkpoint, so this is a second copy of the weights."
         loads = calls_in(statement.node, *self.loader.callees) if statement and twin.is_named else []
@@ -147,9 +149,11 @@ class Pipeline(LibraryObject):
                 0, ("enable_model_cpu_offload", f"Only the part at work is then on the GPU, {size(largest)} at most.")
             )
         changes = [
-            each
+            option
             for method, caveat in forms
-            for each in change("offload-parts", "slower", reason, self._instead_of_moving(peak, method), caveat=caveat)
+            for option in change(
+                "offload-parts", "slower", reason, self._instead_of_moving(peak, method), caveat=caveat
+            )
         ]
         return Advice(
             changes, "" if changes else f"Call `{forms[0][0]}()` on the pipeline, in place of moving it to the GPU."
@@ -162,17 +166,14 @@ class Pipeline(LibraryObject):
             (ast.unparse(target) for target in getattr(statement and statement.node, "targets", ())), ""
         )
         code = f"{name}.{method}()"
-        own = [each for each in peak.evidence.program.simple if each.in_cell]
+        own = [statement for statement in peak.evidence.program.simple if statement.in_cell]
         candidates = [statement] if statement else own
         for candidate in candidates:
             for call in calls_in(candidate.node, "to"):
                 receiver = receiver_of(call)
                 names = [ast.unparse(one) for one in (receiver, *getattr(candidate.node, "targets", ()))]
-                if (
-                    name in names
-                    and call is getattr(candidate.node, "value", None)
-                    and len(call.args + call.keywords) == 1
-                ):
+                is_whole_value = call is getattr(candidate.node, "value", None)
+                if name in names and is_whole_value and len(call.args + call.keywords) == 1:
                     kept = "" if names[0] == name else candidate.rewritten({call: candidate.code(receiver)}) + "\n"
                     return peak.editor.replace(candidate, kept + code)
         return peak.editor.before_use(name, code)
@@ -190,38 +191,43 @@ class Pipeline(LibraryObject):
 
 
 def read(running: Running) -> list[LibraryObject]:
-    pipelines = [each for each in running.objects("diffusers", "DiffusionPipeline") if "_internal_dict" in vars(each)]
+    pipelines = [
+        pipeline for pipeline in running.objects("diffusers", "DiffusionPipeline") if "_internal_dict" in vars(pipeline)
+    ]
     models = running.objects("diffusers", "ModelMixin")[:1]
-    return [*(_model(running, each) for each in models), *(_pipeline(running, each) for each in pipelines[:1])]
+    return [
+        *(_model(running, model) for model in models),
+        *(_pipeline(running, pipeline) for pipeline in pipelines[:1]),
+    ]
 
 
 def _model(running: Running, model: Any) -> Model:
     own = vars(model)
-    is_checkpointed = any(vars(each).get("gradient_checkpointing") is True for _, _, each in modules.tree(model))
+    is_checkpointed = any(vars(module).get("gradient_checkpointing") is True for _, _, module in modules.tree(model))
     return Model(
-        running.name_of(model),
-        own.get("use_slicing") is False,
-        own.get("use_tiling") is False,
-        bool(model._supports_gradient_checkpointing) and not is_checkpointed,
-        is_checkpointed,
-        type(model).__name__,
+        name=running.name_of(model),
+        can_slice=own.get("use_slicing") is False,
+        can_tile=own.get("use_tiling") is False,
+        can_checkpoint_layers=bool(model._supports_gradient_checkpointing) and not is_checkpointed,
+        is_checkpointed=is_checkpointed,
+        kind=type(model).__name__,
     )
 
 
 def _pipeline(running: Running, pipeline: Any) -> Pipeline:
     models = _models_of(pipeline).values()
-    weights = [weight for each in models for weight in each.parameters()]
-    hooks = [vars(each)["_hf_hook"] for each in models if "_hf_hook" in vars(each)]
+    weights = [weight for model in models for weight in model.parameters()]
+    hooks = [vars(model)["_hf_hook"] for model in models if "_hf_hook" in vars(model)]
     return Pipeline(
-        running.name_of(pipeline),
-        Maker(("from_pretrained", "from_single_file"), running.names_of(pipeline)),
-        tuple(sum(weight.nbytes for weight in each.parameters()) for each in models),
-        sum(each.nbytes for each in weights if each.dtype == torch.float32),
-        bool(hooks),
-        any(type(each).__name__ != "CpuOffload" for each in hooks),
-        _twin(running, pipeline),
-        half_precision(torch.nn.ModuleList(models)),
-        _dtype_argument(),
+        name=running.name_of(pipeline),
+        loader=Maker(("from_pretrained", "from_single_file"), running.names_of(pipeline)),
+        parts=tuple(sum(weight.nbytes for weight in model.parameters()) for model in models),
+        float32_bytes=sum(weight.nbytes for weight in weights if weight.dtype == torch.float32),
+        is_offloaded=bool(hooks),
+        is_offloaded_by_layer=any(type(hook).__name__ != "CpuOffload" for hook in hooks),
+        twin=_twin(running, pipeline),
+        half=half_precision(torch.nn.ModuleList(models)),
+        dtype_argument=_dtype_argument(),
     )
 
 
@@ -231,7 +237,7 @@ def _twin(running: Running, pipeline: Any) -> Twin | None:
         for other in running.variables("diffusers", "DiffusionPipeline"):
             theirs = _models_of(other)
             is_copy = ours.keys() == theirs.keys() and all(_is_copy(ours[key], theirs[key]) for key in ours)
-            if is_copy and any(weight.is_cuda for each in theirs.values() for weight in each.parameters()):
+            if is_copy and any(weight.is_cuda for model in theirs.values() for weight in model.parameters()):
                 name, kind = running.name_of(other), type(pipeline)
                 names = [*running.names_of(kind), *([f"type({name})"] if kind is type(other) else [])]
                 return Twin(
@@ -245,9 +251,9 @@ def _dtype_argument() -> str:
 
 
 def _models_of(pipeline: Any) -> dict[str, Any]:
-    return {name: each for name, each in vars(pipeline).items() if modules.is_module(each)}
+    return {name: module for name, module in vars(pipeline).items() if modules.is_module(module)}
 
 
 def _is_copy(one: Any, other: Any) -> bool:
-    sources = [getattr(getattr(each, "config", None), "_name_or_path", None) for each in (one, other)]
+    sources = [getattr(getattr(model, "config", None), "_name_or_path", None) for model in (one, other)]
     return one is not other and bool(sources[0]) and sources[0] == sources[1]

@@ -1,6 +1,5 @@
 """`generate()` of transformers, and its key-value cache."""
 
-import ast
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,14 +10,14 @@ import torch
 from gpumagic.diagnose import thresholds
 from gpumagic.diagnose.cause import Cause
 from gpumagic.diagnose.evidence import Evidence
-from gpumagic.diagnose.program import calls_in
+from gpumagic.diagnose.program import all_calls, calls_in
 from gpumagic.fixes.advice import Advice, change
 from gpumagic.fixes.arguments import Maker, set_arguments
 from gpumagic.fixes.library_object import LibraryObject, library_objects_of
 from gpumagic.fixes.memory_peak import MemoryPeak, peak_of
 from gpumagic.libraries.running import Running, is_a
 from gpumagic.record.changes import Change
-from gpumagic.record.report import Stage
+from gpumagic.record.report import Severity, Stage
 from gpumagic.record.units import plural, size
 
 _IN_PARTS = '''\
@@ -68,11 +67,11 @@ class Generation(LibraryObject):
         fixed = max(peak.parts.parameters, evidence.trace.devices[peak.device].start or 0)
         room = thresholds.CACHE_HEADROOM * ((evidence.capacity(peak.device) or 0) - fixed)
         lengths = range(self.length, self.prompt_length, -max(1, self.length // 500))
-        length = next((each for each in lengths if self._needed(self.rows, each) <= room), self.prompt_length)
+        length = next((length for length in lengths if self._needed(self.rows, length) <= room), self.prompt_length)
         return max(0, int(self.prompts * room / self._needed(self.rows, self.length))), length - self.prompt_length
 
     def explain(self, evidence: Evidence, causes: list[Cause]) -> list[Cause]:
-        places = tuple(f" (in {each})" for each in self.functions)
+        places = tuple(f" (in {function})" for function in self.functions)
         own = [
             cause for cause in causes if (cause.finding.holder or "").endswith(places) and cause.library_object is None
         ]
@@ -89,9 +88,9 @@ class Generation(LibraryObject):
             f"With {plural(self.rows, 'row')} of up to {self.length:,} tokens, that is {size(count)}. It is released "
             "when `generate()` returns."
         )
-        severity = "problem" if is_short else "note"
+        severity: Severity = "problem" if is_short else "note"
         site = peak.site
-        finding = evidence.finding("key-value-cache", severity, message, device=peak.device, site=site, count=count)  # type: ignore[arg-type]
+        finding = evidence.finding("key-value-cache", severity, message, device=peak.device, site=site, count=count)
         others = [cause for cause in causes if cause not in own and cause.kind != "oversized-temporary"]
         return [Cause("library", finding, site, library_object=self), *others]
 
@@ -105,11 +104,10 @@ class Generation(LibraryObject):
         fits = [f"about {plural(prompts, 'prompt')} at a time at this length"] if prompts else []
         if tokens:
             fits.append(f"about `max_new_tokens={tokens}` with {plural(self.prompts, 'prompt')}")
-        words = (
-            f"After {peak.editor.written('%gpufree')}, there is room for {', or for '.join(fits)}."
-            if fits
-            else "There is no room for this length."
-        )
+        if fits:
+            words = f"After {peak.editor.written('%gpufree')}, there is room for {', or for '.join(fits)}."
+        else:
+            words = "There is no room for this length."
         counts = [max(1, prompts * share // 4) for share in (4, 3, 2, 1, 0)] if prompts else []
         asked = (library.fewer_rows(peak, counts) for library in library_objects_of(peak) if counts)
         smaller = next((advice for advice in asked if advice is not None), Advice())
@@ -117,31 +115,28 @@ class Generation(LibraryObject):
         return Advice([*smaller.changes, *offloaded], f"{smaller.words} {words}".strip())
 
     def fewer_rows(self, peak: MemoryPeak, sizes: Sequence[int]) -> Advice | None:
-        statement, changes = peak.statement, list[Change]()
-        calls = calls_in(statement.node, "generate") if statement else []
-        keywords = (
-            [node for node in ast.walk(statement.node) if getattr(node, "arg", "") == "batch_size"] if statement else []
-        )
         if any(getattr(library, "stage", self.stage) != self.stage for library in library_objects_of(peak)):
             return None  # A trainer makes the batches.
         scale = self.prompts / max(self.prompts, sizes[0], peak.batch or 1) if sizes[0] >= self.prompts else 1
-        counts = [math.ceil(self.prompts / math.ceil(self.prompts / max(1, int(each * scale)))) for each in sizes]
-        counts = [each for each in dict.fromkeys(counts) if each < self.prompts]
-        if statement:
-            for rows in counts:
-                assert statement
-                reason = f"`generate()` had {self.prompts:,} prompts at once. Now it takes {rows:,} at a time."
-                if len(calls) == 1 and self.padding is not None:
-                    parts = f"in_parts({statement.code(calls[0].func)}, {rows}, {self.padding})"
-                    call = peak.editor.replace(statement, statement.rewritten({calls[0].func: parts}))
-                    edits = [peak.editor.at_top(_IN_PARTS), call]
-                elif len(keywords) == 1:  # A pipeline.
-                    edits = [peak.editor.replace(statement, statement.rewritten({keywords[0].value: str(rows)}))]  # type: ignore[attr-defined]
-                else:
-                    break
-                caveat = "Sampling then draws other random numbers." if self.is_sampled else ""
-                changes += change("in-pieces", "slower" if len(edits) > 1 else "numbers", reason, *edits, caveat=caveat)
+        counts = [math.ceil(self.prompts / math.ceil(self.prompts / max(1, int(rows * scale)))) for rows in sizes]
+        counts = [rows for rows in dict.fromkeys(counts) if rows < self.prompts]
+        changes = [found for rows in counts for found in self._in_parts(peak, rows)]
         return Advice(changes, f"Generate for {counts[0]:,} prompts at a time." if counts and not changes else "")
+
+    def _in_parts(self, peak: MemoryPeak, rows: int) -> list[Change]:
+        if (statement := peak.statement) is None:
+            return []
+        reason = f"`generate()` had {self.prompts:,} prompts at once. Now it takes {rows:,} at a time."
+        caveat = "Sampling then draws other random numbers." if self.is_sampled else ""
+        calls = calls_in(statement.node, "generate")
+        if len(calls) == 1 and self.padding is not None:
+            parts = f"in_parts({statement.code(calls[0].func)}, {rows}, {self.padding})"
+            edit = peak.editor.replace(statement, statement.rewritten({calls[0].func: parts}))
+            return change("in-pieces", "slower", reason, peak.editor.at_top(_IN_PARTS), edit, caveat=caveat)
+        keywords = (keyword for call in all_calls(statement.node) for keyword in call.keywords)
+        batches = [keyword.value for keyword in keywords if keyword.arg == "batch_size"]  # Of a pipeline.
+        code = statement.rewritten({batches[0]: str(rows)}) if len(batches) == 1 else None
+        return change("in-pieces", "numbers", reason, peak.editor.replace(statement, code), caveat=caveat)
 
     def _offloaded(self, peak: MemoryPeak) -> list[Change]:
         wanted = (Maker(("generate",)), {"cache_implementation": '"offloaded"'})
@@ -157,41 +152,45 @@ def read(running: Running) -> list[Generation]:
     prompts, config = outer.get("inputs_tensor"), outer.get("generation_config")
     if prompts is None or config is None or "input_ids" not in outer or not inner:
         return []
-    cache = next((each for each in inner["model_kwargs"].values() if is_a(each, "transformers", "Cache")), None)
+    cache = next(
+        (argument for argument in inner["model_kwargs"].values() if is_a(argument, "transformers", "Cache")), None
+    )
     rows = len(prompts) * max(config.num_beams or 1, config.num_return_sequences or 1)
     encoded = layers_of(getattr(cache, "cross_attention_cache", None))
-    row_bytes = sum((each.keys.nbytes + each.values.nbytes) // len(each.keys) for each in filled(encoded))
+    row_bytes = sum((layer.keys.nbytes + layer.values.nbytes) // len(layer.keys) for layer in filled(encoded))
     vocabulary = getattr(outer["self"].config.get_text_config(decoder=True), "vocab_size", 0)
     keeps_scores = config.return_dict_in_generate and (config.output_scores or config.output_logits)
     kept = config.max_length if keeps_scores else 0
-    tensors = [each for each in outer.get("kwargs", {}).values() if torch.is_tensor(each)]
-    is_split = not config.return_dict_in_generate and all(each.shape[:1] == (len(prompts),) for each in tensors)
+    tensors = [tensor for tensor in outer.get("kwargs", {}).values() if torch.is_tensor(tensor)]
+    is_split = not config.return_dict_in_generate and all(tensor.shape[:1] == (len(prompts),) for tensor in tensors)
     padding = config.pad_token_id if config.pad_token_id is not None else config.eos_token_id
     pad_token = padding[0] if isinstance(padding, list) and padding else padding or 0
     return [
         Generation(
-            running.name_of(outer["self"]),
-            len(prompts),
-            rows,
-            outer["input_ids"].shape[-1],
-            config.max_length,
-            _layer_sizes(layers_of(getattr(cache, "self_attention_cache", cache)), _configured(outer["self"])),
-            row_bytes + 4 * vocabulary * (3 + kept),
-            pad_token if is_split and not outer.get("streamer") else None,
-            bool(config.do_sample),
-            config.cache_implementation in (None, "dynamic"),
-            tuple(function for function, _ in running.calls("transformers") if function not in ("evaluation_loop",)),
+            name=running.name_of(outer["self"]),
+            prompts=len(prompts),
+            rows=rows,
+            prompt_length=outer["input_ids"].shape[-1],
+            length=config.max_length,
+            layers=_layer_sizes(layers_of(getattr(cache, "self_attention_cache", cache)), _configured(outer["self"])),
+            row_bytes=row_bytes + 4 * vocabulary * (3 + kept),
+            padding=pad_token if is_split and not outer.get("streamer") else None,
+            is_sampled=bool(config.do_sample),
+            is_plain_cache=config.cache_implementation in (None, "dynamic"),
+            functions=tuple(
+                function for function, _ in running.calls("transformers") if function not in ("evaluation_loop",)
+            ),
         )
     ]
 
 
 def layers_of(cache: Any) -> list[Any]:
     """Those that keep keys. A recurrent layer keeps a state of fixed size."""
-    return [each for each in getattr(cache, "layers", ()) if hasattr(each, "keys")]
+    return [layer for layer in getattr(cache, "layers", ()) if hasattr(layer, "keys")]
 
 
 def filled(layers: Sequence[Any]) -> list[Any]:
-    return [each for each in layers if torch.is_tensor(each.keys) and each.keys.dim() == 4 and each.keys.numel()]
+    return [layer for layer in layers if torch.is_tensor(layer.keys) and layer.keys.dim() == 4 and layer.keys.numel()]
 
 
 def _configured(model: Any) -> int:
@@ -207,8 +206,7 @@ def _layer_sizes(layers: Sequence[Any], count: int) -> tuple[tuple[int, float], 
     found = []
     for layer in layers:
         if filled([layer]):
-            count = (layer.keys.nbytes // layer.keys.shape[-2] + layer.values.nbytes // layer.values.shape[-2]) // len(
-                layer.keys
-            )
+            for_all_rows = sum(part.nbytes // part.shape[-2] for part in (layer.keys, layer.values))
+            count = for_all_rows // len(layer.keys)
         found.append((count, getattr(layer, "sliding_window", None) or math.inf))
     return tuple(found) if count else ()

@@ -33,10 +33,10 @@ class _Decoding:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         name, cache = next(
-            ((key, each) for key, each in kwargs.items() if is_a(each, "transformers", "Cache")), ("", None)
+            ((key, value) for key, value in kwargs.items() if is_a(value, "transformers", "Cache")), ("", None)
         )
         layers, self._calls = filled(layers_of(getattr(cache, "self_attention_cache", cache))), self._calls + 1
-        grows = bool(layers) and all(is_a(each, "transformers", "DynamicLayer") for each in layers)
+        grows = bool(layers) and all(is_a(layer, "transformers", "DynamicLayer") for layer in layers)
         is_plain = (
             grows
             and not getattr(cache, "offloading", False)
@@ -72,12 +72,8 @@ class _Decoding:
     def _catch_up(self, layers: list[Any]) -> None:
         if self._pending:
             for layer in layers:
-                layer.update(
-                    *(
-                        each.new_empty(*each.shape[:2], self._pending, each.shape[3])
-                        for each in (layer.keys, layer.values)
-                    )
-                )
+                parts = (layer.keys, layer.values)
+                layer.update(*(part.new_empty(*part.shape[:2], self._pending, part.shape[3]) for part in parts))
         self._pending = 0
 
     def _noted(self, output: Any, name: str, cache: Any) -> Any:
@@ -98,7 +94,7 @@ def prepare_simulation() -> None:
 def _skipping_tokens(generate: Callable[..., Any]) -> Callable[..., Any]:
     def call(model: Any, *args: Any, **kwargs: Any) -> Any:
         configs = (kwargs, vars(kwargs.get("generation_config") or model.generation_config))
-        if any(each.get(name) for each in configs for name in ("output_scores", "output_logits")):  # Those pile up.
+        if any(config.get(name) for config in configs for name in ("output_scores", "output_logits")):  # Those pile up.
             return generate(model, *args, **kwargs)
         own, outer = vars(model).get("forward"), _Decoding.current
         vars(model)["forward"] = _Decoding.current = decoding = _Decoding(model.forward)
@@ -120,12 +116,8 @@ def _leaping(update: Callable[..., Any]) -> Callable[..., Any]:
 
     def call(*args: Any, **kwargs: Any) -> Any:
         caller = sys._getframe(1).f_code.co_name
-        if (
-            _Decoding.current
-            and caller == "_sample"
-            and "num_new_tokens" not in kwargs
-            and "token_type_ids" not in args[2]
-        ):
+        is_plain = caller == "_sample" and "num_new_tokens" not in kwargs and "token_type_ids" not in args[2]
+        if _Decoding.current and is_plain:
             kwargs["num_new_tokens"] = 1 + _Decoding.current.plan_leap()
         return update(*args, **kwargs)
 

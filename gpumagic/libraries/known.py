@@ -58,9 +58,9 @@ def read(frames: Sequence[FrameType], variables: Mapping[str, object]) -> Librar
     if not readers:
         return LibraryState()
     running = Running(frames, variables)
-    library_objects = tuple(each for reader in readers for each in reader(running))
+    library_objects = tuple(library for reader in readers for library in reader(running))
     return LibraryState(
-        next(filter(None, (getattr(each, "stage", None) for each in library_objects)), None), library_objects
+        next(filter(None, (getattr(library, "stage", None) for library in library_objects)), None), library_objects
     )
 
 

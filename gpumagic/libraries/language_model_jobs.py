@@ -59,7 +59,7 @@ def _loaded(name: str, bits: int) -> Any:
     config = library.AutoConfig.from_pretrained(name)
     kinds = ("SEQ_TO_SEQ_CAUSAL_LM", "Seq2SeqLM"), ("MASKED_LM", "MaskedLM"), ("CAUSAL_LM", "CausalLM")
     loader = next(
-        (each for table, each in kinds if type(config) in getattr(library, f"MODEL_FOR_{table}_MAPPING")), None
+        (suffix for table, suffix in kinds if type(config) in getattr(library, f"MODEL_FOR_{table}_MAPPING")), None
     )
     if loader is None:
         raise ValueError(f"a {config.model_type} is not a language model. Use `%%gpufit` on a cell that runs it")
@@ -107,13 +107,12 @@ def _training(model: Any, task: str, bits: int) -> tuple[Callable[[torch.Tensor]
         if bits < 16:
             model = peft.prepare_model_for_kbit_training(model, use_gradient_checkpointing=False)
         model = peft.get_peft_model(model, peft.LoraConfig(r=RANK, target_modules="all-linear"))
-    weights = [each for each in model.train().parameters() if each.requires_grad]
+    weights = [weight for weight in model.train().parameters() if weight.requires_grad]
     is_light = task != "LoRA" and bits == 8
-    adam = (
-        importlib.import_module("bitsandbytes").optim.AdamW8bit
-        if is_light
-        else functools.partial(torch.optim.AdamW, fused=True)
-    )
+    if is_light:
+        adam = importlib.import_module("bitsandbytes").optim.AdamW8bit
+    else:
+        adam = functools.partial(torch.optim.AdamW, fused=True)
     optimizer = adam(weights)
     for weight in weights:  # So that even the first step that is measured has the optimizer's state.
         weight.grad = torch.empty_like(weight)
@@ -145,11 +144,11 @@ class _Checkpointed(torch.autograd.Function):
 def _stand_in_for_middle_layers(model: nn.Module) -> None:
     """Of equal layers that are checkpointed, the first or the last has the highest peak. Only those two run."""
     if world.may_skip:
-        for layers in [each for each in model.modules() if isinstance(each, nn.ModuleList)]:
-            shapes = {(type(each), *(weight.shape for weight in each.parameters())) for each in layers}
+        for layers in [part for part in model.modules() if isinstance(part, nn.ModuleList)]:
+            shapes = {(type(module), *(weight.shape for weight in module.parameters())) for module in layers}
             is_checkpointed = all(
-                is_a(each, "transformers", "GradientCheckpointingLayer") and each.gradient_checkpointing
-                for each in layers
+                is_a(module, "transformers", "GradientCheckpointingLayer") and module.gradient_checkpointing
+                for module in layers
             )
             if len(shapes) == 1 and is_checkpointed:
                 layers[0].register_forward_hook(functools.partial(_after_first_layer, layers))
@@ -159,7 +158,7 @@ def _after_first_layer(layers: nn.ModuleList, _: nn.Module, args: Any, output: A
     is_plain = bool(args) and torch.is_tensor(output) and (output.shape, output.dtype) == (args[0].shape, args[0].dtype)
     if is_plain:
         for layer in list(layers)[1:-1]:
-            weights = [each for each in layer.parameters() if each.requires_grad]
+            weights = [weight for weight in layer.parameters() if weight.requires_grad]
             vars(layer)["forward"] = functools.partial(_stand_in, weights)
 
 

@@ -61,7 +61,7 @@ class Trainer(LibraryObject):
                     editor.before_use(name, f"{name}.batch_sampler.batch_size = {rows}"),
                     editor.before_use(self.name, f"{self.name}.accumulate_grad_batches = {total}"),
                 ]
-            return edits, " ".join(in_words(*each) for each in wanted)
+            return edits, " ".join(in_words(*arguments) for arguments in wanted)
 
         also = "A schedule that counts batches must count optimizer steps instead." if self.has_schedule else ""
         return accumulated(peak, self.batch, self.batch * steps, sizes, setting, also)
@@ -70,7 +70,7 @@ class Trainer(LibraryObject):
         if self.stage == "training" or self.loader is None:
             return self.accumulate(peak, sizes)
         changes: list[Change] = []
-        counts = [each for each in sizes if each < self.batch]
+        counts = [size for size in sizes if size < self.batch]
         for rows in counts:
             reason = f"The {self.stage} took {self.batch:,} rows at once. Now it takes {rows:,}."
             edits = set_arguments(peak.evidence, (self.loader, {"batch_size": str(rows)}))
@@ -87,7 +87,7 @@ class Trainer(LibraryObject):
         return Advice(changes, "" if changes else f"{in_words(self.maker, values)} That changes the numbers.")
 
     def explain(self, evidence: Evidence, causes: list[Cause]) -> list[Cause]:
-        return [self._named(each) for each in causes]
+        return [self._named(cause) for cause in causes]
 
     def _named(self, cause: Cause) -> Cause:
         if self.stage != "prediction" or cause.kind != "pile" or ".predict_loop" not in (cause.finding.holder or ""):
@@ -97,13 +97,8 @@ class Trainer(LibraryObject):
 
     def fix(self, evidence: Evidence, cause: Cause) -> Advice | None:
         holder = cause.finding.holder or ""
-        if (
-            cause.kind in _KEPT
-            and self.module
-            and holder.startswith(f"{self.module}.")
-            and cause.holding
-            and cause.holding.kind == "container"
-        ):
+        is_in_the_module = bool(self.module) and holder.startswith(f"{self.module}.")
+        if cause.kind in _KEPT and is_in_the_module and cause.holding and cause.holding.kind == "container":
             changes, words = _KEPT[cause.kind](evidence, cause)
             logged = (
                 "If they are kept to be logged, `self.log(name, value, on_epoch=True)` averages a value over the epoch "
@@ -115,8 +110,8 @@ class Trainer(LibraryObject):
             return None
         wanted = (Maker(("predict",)), {"return_predictions": "False"})
         is_unused = all(
-            isinstance(each.node, ast.Expr) and each.node.value is call
-            for each, call in evidence.program.calls("predict")
+            isinstance(statement.node, ast.Expr) and statement.node.value is call
+            for statement, call in evidence.program.calls("predict")
         )
         writer = "Write each batch out with a `BasePredictionWriter`, or return less from `predict_step`."
         reason = "`predict` kept every result. Now it returns none."
@@ -128,8 +123,10 @@ class Trainer(LibraryObject):
 
 def read(running: Running) -> list[Trainer]:
     """After an error it has forgotten its stage and its loaders, so only a running one is read."""
-    found = [each for package in PACKAGES for each in running.objects(package, "Trainer")]
-    return [_read(running, each) for each in found if "state" in vars(each) and each.state.stage is not None]
+    found = [trainer for package in PACKAGES for trainer in running.objects(package, "Trainer")]
+    return [
+        _read(running, trainer) for trainer in found if "state" in vars(trainer) and trainer.state.stage is not None
+    ]
 
 
 def _read(running: Running, trainer: Any) -> Trainer:
@@ -137,14 +134,14 @@ def _read(running: Running, trainer: Any) -> Trainer:
     loader = getattr(trainer, method + ("s" if stage != "training" else ""), None) if method else None
     has_batches = isinstance(loader, DataLoader) and loader.batch_size is not None
     return Trainer(
-        running.name_of(trainer),
-        stage,
-        running.maker(trainer),
-        running.maker(loader, method=method) if has_batches else None,
-        getattr(loader.batch_sampler, "batch_size", 0) if loader is not None and has_batches else 0,
-        trainer.accumulate_grad_batches if trainer.lightning_module.automatic_optimization else None,
-        str(trainer.precision),
-        half_precision(trainer.lightning_module),
-        running.name_of(trainer.lightning_module),
-        bool(trainer.lr_scheduler_configs),
+        name=running.name_of(trainer),
+        stage=stage,
+        maker=running.maker(trainer),
+        loader=running.maker(loader, method=method) if has_batches else None,
+        batch=getattr(loader.batch_sampler, "batch_size", 0) if loader is not None and has_batches else 0,
+        accumulation=trainer.accumulate_grad_batches if trainer.lightning_module.automatic_optimization else None,
+        precision=str(trainer.precision),
+        half=half_precision(trainer.lightning_module),
+        module=running.name_of(trainer.lightning_module),
+        has_schedule=bool(trainer.lr_scheduler_configs),
     )

@@ -43,7 +43,7 @@ class FrozenAdapter(LibraryObject):
     def fix(self, evidence: Evidence, cause: Cause) -> Advice | None:
         if cause.library_object is not self:
             return None
-        options = (set_arguments(evidence, (each, {"is_trainable": "True"})) for each in self.loaders)
+        options = (set_arguments(evidence, (maker, {"is_trainable": "True"})) for maker in self.loaders)
         edits = next(filter(all, options), [None])
         changes = change("trainable-adapter", "numbers", "The adapter was loaded frozen.", *edits)
         return Advice(changes, "" if changes else "Load it with `is_trainable=True`, and make the optimizer again.")
@@ -106,15 +106,15 @@ def read(running: Running) -> list[LibraryObject]:
     if not all(config.inference_mode for config in getattr(model, "peft_config", {}).values()):
         return []
     classes = [cls.__name__ for cls in type(model).__mro__ if cls.__module__.startswith("peft")]
-    classes += [f"Auto{each}" for each in classes] + [
+    classes += [f"Auto{cls}" for cls in classes] + [
         name for cls in type(model).__mro__ for name in running.names_of(cls)
     ]
-    loaders = [tuple(f"{each}.from_pretrained" for each in classes), ("load_adapter",)]
+    loaders = [tuple(f"{cls}.from_pretrained" for cls in classes), ("load_adapter",)]
     return [FrozenAdapter(running.name_of(model), tuple(Maker(loader, running.names_of(model)) for loader in loaders))]
 
 
 def _adapter(name: str, parts: list[Any]) -> Adapter:
-    base = next((each for each in parts if is_a(each, "transformers", "PreTrainedModel")), None)
+    base = next((part for part in parts if is_a(part, "transformers", "PreTrainedModel")), None)
     if base is None:
         return Adapter(name, (), ())
     is_classifier = type(base).__name__.endswith("Classification")
@@ -128,11 +128,11 @@ def _adapter(name: str, parts: list[Any]) -> Adapter:
     def frozen(layers: list[Any]) -> tuple[str, ...]:
         """None of them where one trains, since that shows that the user has chosen."""
         flags = {
-            keys[id(each)]: [weight.requires_grad for weight in each.parameters()]
-            for each in layers
-            if id(each) in keys
+            keys[id(layer)]: [weight.requires_grad for weight in layer.parameters()]
+            for layer in layers
+            if id(layer) in keys
         }
         return () if any(map(any, flags.values())) else tuple(key for key in flags if flags[key])
 
     saved_as = base.config.architectures or [type(base).__name__]
-    return Adapter(name, frozen(head), frozen(rows), not any(each.endswith("Classification") for each in saved_as))
+    return Adapter(name, frozen(head), frozen(rows), not any(kind.endswith("Classification") for kind in saved_as))

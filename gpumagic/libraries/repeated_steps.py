@@ -1,12 +1,13 @@
 """Let a simulation skip the steps of a trainer's loop that repeat earlier ones."""
 
+import math
 import weakref
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from gpumagic.control.offload_recompute.containers import map_tensors
+from gpumagic.control.offload_recompute.containers import map_tensors, tensors_in
 from gpumagic.dryrun.flow.repeats import Repeats, mode_of, shapes_of
 from gpumagic.dryrun.gpu.tensor import for_real, meta_like
 
@@ -23,7 +24,11 @@ def answered_from_memory(what: str, model_of: Callable[[Any], Any], batch_at: in
                 return step(owner, *args, **kwargs)
             repeats, answers = histories.setdefault(owner, (Repeats(what), {}))
             shapes = shapes_of(args[batch_at])
-            key = (mode_of(model_of(owner)), shapes.sizes[:1], *(each for each in args if type(each) is bool))
+            key = (
+                mode_of(model_of(owner)),
+                shapes.sizes[:1],
+                *(argument for argument in args if type(argument) is bool),
+            )
             if repeats.can_skip(key, shapes, key not in answers):
                 return answers[key][1]()
             result = step(owner, *args, **kwargs)
@@ -39,9 +44,8 @@ def answered_from_memory(what: str, model_of: Callable[[Any], Any], batch_at: in
 
 def _kept_apart_from(result: Any, repeats: Repeats) -> int:
     """What the caller keeps of the result, it keeps of a skipped step's too."""
-    sizes: list[int] = []
-    map_tensors(lambda each: sizes.append(-(-each.untyped_storage().nbytes() // 512) * 512) or each, result)  # type: ignore[func-returns-value]
-    return repeats.growth() - sum(sizes)
+    blocks = (math.ceil(tensor.untyped_storage().nbytes() / 512) * 512 for tensor in tensors_in(result))
+    return repeats.growth() - sum(blocks)
 
 
 def _maker_of(result: Any) -> Callable[[], Any]:
@@ -55,4 +59,6 @@ def _maker_of(result: Any) -> Callable[[], Any]:
         return empty
 
     form = map_tensors(hollow, result)
-    return lambda: map_tensors(lambda each: torch.zeros(each.shape, dtype=each.dtype, device=devices[id(each)]), form)
+    return lambda: map_tensors(
+        lambda tensor: torch.zeros(tensor.shape, dtype=tensor.dtype, device=devices[id(tensor)]), form
+    )

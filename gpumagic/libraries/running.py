@@ -16,7 +16,7 @@ _MOST_ATTRIBUTES = 200
 
 def is_a(value: object, package: str, *classes: str) -> bool:
     """Without importing the library. `package` is the start of the name of the class's module."""
-    return any(each.__name__ in classes and each.__module__.startswith(package) for each in type(value).__mro__)
+    return any(kind.__name__ in classes and kind.__module__.startswith(package) for kind in type(value).__mro__)
 
 
 def parameters_of(function: Any) -> tuple[str, ...]:
@@ -26,7 +26,7 @@ def parameters_of(function: Any) -> tuple[str, ...]:
 
 def half_precision(model: torch.nn.Module) -> str:
     """bfloat16, unless the model's GPU is too old for it."""
-    device = next((each.device for each in model.parameters() if each.is_cuda), None)
+    device = next((weight.device for weight in model.parameters() if weight.is_cuda), None)
     return "float16" if device is not None and torch.cuda.get_device_capability(device) < (8, 0) else "bfloat16"
 
 
@@ -35,7 +35,7 @@ class Running:
 
     def __init__(self, frames: Sequence[FrameType], variables: Mapping[str, object]) -> None:
         self._frames = [
-            (each, call_stack.read_locals(each)) for each in frames if each.f_code.co_flags & inspect.CO_OPTIMIZED
+            (frame, call_stack.read_locals(frame)) for frame in frames if frame.f_code.co_flags & inspect.CO_OPTIMIZED
         ]
         own = (names for frame, names in self._frames[::-1] if user_code.is_user_file(frame.f_code.co_filename))
         scopes = [variables, *own]
@@ -51,17 +51,17 @@ class Running:
     def objects(self, package: str, *classes: str) -> list[Any]:
         """Those whose methods are running, or that a library is working on, outermost first."""
         found = (names.get(key) for _, names in self._frames for key in ("self", "model"))
-        return list({id(each): each for each in found if is_a(each, package, *classes)}.values())
+        return list({id(value): value for value in found if is_a(value, package, *classes)}.values())
 
     def variables(self, package: str, *classes: str) -> list[Any]:
         """Those that the user's variables lead to, whether or not they are at work."""
-        return [each for _, each in self._named.values() if is_a(each, package, *classes)]
+        return [value for _, value in self._named.values() if is_a(value, package, *classes)]
 
     def name_of(self, value: object) -> str:
         return self._named.get(id(value), ("",))[0]
 
     def names_of(self, *values: object) -> tuple[str, ...]:
-        return tuple(name for value in values for name, each in self._variables if each is value and name != "self")
+        return tuple(name for value in values for name, held in self._variables if held is value and name != "self")
 
     def maker(self, value: object, *owners: object, method: str = "") -> Maker:
         """Of an object that its class made, perhaps inside the call that made one of `owners`."""
@@ -87,7 +87,7 @@ def _attributes(name: str, value: object) -> Iterator[tuple[str, Any]]:
     if type(value) in (dict, list, tuple):
         items = dict.items(value) if type(value) is dict else enumerate(value)  # type: ignore[arg-type]
         if len(value) <= _MOST_ATTRIBUTES:  # type: ignore[arg-type]
-            yield from ((f"{name}[{key!r}]", each) for key, each in list(items) if type(key) in (str, int))
+            yield from ((f"{name}[{key!r}]", item) for key, item in list(items) if type(key) in (str, int))
     elif type(value).__dictoffset__ and not modules.is_module(value) and not issubclass(type(value), ModuleType):
         own = object.__getattribute__(value, "__dict__") if not issubclass(type(value), type) else {}
-        yield from ((f"{name}.{key}", each) for key, each in list(own.items()) if modules.is_module(each))
+        yield from ((f"{name}.{key}", module) for key, module in list(own.items()) if modules.is_module(module))

@@ -29,15 +29,14 @@ class Metric(LibraryObject):
     is_on_cpu: bool
 
     def explain(self, evidence: Evidence, causes: list[Cause]) -> list[Cause]:
-        holdings = [each for each in evidence.census.holdings if self._has(each.example)]
+        holdings = [holding for holding in evidence.census.holdings if self._has(holding.example)]
         piles = [cause for cause in causes if cause.kind == "pile" and cause.holding in holdings]
         device, count = evidence.main_device(evidence.freed_by(holdings))
         severity = evidence.severity(device, count)
-        if not piles and not (
-            evidence.is_short(device) and severity == "problem"
-        ):  # An earlier run may have filled it.
+        is_culprit = evidence.is_short(device) and severity == "problem"  # An earlier run may have filled it.
+        if not piles and not is_culprit:
             return causes
-        holding = max(holdings, key=lambda each: each.shown_bytes)
+        holding = max(holdings, key=lambda holding: holding.shown_bytes)
         grown = evidence.grown_at(holding.path)
         site = piles[0].site if piles else None
         whole = dataclasses.replace(grown, rate=grown.rate * count // grown.held.bytes) if grown else None
@@ -92,7 +91,10 @@ class Metric(LibraryObject):
         program = evidence.program
 
         def calls(method: str) -> list[Any]:
-            found = [(each, ast.unparse(call.func).removesuffix(f".{method}")) for each, call in program.calls(method)]
+            found = [
+                (statement, ast.unparse(call.func).removesuffix(f".{method}"))
+                for statement, call in program.calls(method)
+            ]
             return [pair for pair in found if f".{self.name}".endswith(f".{pair[1].removeprefix('self.')}")]
 
         updates = {id(update.loops[-1]) for update, _ in calls("update") if update.loops}
@@ -127,12 +129,12 @@ class ClassCounts(LibraryObject):
 def read(running: Running) -> Sequence[LibraryObject]:
     if running.objects("torch", "Module"):  # Lists are read at the end, and not at each call of a model.
         return [
-            ClassCounts(running.name_of(each), each.num_classes, "average" in vars(each))
-            for each in running.objects("torchmetrics", "Metric")
-            if type(vars(each).get("num_classes")) is int
+            ClassCounts(running.name_of(metric), metric.num_classes, "average" in vars(metric))
+            for metric in running.objects("torchmetrics", "Metric")
+            if type(vars(metric).get("num_classes")) is int
         ]
-    metrics = [each for each in running.variables("torchmetrics", "Metric") if "_defaults" in vars(each)]
-    return [_read(running, each) for each in metrics if list in map(type, each._defaults.values())]
+    metrics = [metric for metric in running.variables("torchmetrics", "Metric") if "_defaults" in vars(metric)]
+    return [_read(running, metric) for metric in metrics if list in map(type, metric._defaults.values())]
 
 
 def _read(running: Running, metric: Any) -> Metric:

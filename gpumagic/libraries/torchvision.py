@@ -34,7 +34,9 @@ def _on_one_level(align: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _as_many_as_sampled(subsample: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda heads, labels: [each[: heads.fg_bg_sampler.batch_size_per_image] for each in subsample(heads, labels)]
+    return lambda heads, labels: [
+        sampled[: heads.fg_bg_sampler.batch_size_per_image] for sampled in subsample(heads, labels)
+    ]
 
 
 def _with_most_positives(select: Callable[..., Any]) -> Callable[..., Any]:
@@ -43,7 +45,7 @@ def _with_most_positives(select: Callable[..., Any]) -> Callable[..., Any]:
     def call(heads: Any, *args: Any, **kwargs: Any) -> Any:
         proposals, matches, labels, targets = select(heads, *args, **kwargs)
         most = heads.fg_bg_sampler.batch_size_per_image * heads.fg_bg_sampler.positive_fraction
-        known = [(torch.arange(len(each)) < most).to(each.device, each.dtype) for each in labels]
+        known = [(torch.arange(len(label)) < most).to(label.device, label.dtype) for label in labels]
         return proposals, matches, known, targets
 
     return call

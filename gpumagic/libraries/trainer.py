@@ -27,15 +27,9 @@ from gpumagic.record.units import listing, size
 _STAGES: dict[str, Stage] = {"train": "training", "evaluate": "evaluation", "predict": "prediction"}
 _CHECKPOINTING = ("activation_checkpointing", "gradient_checkpointing")
 _LENGTH = ("max_length", "max_seq_length")
-_READ: tuple[str, ...] = (
-    *_CHECKPOINTING,
-    *_LENGTH,
-    "per_device_train_batch_size",
-    "per_device_eval_batch_size",
-    "fp16",
-    "bf16",
-)
-_READ += ("gradient_accumulation_steps", "eval_accumulation_steps", "optim", "use_liger_kernel", "loss_type", "n_gpu")
+_BATCHES = ("per_device_train_batch_size", "per_device_eval_batch_size", "n_gpu")
+_ACCUMULATION = ("gradient_accumulation_steps", "eval_accumulation_steps")
+_READ = (*_CHECKPOINTING, *_LENGTH, *_BATCHES, *_ACCUMULATION, "fp16", "bf16", "optim", "use_liger_kernel", "loss_type")
 _OUTPUTS = {"output_hidden_states": "hidden states", "output_attentions": "attention weights"}
 _BATCH = "per_device_train_batch_size"
 _READ_ONCE = ("fp16", "bf16", "optim")
@@ -104,14 +98,14 @@ class Trainer(LibraryObject):
             return Advice()
         name, changes = "per_device_eval_batch_size", list[Change]()
         batch = self.values[name]
-        counts = [rows for each in sizes if (rows := max(1, each * batch // (peak.batch or batch))) < batch]
+        counts = [rows for fitting in sizes if (rows := max(1, fitting * batch // (peak.batch or batch))) < batch]
         for rows in dict.fromkeys(counts):
             reason = f"The {self.stage} took {batch:,} rows at once. Now it takes {rows:,}."
             changes += change("in-pieces", "numbers", reason, *self._set(peak.evidence, {name: str(rows)}))
         return Advice(changes, in_words(self.arguments, {name: counts[0]}) if counts and not changes else "")
 
     def recompute(self, peak: MemoryPeak) -> Advice | None:
-        name = next(each for each in _CHECKPOINTING if each in self.values)
+        name = next(key for key in _CHECKPOINTING if key in self.values)
         models = [library for library in library_objects_of(peak) if getattr(library, "can_checkpoint", False)]
         if not models:
             return None
@@ -161,7 +155,7 @@ class Trainer(LibraryObject):
         return Advice() if is_in_pieces else None
 
     def shorter_inputs(self, peak: MemoryPeak, length: int) -> Advice | None:
-        name = next((each for each in _LENGTH if each in self.values), None)
+        name = next((key for key in _LENGTH if key in self.values), None)
         if name is None or self.stage != "training":
             return None
         if (self.values[name] or length + 1) <= length:
@@ -181,14 +175,16 @@ class Trainer(LibraryObject):
         if not self.logit_bytes or not (piles or self._gathers_too_much(evidence)):
             return causes
         piles += [cause for cause in causes if cause.kind == "oversized-temporary"]
-        kept = listing(["logits", *(_OUTPUTS[each] for each in self.further_outputs)])
+        kept = listing(["logits", *(_OUTPUTS[output] for output in self.further_outputs)])
         message = (
             f"The {self.stage} keeps the {kept} of every batch, and joins them on {device}: about "
             f"{size(self.logit_bytes)} for the whole data set, and twice that while it joins. A smaller batch does not "
             "change that."
         )
         count = 2 * self.logit_bytes
-        site = evidence.shortage.site if evidence.shortage else piles[0].site if piles else None
+        site = piles[0].site if piles else None
+        if evidence.shortage:
+            site = evidence.shortage.site
         severity = evidence.severity(device or HOST, count)
         finding = evidence.finding(
             "tensors-retained", severity, message, device=device, site=site, holder=self.name or None, count=count
@@ -204,8 +200,10 @@ class Trainer(LibraryObject):
         total, device = self.logit_bytes or 0, cause.finding.device or HOST
         less = []
         if self.further_outputs:
-            switches = listing([f"`{self.model or 'model'}.config.{each} = False`" for each in self.further_outputs])
-            unwanted = listing([_OUTPUTS[each] for each in self.further_outputs])
+            switches = listing(
+                [f"`{self.model or 'model'}.config.{output} = False`" for output in self.further_outputs]
+            )
+            unwanted = listing([_OUTPUTS[output] for output in self.further_outputs])
             less.append(f"If you do not need the {unwanted}, set {switches}.")
         if not self.reduces_logits:
             less.append(
@@ -226,7 +224,9 @@ class Trainer(LibraryObject):
 
 
 def read(running: Running) -> list[Trainer]:
-    return [_read(running, each) for each in running.objects("transformers", "Trainer") if "model" in vars(each)]
+    return [
+        _read(running, trainer) for trainer in running.objects("transformers", "Trainer") if "model" in vars(trainer)
+    ]
 
 
 def _read(running: Running, trainer: Any) -> Trainer:
@@ -240,20 +240,22 @@ def _read(running: Running, trainer: Any) -> Trainer:
         unwrapped(vars(trainer).get("optimizer")) or ...
     )
     return Trainer(
-        running.name_of(trainer),
-        next((_STAGES[function] for function, _ in calls[::-1] if function in _STAGES), None),
-        values,
-        running.maker(arguments, trainer),
-        running.maker(trainer),
-        next(iter(running.names_of(trainer.model)), ""),
-        half_precision(trainer.model),
-        not given,
-        logit_bytes,
-        tuple(each for each in _OUTPUTS if getattr(getattr(trainer.model, "config", None), each, False)),
-        vars(trainer).get("preprocess_logits_for_metrics") is not None,
-        host_room()[1],
-        _adds_losses_up(trainer),
-        checkpoints_reentrantly(),
+        name=running.name_of(trainer),
+        stage=next((_STAGES[function] for function, _ in calls[::-1] if function in _STAGES), None),
+        values=values,
+        arguments=running.maker(arguments, trainer),
+        maker=running.maker(trainer),
+        model=next(iter(running.names_of(trainer.model)), ""),
+        half=half_precision(trainer.model),
+        makes_optimizer=not given,
+        logit_bytes=logit_bytes,
+        further_outputs=tuple(
+            output for output in _OUTPUTS if getattr(getattr(trainer.model, "config", None), output, False)
+        ),
+        reduces_logits=vars(trainer).get("preprocess_logits_for_metrics") is not None,
+        host_room=host_room()[1],
+        adds_losses_up=_adds_losses_up(trainer),
+        is_reentrant=checkpoints_reentrantly(),
     )
 
 

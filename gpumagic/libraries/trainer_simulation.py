@@ -44,7 +44,7 @@ def _without_repeats(get_batches: Callable[..., Any]) -> Callable[..., Any]:
         while batches := list(itertools.islice(source, count)):
             world.check_time()
             _leave_out_epochs(trainer, run)
-            largest = max(batches, key=lambda each: math.prod(shapes_of(each).sizes))
+            largest = max(batches, key=lambda batch: math.prod(shapes_of(batch).sizes))
             step, every = state.global_step + 1, _steps_between_evaluations(trainer)
             evaluates = bool(every) and step % every == 0 and step >= (trainer.args.eval_delay or 0)
             is_last = step >= state.max_steps or trainer.accelerator.gradient_state.end_of_dataloader
@@ -69,19 +69,15 @@ def _steps_between_evaluations(trainer: Any) -> int:
 
 def _has_own_callbacks(trainer: Any) -> bool:
     """Those may thaw weights at any step."""
-    methods = (each for callback in trainer.callback_handler.callbacks for each in vars(type(callback)).values())
-    return any(user_code.is_user_file(each.__code__.co_filename) for each in methods if hasattr(each, "__code__"))
+    methods = (member for callback in trainer.callback_handler.callbacks for member in vars(type(callback)).values())
+    return any(user_code.is_user_file(method.__code__.co_filename) for method in methods if hasattr(method, "__code__"))
 
 
 def _leave_out_epochs(trainer: Any, run: _Run) -> None:
     """Later epochs have the same rows."""
     state, every = trainer.state, _steps_between_evaluations(trainer)
-    if (
-        not world.may_skip
-        or (state.epoch or 0) < _EPOCHS_TO_READ - 0.01
-        or not run.repeats.has_skipped
-        or _has_own_callbacks(trainer)
-    ):
+    has_read_enough = (state.epoch or 0) >= _EPOCHS_TO_READ - 0.01
+    if not (world.may_skip and has_read_enough and run.repeats.has_skipped) or _has_own_callbacks(trainer):
         return
     is_due = every and not run.has_evaluated
     goal = min(state.max_steps, (state.global_step // every + 1) * every if is_due else state.max_steps) - 1

@@ -87,7 +87,7 @@ class Model(LibraryObject):
     def _last_logits(self, peak: MemoryPeak) -> Advice | None:
         """The logits of a single long row, which no smaller batch would shrink."""
         shape = peak.request.shape if peak.request else ()
-        names = {each.name for each in peak.inputs}
+        names = {form.name for form in peak.inputs}
         is_logits = len(shape) == 3 and shape[0] == 1 and shape[1] > 1 and shape[-1] == self.vocabulary
         if not (is_logits and self.can_skip_logits and peak.is_training is False and "labels" not in names):
             return None
@@ -101,7 +101,7 @@ class Model(LibraryObject):
         stack = peak.call.stack if peak.call else ()
         statements = [each for place in stack if (each := peak.evidence.program.at(*place))]
         # Evaluation may switch the mode back in every epoch.
-        looped = next((each for each in statements[::-1] if each.loops and not each.function), None)
+        looped = next((statement for statement in statements[::-1] if statement.loops and not statement.function), None)
         before = peak.evidence.program.of(looped.loops[-1]) if looped else next(iter(statements), None)
         edit = peak.editor.insert(before, code, "before") if before and self.name else None
         reason = "Checkpointing was on, but the model was in eval mode."
@@ -111,7 +111,7 @@ class Model(LibraryObject):
 
     def fused_attention(self, peak: MemoryPeak) -> Advice | None:
         if not self.can_use_sdpa or any(
-            "output_attentions" in each.source.text for each in peak.evidence.program.simple
+            "output_attentions" in statement.source.text for statement in peak.evidence.program.simple
         ):
             return None
         edits = set_arguments(peak.evidence, (self.loader, {"attn_implementation": '"sdpa"'}))
@@ -141,7 +141,7 @@ class Model(LibraryObject):
 
     def _train_fewer_weights(self, peak: MemoryPeak) -> Advice | None:
         """When the weights, their gradients and the optimizer's state cannot fit, whatever the batch."""
-        trainer = next((each for each in library_objects_of(peak) if isinstance(each, Trainer)), None)
+        trainer = next((trainer for trainer in library_objects_of(peak) if isinstance(trainer, Trainer)), None)
         sizes = self.sizes
         has_adam = trainer.has_adam if trainer else self.has_adam
         room = peak.evidence.capacity(peak.device)
@@ -167,10 +167,11 @@ class Model(LibraryObject):
 
     def explain(self, evidence: Evidence, causes: list[Cause]) -> list[Cause]:
         causes = [
-            _as_cache(each) if each.holding and _CACHE_ENTRY.search(each.holding.example) else each for each in causes
+            _as_cache(cause) if cause.holding and _CACHE_ENTRY.search(cause.holding.example) else cause
+            for cause in causes
         ]
         peaks = (peak_of(evidence, name) for name in evidence.histories) if self.skips_checkpointing else ()
-        peak = max(filter(None, peaks), key=lambda each: each.parts.activations, default=None)
+        peak = max(filter(None, peaks), key=lambda peak: peak.parts.activations, default=None)
         if peak is None or not peak.is_training or self not in library_objects_of(peak):
             return causes
         count = peak.parts.activations
@@ -210,8 +211,8 @@ def _as_cache(cause: Cause) -> Cause:
 
 def read(running: Running) -> list[Model]:
     called = running.objects("torch", "Module")[:1]
-    inside = (each for root in called for _, _, each in modules.tree(root))
-    found = next((each for each in inside if is_a(each, "transformers", "PreTrainedModel")), None)
+    inside = (module for root in called for _, _, module in modules.tree(root))
+    found = next((module for module in inside if is_a(module, "transformers", "PreTrainedModel")), None)
     return [_read(running, found, called[0])] if found is not None and "config" in vars(found) else []
 
 
@@ -224,42 +225,42 @@ def _read(running: Running, model: Any, wrapper: object) -> Model:
     is_own_loss = getattr(loss, "__name__", "") == "ForCausalLMLoss" and not getattr(
         model.config, "is_encoder_decoder", False
     )
-    enable = next(each for each in _ENABLE if hasattr(model, each))
+    enable = next(method for method in _ENABLE if hasattr(model, method))
     configs = (model.config, model.config.get_text_config())
     needs_scores = any(getattr(config, name, None) for config in configs for name in _NEED_SCORES)
     return Model(
-        running.name_of(model),
-        Maker(("from_pretrained", "from_config"), running.names_of(model, wrapper)),
-        _sizes(model, parts),
-        half_precision(model),
-        "dtype" if hasattr(model.config, "dtype") else "torch_dtype",
-        bool(model.supports_gradient_checkpointing),
-        bool(checkpointed),
-        bool(checkpointed) and not any(part.training for part in checkpointed),
-        f"{enable}({NOT_REENTRANT * checkpoints_reentrantly()})",
-        any(rates),
-        bool(model._supports_sdpa) and not needs_scores and model.config._attn_implementation == "eager",
-        model.config._attn_implementation not in ("eager", None),
-        hasattr(model, "set_attn_implementation"),
-        getattr(model.config, "vocab_size", None) if is_own_loss else None,
-        any(is_a(part, "peft", "BaseTunerLayer") for part in parts),
-        bool(running.variables("torch", "Adam", "AdamW")),
-        "logits_to_keep" in parameters_of(type(model).forward),
-        frozenset(type(part).__name__ for part in parts),
+        name=running.name_of(model),
+        loader=Maker(("from_pretrained", "from_config"), running.names_of(model, wrapper)),
+        sizes=_sizes(model, parts),
+        half=half_precision(model),
+        dtype_argument="dtype" if hasattr(model.config, "dtype") else "torch_dtype",
+        can_checkpoint=bool(model.supports_gradient_checkpointing),
+        is_checkpointing=bool(checkpointed),
+        skips_checkpointing=bool(checkpointed) and not any(part.training for part in checkpointed),
+        enable_checkpointing=f"{enable}({NOT_REENTRANT if checkpoints_reentrantly() else ''})",
+        has_dropout=any(rates),
+        can_use_sdpa=bool(model._supports_sdpa) and not needs_scores and model.config._attn_implementation == "eager",
+        is_fused=model.config._attn_implementation not in ("eager", None),
+        can_switch_attention=hasattr(model, "set_attn_implementation"),
+        vocabulary=getattr(model.config, "vocab_size", None) if is_own_loss else None,
+        has_adapter=any(is_a(part, "peft", "BaseTunerLayer") for part in parts),
+        has_adam=bool(running.variables("torch", "Adam", "AdamW")),
+        can_skip_logits="logits_to_keep" in parameters_of(type(model).forward),
+        layers=frozenset(type(part).__name__ for part in parts),
     )
 
 
 def _sizes(model: Any, parts: list[Any]) -> WeightCounts:
     weights, head = list(model.parameters()), model.get_output_embeddings()
-    trained = [each for each in weights if each.requires_grad]
-    layers = (each for each in parts if isinstance(each, nn.Linear) or is_a(each, "transformers", "Conv1D"))
-    shapes = [each.weight.shape for each in layers if each is not head]
+    trained = [weight for weight in weights if weight.requires_grad]
+    layers = (part for part in parts if isinstance(part, nn.Linear) or is_a(part, "transformers", "Conv1D"))
+    shapes = [layer.weight.shape for layer in layers if layer is not head]
     return WeightCounts(
-        sum(each.numel() for each in weights),
-        sum(each.nbytes for each in weights),
-        sum(each.numel() for each in trained),
-        sum(each.nbytes for each in trained),
-        sum(each.numel() for each in shapes),
-        RANK * sum(sum(each) for each in shapes),
-        sum(each.nbytes for each in weights if each.element_size() == 4),
+        count=sum(weight.numel() for weight in weights),
+        bytes=sum(weight.nbytes for weight in weights),
+        trained=sum(weight.numel() for weight in trained),
+        trained_bytes=sum(weight.nbytes for weight in trained),
+        linear=sum(shape.numel() for shape in shapes),
+        adapters=RANK * sum(sum(shape) for shape in shapes),
+        float32_bytes=sum(weight.nbytes for weight in weights if weight.element_size() == 4),
     )

@@ -17,7 +17,7 @@ def prepare_simulation() -> None:
 
 def _skipped(_: Callable[..., Any]) -> Callable[..., None]:
     def launch(*args: Any, **kwargs: Any) -> None:
-        given = [each for each in (*args, *kwargs.values()) if isinstance(each, Simulated)]
+        given = [tensor for tensor in (*args, *kwargs.values()) if isinstance(tensor, Simulated)]
         written = [tensor for tensor in given if tensor.is_floating_point()]  # Indices and masks seldom are.
         numbering.overwrite(hash(tuple(map(numbering.number_of, given))) if world.is_numbered else 0, written)
 

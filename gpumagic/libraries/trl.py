@@ -34,6 +34,6 @@ def read(running: Running) -> list[SpareReference]:
     for trainer in running.objects("trl", "DPOTrainer", "KTOTrainer"):
         reference, model = vars(trainer).get("ref_model"), vars(trainer).get("model")
         if modules.is_module(reference) and is_a(model, "peft", "PeftModel"):
-            weights = sum(each.nbytes for each in reference.parameters())
+            weights = sum(weight.nbytes for weight in reference.parameters())
             found.append(SpareReference(running.name_of(trainer), running.maker(trainer), weights))
     return found

@@ -15,7 +15,7 @@ def matcher_for(shell: Any, commands: Sequence[str]) -> Callable[[Any], Any]:
         found = _rest_of_paths(shell, line, context.token) if line.lstrip().partition(" ")[0] in commands else None
         if found is None:
             return {"completions": []}
-        matches = [completer.SimpleCompletion(each, type="module") for each in found]
+        matches = [completer.SimpleCompletion(target, type="module") for target in found]
         return {"completions": matches, "suppress": True, "matched_fragment": context.token}
 
     return paths

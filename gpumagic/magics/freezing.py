@@ -113,7 +113,7 @@ def freeze(shell: Any, line: str, cell: str | None = None) -> object:
         selection = _selection(around, options)
         change = freeze_in(around, selection, options.live_stats, rhythm_of(options.steps, options.alternate))
     deliver(shell, options, change)
-    _show_panels(shell, options, selection.models, {id(each.value) for each in selection.targets})
+    _show_panels(shell, options, selection.models, {id(target.value) for target in selection.targets})
     return None
 
 
@@ -141,7 +141,7 @@ def unfreeze(shell: Any, line: str) -> None:
         selection = _selection(around, options)
         change = unfreeze_in(around, selection, options.all, optimizer, options.lr)
     deliver(shell, options, change)
-    _show_panels(shell, options, selection.models, {id(each.value) for each in selection.targets})
+    _show_panels(shell, options, selection.models, {id(target.value) for target in selection.targets})
 
 
 def _optimizer(around: "Surroundings", path: str) -> Any:
@@ -167,9 +167,9 @@ def _show_every_model(shell: Any, around: "Surroundings", options: argparse.Name
     from gpumagic.api.model_parts import ModelChange
     from gpumagic.control.module_tree import descendants, weights_of
 
-    models = [each for each in around.models if weights_of(descendants([each.value]))]
+    models = [target for target in around.models if weights_of(descendants([target.value]))]
     _show_panels(shell, options, models[:_MOST_PANELS], set())
-    if rest := listing([f"`{each.path}`" for each in models[_MOST_PANELS:]], 20):
+    if rest := listing([f"`{target.path}`" for target in models[_MOST_PANELS:]], 20):
         deliver(shell, options, ModelChange(f"Not shown: {rest}."))
     elif not models or options.variable:
         deliver(shell, options, ModelChange("Nothing was changed." if models else "No variable holds a model yet."))
@@ -182,7 +182,7 @@ def _show_panels(shell: Any, options: argparse.Namespace, models: list[Any], rev
             from gpumagic.display.freeze_tree import FreezeTree
 
             tree = FreezeTree(
-                model.value, model.path, lambda: surroundings(shell), lambda each: _last_run(shell, each), reveal
+                model.value, model.path, lambda: surroundings(shell), lambda module: _last_run(shell, module), reveal
             )
             display(tree if is_engine(shell) else FreezePanel(tree))
 

@@ -43,7 +43,7 @@ class Notebook(Workspace):
         older = [value for value in self._recent() if not fresh or value is not result.result]
         numbered = {name: value for name, value in shell.user_ns_hidden.items() if re.fullmatch(r"_\d+", name)}
         older += [value for name, value in numbered.items() if not fresh or value is not result.result]
-        scripts = [list(vars(each).values()) for each in getattr(shell, "_main_mod_cache", {}).values()]
+        scripts = [list(vars(module).values()) for module in getattr(shell, "_main_mod_cache", {}).values()]
         return [*fresh, Root("Out", outputs, "output"), Root("_", older, "output"), Root("%run", scripts, "script")]
 
     def last_errors(self) -> list[object]:
@@ -86,13 +86,17 @@ class Notebook(Workspace):
         for script in getattr(self._shell, "_main_mod_cache", {}).values():
             own = vars(script)
             members = (
-                each
+                member
                 for value in own.values()
-                for each in (vars(value).values() if isinstance(value, type) else [value])
+                for member in (vars(value).values() if isinstance(value, type) else [value])
             )
-            codes = [each.__code__ for each in members if isinstance(each, FunctionType) and each.__globals__ is own]
+            codes = [
+                function.__code__
+                for function in members
+                if isinstance(function, FunctionType) and function.__globals__ is own
+            ]
             for code in codes:
-                codes += (each for each in code.co_consts if isinstance(each, CodeType))
+                codes += (constant for constant in code.co_consts if isinstance(constant, CodeType))
             named = {name for code in codes for name in code.co_names}
             for name in [name for name in own if name not in named and not name.startswith("__")]:
                 del own[name]

@@ -32,7 +32,7 @@ def correct_cell(trials: Trials, text: CellText, findings: Sequence[Finding], li
     _take_changes(workspace, text, seen, search.take_from_report)
     search.run(may_add=not on_host)
     kinds = {step.change.kind for step in search.steps}
-    left = [each for each in seen if not each.changes or each.changes[0].kind not in kinds]
+    left = [finding for finding in seen if not finding.changes or finding.changes[0].kind not in kinds]
     if on_host:
         return _checked_on_host(workspace, search, seen, left)
     fixed = _checked_on_gpus(trials.setup, search, limit)
@@ -53,7 +53,9 @@ def correct_script(trials: Trials, limit: int | None) -> tuple[Fix, Patched]:
 def only_seen_for_real(findings: Sequence[Finding]) -> list[Finding]:
     """The simulation sees neither the host's memory, nor values, nor all holders of an earlier run's graphs."""
     return [
-        each for each in findings if each.is_fault and (each.device in (HOST, None) or each.code in _ONLY_SEEN_FOR_REAL)
+        finding
+        for finding in findings
+        if finding.is_fault and (finding.device in (HOST, None) or finding.code in _ONLY_SEEN_FOR_REAL)
     ]
 
 
@@ -120,7 +122,7 @@ def _about_the_peak(search: Search) -> list[str]:
 
 
 def reported(findings: Sequence[Finding], with_failure: bool = True) -> tuple[Finding, ...]:
-    return tuple(each for each in findings if each.is_fault or (with_failure and each.is_failure))
+    return tuple(finding for finding in findings if finding.is_fault or (with_failure and finding.is_failure))
 
 
 def _take_changes(workspace: Workspace, text: CellText, findings: Sequence[Finding], take: Take) -> None:
@@ -160,7 +162,9 @@ def unchecked(workspace: Workspace, text: CellText, findings: Sequence[Finding],
 
     _take_changes(workspace, text, reported(findings), take)
     kinds = {step.change.kind for step in steps}
-    advice = tuple(each for each in reported(findings) if not each.changes or each.changes[0].kind not in kinds)
+    advice = tuple(
+        finding for finding in reported(findings) if not finding.changes or finding.changes[0].kind not in kinds
+    )
     notes = [] if findings else ["Add `%%gpumem` to the cell and run it, to see the cause."]
     diffs = _diffs(workspace, versions[-1])
     return Fix(
@@ -170,8 +174,8 @@ def unchecked(workspace: Workspace, text: CellText, findings: Sequence[Finding],
 
 def _checked_on_host(workspace: Workspace, search: Search, seen: list[Finding], left: list[Finding]) -> Fix:
     best = search.best
-    graphs = {each.holder for each in seen if each.code == "graph-retained" and each not in left}
-    remaining = [each for each in best.findings if each.code == "graph-retained" and each.holder in graphs]
+    graphs = {finding.holder for finding in seen if finding.code == "graph-retained" and finding not in left}
+    remaining = [finding for finding in best.findings if finding.code == "graph-retained" and finding.holder in graphs]
     checked = "In a simulation the fixed cell runs"
     checked += " to its end" if best.result.is_complete else ", as far as it was followed"
     checked += ", and keeps none of those graphs." if graphs and not remaining else "."

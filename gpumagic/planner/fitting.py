@@ -66,7 +66,7 @@ class _Values:
 
     def _first_accepted(self) -> int:
         step, refusals = self._question.step, []
-        for value in dict.fromkeys(-(-each // step) * step for each in _USUAL_STARTS):
+        for value in dict.fromkeys(-(-start // step) * step for start in _USUAL_STARTS):
             try:
                 self.at(value)
                 return value
@@ -87,11 +87,11 @@ class _Values:
         if result.trace is None or result.has_run_out:
             return None
         rooms = self._trials.rooms
-        return max(((each.peak or 0) / rooms[name] for name, each in result.trace.devices.items()), default=0)
+        return max(((figures.peak or 0) / rooms[name] for name, figures in result.trace.devices.items()), default=0)
 
     def _forecast(self) -> Load | None:
         """From the two largest values that ran to the end."""
-        known = {value: each.histories for value, each in (self.others | self.results).items() if each.histories}
+        known = {value: result.histories for value, result in (self.others | self.results).items() if result.histories}
         if len(known) < 2:
             return None
         low, high = sorted(known)[-2:]

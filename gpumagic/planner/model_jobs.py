@@ -67,5 +67,5 @@ def _cell(code: str) -> Cell:
 
 
 def _missing(*libraries: str) -> str | None:
-    absent = [each for each in libraries if importlib.util.find_spec(each) is None]
+    absent = [library for library in libraries if importlib.util.find_spec(library) is None]
     return f"This needs {listing(absent)}. Run `%pip install {' '.join(absent)}`." if absent else None

@@ -89,7 +89,7 @@ class Prover:
             paths = [path for path in paths if path not in unsteady]
         if lost := self._lost(old.results, new.results):
             return Verdict("differs", f"loses {quoted(lost)}", loses_work=True)
-        steps = [each.trace.optimizer_steps if each.trace else None for each in (old, new)]
+        steps = [result.trace.optimizer_steps if result.trace else None for result in (old, new)]
         if paths or steps[0] != steps[1]:
             freezes = any(old.results.values[path].kind == "flag" and old.results.values[path].number for path in paths)
             return Verdict("differs", _in_words(paths, old.results, new.results), freezes=freezes)

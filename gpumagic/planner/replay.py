@@ -60,7 +60,7 @@ def _chooses_device(workspace: Workspace, statement: Statement) -> bool:
         return False
     is_fixed = not any(isinstance(node, ast.Call) and not node.args for node in nodes)
     values = [workspace.namespace.get(name) for name in binds(statement.node)]
-    devices = [str(each) for each in values if type(each) in (str, torch.device)]
+    devices = [str(value) for value in values if type(value) in (str, torch.device)]
     return any(map(known.chooses_device, values)) or (
         not is_fixed and any(device.startswith(("cpu", "mps")) for device in devices)
     )
@@ -68,11 +68,11 @@ def _chooses_device(workspace: Workspace, statement: Statement) -> bool:
 
 def in_words(cells: Sequence[CellText]) -> list[str]:
     """One notice, or none."""
-    replayed = [each for each in cells if each.file.endswith(REPLAYED)]
+    replayed = [text for text in cells if text.file.endswith(REPLAYED)]
     codes = [
         ast.get_source_segment(text, node) or ""
-        for each in replayed
-        for text, tree in [parse(each.lines)]
+        for cell in replayed
+        for text, tree in [parse(cell.lines)]
         for node in tree.body
     ]
     shown = [
@@ -80,6 +80,6 @@ def in_words(cells: Sequence[CellText]) -> list[str]:
         for code in codes
         if code != "pass"
     ]
-    numbers = [each.file.split("-")[2] for each in replayed]
+    numbers = [text.file.split("-")[2] for text in replayed]
     where = f"{'cells' if len(numbers) > 1 else 'cell'} {listing(numbers, 8)}"
     return [f"The simulation first repeated these statements of {where}: {listing(shown, 8)}."] if shown else []

@@ -61,7 +61,7 @@ class Search:
 
     @property
     def steps(self) -> tuple[ShownChange, ...]:
-        return tuple(each.step for each in self._taken)
+        return tuple(taken.step for taken in self._taken)
 
     @property
     def goal(self) -> dict[str, int]:
@@ -171,7 +171,7 @@ class Search:
 
     def _go_back(self) -> bool:
         """A cheap change can stand in the way of a stronger one. So go on from one that came closer than this."""
-        usable = (way for way in self._passed_over if not any(self._is_refused(each.change) for each in way))
+        usable = (way for way in self._passed_over if not any(self._is_refused(taken.change) for taken in way))
         closest = min(usable, key=lambda way: way[-1].after.excess, default=None)
         if closest is None or closest[-1].after.excess >= self.best.excess:
             return False
@@ -194,7 +194,7 @@ class Search:
         """If the cell fits without a command that was added before others, choose again from there without it."""
         for at, taken in enumerate(self._taken[:-1]):
             added = {line[2:].strip() for line in taken.lines}
-            is_command = taken.change.cost == "slower" and all(each.form == "command" for each in taken.change.edits)
+            is_command = taken.change.cost == "slower" and all(edit.form == "command" for edit in taken.change.edits)
             if is_command and (key := (_identity(taken.change), len(self._taken))) not in self._needed:
                 self._needed.add(key)
                 version = self.best.version.without(added)
@@ -237,7 +237,7 @@ class Search:
         before = self.best.version
         version = self._trials.versions.patched(before, patching.edits_of(change))
         is_there = all(edit.form == "command" and before.has(edit.text) for edit in change.edits)
-        is_there |= change.kind == "rows" and any(change.family == each.change.family for each in self._taken)
+        is_there |= change.kind == "rows" and any(change.family == taken.change.family for taken in self._taken)
         return None if version == before or is_there or self._is_refused(change) else version
 
     def _try(self, change: Change) -> _Taken | None:
@@ -254,7 +254,9 @@ class Search:
             self._leave_out(change, Verdict("differs", crowded))
             return None
         verdict = self._prover.at_a_glance(before, after)
-        is_idle = "nothing-trained" in {each.code for each in after.findings} - {each.code for each in before.findings}
+        is_idle = "nothing-trained" in {finding.code for finding in after.findings} - {
+            finding.code for finding in before.findings
+        }
         is_allowed = verdict.is_same or (is_meant_to_differ and not (verdict.loses_work or verdict.freezes or is_idle))
         if not is_allowed or change.cost == "variables":
             has_gained = _lowers_the_peak(before, after) and not after.result.is_timed_out

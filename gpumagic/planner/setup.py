@@ -83,7 +83,7 @@ def make_setup(
             "it with `--context`, or name other GPUs with `--on`."
         )
     variables = {root.path: root.value for root in workspace.variables()} | dict(extra or {})
-    own = [each for each in cells if not each.text.file.endswith(replay.REPLAYED)]
+    own = [cell for cell in cells if not cell.text.file.endswith(replay.REPLAYED)]
     cells, parcel = _packed(workspace, own, variables, variable, ())
     if trainers := [name for name in parcel.unsent if known.is_made_again(variables[name])]:
         cells, parcel = _packed(workspace, own, variables, variable, trainers)
@@ -96,23 +96,27 @@ def make_setup(
     sources = {file: workspace.read(file) for file in parcel.files}
     sources |= {cell.text.file: SourceFile(cell.number, cell.text.lines) for cell in cells if cell not in own}
     return SimulationSetup(
-        gpus,
-        tuple(cells),
-        parcel.data,
-        sources,
-        known.for_simulations(),
-        _bystanders(workspace, parcel, len(gpus)),
-        _own_segments() if on is None else (),
-        _libraries(workspace, parcel),
-        tuple(workspace.earlier_cells()),
-        parcel.arrays,
-        (*dispatch.defaults(), bool(torch.backends.cudnn.benchmark)),
+        gpus=gpus,
+        cells=tuple(cells),
+        variables=parcel.data,
+        sources=sources,
+        libraries=known.for_simulations(),
+        bystanders=_bystanders(workspace, parcel, len(gpus)),
+        segments=_own_segments() if on is None else (),
+        imports=_libraries(workspace, parcel),
+        earlier=tuple(workspace.earlier_cells()),
+        arrays=parcel.arrays,
+        defaults=(*dispatch.defaults(), bool(torch.backends.cudnn.benchmark)),
     )
 
 
 def _libraries(workspace: Workspace, parcel: Parcel) -> tuple[str, ...]:
     """Those that the variables need, and other imports from the same packages, which may have patched them."""
-    nodes = [node for each in earlier_cells.statements_of(workspace.earlier_cells()) for node in ast.walk(each.node)]
+    nodes = [
+        node
+        for statement in earlier_cells.statements_of(workspace.earlier_cells())
+        for node in ast.walk(statement.node)
+    ]
     imported = [node.module or "" for node in nodes if isinstance(node, ast.ImportFrom)]
     imported += [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
     packages = {name.partition(".")[0] for name in parcel.modules}
@@ -130,11 +134,10 @@ def _packed(
     unsent: Collection[str],
 ) -> tuple[list[Cell], Parcel]:
     """The cells after those that are replayed for them, and the variables that all of those mention."""
-    again = (
-        replay.to_replay(workspace, [each.text for each in cells], variable, unsent)
-        if FUNCTION not in variables
-        else {}
-    )
+    if FUNCTION not in variables:
+        again = replay.to_replay(workspace, [cell.text for cell in cells], variable, unsent)
+    else:
+        again = {}
     cells = [*(cell_of(workspace, text, number) for number, text in again.items()), *cells]
     # Names inside magics' lines count too, and those are strings by now.
     words = dict.fromkeys(word for cell in cells for word in re.findall(r"[^\W\d]\w*", cell.python))
@@ -156,13 +159,17 @@ def _own_context() -> int | None:
 
 
 def _own_segments() -> tuple[Segment, ...]:
-    large = (each for each in cuda.segments() if each["segment_type"] == "large" and not each.get("is_expandable"))
+    large = (
+        segment
+        for segment in cuda.segments()
+        if segment["segment_type"] == "large" and not segment.get("is_expandable")
+    )
     return tuple(
         (
-            each["device"],
-            tuple((b["address"] if b["state"] == "active_allocated" else None, b["size"]) for b in each["blocks"]),
+            segment["device"],
+            tuple((b["address"] if b["state"] == "active_allocated" else None, b["size"]) for b in segment["blocks"]),
         )
-        for each in large
+        for segment in large
     )
 
 

@@ -67,12 +67,12 @@ def record_of(setup: SimulationSetup, result: Result) -> Record:
     if result.trace is None:
         text = setup.cells[-1].text
         return Record(
-            FORMAT,
-            True,
-            None,
-            {},
-            (),
-            (),
+            format=FORMAT,
+            simulated=True,
+            steps=None,
+            devices={},
+            holders=(),
+            findings=(),
             cell=text,
             gaps=(f"{result.obstacle}.",),
             notices=result.notices,

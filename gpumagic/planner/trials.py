@@ -118,7 +118,7 @@ class Trials:
         if outcome.result.trace is None or outcome.goal is self.goal:
             return outcome
         trace, gaps = outcome.result.trace, Gaps()
-        peaks = {name: each.peak or 0 for name, each in trace.devices.items()}
+        peaks = {name: figures.peak or 0 for name, figures in trace.devices.items()}
         goal = {name: self._allowed(name, trace) for name in peaks}
         if not outcome.result.finds_room:
             goal = {name: min(goal[name], peak) - int(_STRANDED * peak) for name, peak in peaks.items()}

@@ -38,7 +38,7 @@ class OfCell:
         count = next((at for at, line in enumerate(text.lines) if not RELEASES.fullmatch(line)), len(text.lines))
         rest = dataclasses.replace(text, lines=("",) * count + text.lines[count:])
         texts = [CellText("<releases>", 1, text.lines[:count]), rest] if count else [rest]
-        cells = tuple(cell_of(self._workspace, each, None) for each in texts)
+        cells = tuple(cell_of(self._workspace, text, None) for text in texts)
         return dataclasses.replace(base, cells=cells, files=version.files)
 
     def _text_of(self, version: Patched) -> CellText:
@@ -88,5 +88,6 @@ class OfScript(OfCell):
 
 def versions_of(workspace: Workspace, setup: SimulationSetup) -> OfCell:
     last = setup.cells[-1]
-    kind = OfFunction if FUNCTION in last.python else OfScript if last.text.is_script else OfCell
-    return kind(workspace, setup)
+    if FUNCTION in last.python:
+        return OfFunction(workspace, setup)
+    return OfScript(workspace, setup) if last.text.is_script else OfCell(workspace, setup)

@@ -34,13 +34,13 @@ def listed(trials: Trials) -> Enough:
         return Enough((), obstacle=_why_unknown(plain[0]))
     for gpus, result in zip(kinds.values(), plain, strict=True):
         found |= {gpu.name: OnGpu(gpu.name, gpu.capacity, _fits(result, gpu), result.peak) for gpu in gpus}
-    if any(each.fits is False for each in found.values()):
+    if any(on_gpu.fits is False for on_gpu in found.values()):
         courses = [result.course for result in plain]
         found |= _with_remedies(trials, list(zip(kinds.values(), courses, strict=True)), dict(found))
     assumptions = tuple(dict.fromkeys(words for result in plain for words in assumptions_of(result)))
     notes = [*(_why_unknown(result) for result in plain if not result.trace or not result.is_complete)]
     notes += plain[0].notices
-    return Enough(tuple(sorted(found.values(), key=lambda each: each.capacity)), assumptions, tuple(notes))
+    return Enough(tuple(sorted(found.values(), key=lambda on_gpu: on_gpu.capacity)), assumptions, tuple(notes))
 
 
 def _with_remedies(

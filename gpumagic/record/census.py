@@ -223,7 +223,7 @@ def held_by_path(census: Census) -> dict[tuple[str, str], Held]:
             holdings[key := (holding.path, storage.device)] = holding
             sizes[key] += storage.size
             graphs[key] += storage.size * through_graph
-    outside = {(each.holding.path, OUTSIDE_TENSORS): each for each in census.outside_tensors}
+    outside = {(held.holding.path, OUTSIDE_TENSORS): held for held in census.outside_tensors}
     return {key: Held(sizes[key], graphs[key], _emptied(holding)) for key, holding in holdings.items()} | outside
 
 

@@ -60,7 +60,7 @@ def _checked(record: Record) -> Record:
             raise MalformedError(f"{name} has lines or modules, but no fullest moment")
         if any(len(point.parts) != len(CATEGORIES) for point in device.timeline.detail):
             raise MalformedError(f"a point in the timeline of {name} does not have {len(CATEGORIES)} parts")
-    for shares in (each.modules for each in (*record.devices.values(), record.failure) if each):
+    for shares in (entry.modules for entry in (*record.devices.values(), record.failure) if entry):
         if any(share.depth > position for position, share in enumerate(shares)):
             raise MalformedError("a module lies deeper than the modules before it allow")
     return record

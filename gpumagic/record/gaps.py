@@ -61,9 +61,9 @@ def is_from_signal_handler(error: BaseException) -> bool:
     for caller, called in pairwise(frame for frame, _ in traceback.walk_tb(error.__traceback__)):
         if not str(called.f_globals.get("__name__")).startswith("gpumagic."):
             given = [
-                each for value in called.f_locals.values() for each in (value if type(value) is tuple else [value])
+                item for value in called.f_locals.values() for item in (value if type(value) is tuple else [value])
             ]
-            if any(each is caller for each in given):
+            if any(item is caller for item in given):
                 return True
     return False
 

@@ -6,16 +6,21 @@ DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 
 
 def names_in(node: ast.AST) -> set[str]:
-    return {each.id for each in ast.walk(node) if isinstance(each, ast.Name)}
+    return {inner.id for inner in ast.walk(node) if isinstance(inner, ast.Name)}
 
 
 def stored_names(node: ast.AST) -> list[str]:
-    return [each.id for each in ast.walk(node) if isinstance(each, ast.Name) and isinstance(each.ctx, ast.Store)]
+    return [inner.id for inner in ast.walk(node) if isinstance(inner, ast.Name) and isinstance(inner.ctx, ast.Store)]
 
 
 def assigned_names(node: ast.stmt) -> list[str]:
     """Those that it gives a new value, unlike `total += 1`."""
-    targets = node.targets if isinstance(node, ast.Assign) else [node.target] if isinstance(node, ast.AnnAssign) else []
+    if isinstance(node, ast.Assign):
+        targets = node.targets
+    elif isinstance(node, ast.AnnAssign):
+        targets = [node.target]
+    else:
+        targets = []
     return [name for target in targets for name in stored_names(target)]
 
 
@@ -28,7 +33,7 @@ def binds(node: ast.AST) -> set[str]:
     if isinstance(node, ast.Name):
         return {node.id} if isinstance(node.ctx, ast.Store) else set()
     is_scope = isinstance(node, ast.Lambda | ast.comprehension)
-    return set() if is_scope else {name for each in ast.iter_child_nodes(node) for name in binds(each)}
+    return set() if is_scope else {name for child in ast.iter_child_nodes(node) for name in binds(child)}
 
 
 def reads(node: ast.AST) -> set[str]:
@@ -40,7 +45,9 @@ def reads(node: ast.AST) -> set[str]:
     parts = list(ast.iter_child_nodes(node))
     if isinstance(node, ast.Module | ast.For | ast.With | ast.FunctionDef | ast.Lambda):
         found = set[str]()
-        own = {each.arg for each in ast.walk(getattr(node, "args", ast.Pass())) if isinstance(each, ast.arg)}
+        own = {
+            argument.arg for argument in ast.walk(getattr(node, "args", ast.Pass())) if isinstance(argument, ast.arg)
+        }
         for part in parts:
             found |= reads(part) - own
             own |= binds(part) if not isinstance(part, ast.If | ast.Try) else set()

@@ -13,4 +13,6 @@ def covering(chosen: Iterable[str], others: Iterable[str], models: Collection[st
     """The fewest paths that cover the chosen weights and none of the others. None is shorter than its model's."""
     taken = {prefix for path in others for prefix in prefixes(path)}
     taken |= {prefix for model in models for prefix in prefixes(model)[:-1]}
-    return list(dict.fromkeys(next((each for each in prefixes(path) if each not in taken), path) for path in chosen))
+    return list(
+        dict.fromkeys(next((prefix for prefix in prefixes(path) if prefix not in taken), path) for path in chosen)
+    )

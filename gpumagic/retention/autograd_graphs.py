@@ -134,11 +134,10 @@ class _Walker:
             return None
         children = autograd.next_nodes(node)
         kept = list(saved.values_of(node))
-        held = (
-            [leaf, tensors.gradient(leaf)]
-            if leaf is not None
-            else [value for value in kept if tensors.is_tensor(value)]
-        )
+        if leaf is not None:
+            held = [leaf, tensors.gradient(leaf)]
+        else:
+            held = [value for value in kept if tensors.is_tensor(value)]
         # A custom function's `ctx`, and what checkpointing and saved-tensor hooks keep, are ordinary Python objects.
         objects = [value for value in kept if not tensors.is_tensor(value)]
         held += self._tensors_in([*objects, vars(node)] if autograd.is_custom(node) else objects)

@@ -26,7 +26,7 @@ def largest_container(dataset: object) -> DataObjects | None:
                 if id(part) not in seen:
                     pending.append((inner, part, depth + 1))
                 seen.add(id(part))
-    return max(found, key=lambda each: each.bytes, default=None)
+    return max(found, key=lambda container: container.bytes, default=None)
 
 
 def _sample(value: Any, shape: object_layout.Shape) -> tuple[list[object], int]:
@@ -36,9 +36,9 @@ def _sample(value: Any, shape: object_layout.Shape) -> tuple[list[object], int]:
 
 
 def _parts(path: str, value: Any, shape: object_layout.Shape, entries: list[object]) -> Iterator[tuple[str, object]]:
-    yield from ((path, each) for each in entries)
+    yield from ((path, entry) for entry in entries)
     if object_layout.package_of(shape.kind) == "pandas":
-        yield from ((path, each) for each in object_layout.parts(value))
+        yield from ((path, part) for part in object_layout.parts(value))
     elif shape.form is object_layout.Form.INSTANCE:
         yield from (
             (f"{object_layout.name_of(shape.kind)}.{name}", part)

@@ -59,7 +59,7 @@ def host_buckets(wrapper: Any) -> list[Storage]:
 
 def frozen_among(found: list[Any]) -> set[int]:
     """The ids of the parameters that do not require grad."""
-    return {id(each) for each in found if type(each) is torch.nn.Parameter and not tensors.requires_grad(each)}
+    return {id(weight) for weight in found if type(weight) is torch.nn.Parameter and not tensors.requires_grad(weight)}
 
 
 def survey(frozen: set[int] | None = None) -> list[Storage]:
@@ -80,10 +80,10 @@ def survey(frozen: set[int] | None = None) -> list[Storage]:
         ]
         storages += (storage for value in found for storage in storages_of(value))
         storages += (
-            each for tensor in filter(tensors.is_parameter, held) for each in storages_of(tensor, "parameters")
+            storage for tensor in filter(tensors.is_parameter, held) for storage in storages_of(tensor, "parameters")
         )
         storages += (
-            each for gradient in with_gradients(held)[len(held) :] for each in storages_of(gradient, "gradients")
+            storage for gradient in with_gradients(held)[len(held) :] for storage in storages_of(gradient, "gradients")
         )
         storages += (bucket for wrapper in wrappers for bucket in host_buckets(wrapper))
     storages.sort(key=lambda storage: storage.size)  # Two may borrow the same memory: keep the larger.
@@ -126,9 +126,7 @@ def culprit(objects: list[Any]) -> Link | None:
         if type(function) is types.FunctionType and user_code.is_user_file(function.__code__.co_filename):
             if function is not value:
                 links[Link("method", function.__qualname__)] += 1
-            elif value.__qualname__.endswith(
-                f"<locals>.{value.__name__}"
-            ):  # Not a method of a class that was redefined.
+            elif value.__qualname__.endswith(f"<locals>.{value.__name__}"):  # Not a method of a redefined class.
                 links[Link("lambda" if value.__name__ == "<lambda>" else "closure", value.__name__)] += 1
         elif type(value) is types.FrameType and user_code.is_user_file(value.f_code.co_filename):
             links[Link("frame", value.f_code.co_name)] += 1

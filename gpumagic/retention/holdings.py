@@ -41,7 +41,7 @@ class StorageTable:
         return place in self._numbers
 
     def unknown_among(self, values: Iterable[Any]) -> list[Any]:
-        return [each for each in values if id(each) not in self._by_value and id(each) not in self._storage_objects]
+        return [value for value in values if id(value) not in self._by_value and id(value) not in self._storage_objects]
 
     def add(self, storage: Storage) -> int:
         number = self._numbers.setdefault(storage.identity, len(self.storages))
@@ -90,12 +90,12 @@ def draft(holding: Holding, values: Iterable[Any], table: StorageTable, roles: d
     bare = (value.nbytes() for value in unique if not tensors.is_tensor(value))
     shown = sum(map(tensors.element_bytes, held)) + (sum(bare) if len(held) < len(unique) else 0)
     scalars = all(tensors.element_count(tensor) == 1 for tensor in attached)
-    facts = {"storages": storages, "tensors": len(unique), "attached": len(attached), "shown_bytes": shown}
-    return Draft(dataclasses.replace(holding, scalars=scalars, **facts), attached)  # type: ignore[arg-type]
+    holding = dataclasses.replace(holding, storages=storages, tensors=len(unique), attached=len(attached))
+    return Draft(dataclasses.replace(holding, shown_bytes=shown, scalars=scalars), attached)
 
 
 def with_graphs(drafts: list[Draft], table: StorageTable, may_fork: bool = True) -> list[Holding]:
-    walked = iter(walk_graphs([each.attached for each in drafts if each.attached], may_fork))
+    walked = iter(walk_graphs([draft.attached for draft in drafts if draft.attached], may_fork))
     holdings = []
     for draft in drafts:
         graphs = None
@@ -167,9 +167,8 @@ def _merge_siblings(anchors: Iterable[Node]) -> dict[tuple[str, str], list[Node]
     """`blocks[0].cache`, `blocks[1].cache` and so on become `blocks[...].cache`."""
     by_pattern: defaultdict[tuple[str, str, Kind | None], list[Node]] = defaultdict(list)
     for anchor in anchors:
-        by_pattern[
-            _INDEX.sub("[...]", anchor.path) if anchor.depth else anchor.path, anchor.root.where, anchor.kind
-        ].append(anchor)
+        pattern = _INDEX.sub("[...]", anchor.path) if anchor.depth else anchor.path
+        by_pattern[pattern, anchor.root.where, anchor.kind].append(anchor)
     merged: defaultdict[tuple[str, str], list[Node]] = defaultdict(list)
     for (pattern, where, _), similar in by_pattern.items():
         for anchor in similar:

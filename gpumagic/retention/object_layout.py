@@ -99,7 +99,9 @@ def _shape(kind: type) -> Shape:
         (name, member) for base in _bases(kind) if _flags(base) & _HEAP for name, member in _class_dict(base).items()
     ]
     getters = (_class_dict(base).get("__dict__") for base in _bases(kind))
-    getter = next((each for each in getters if type(each) is types.GetSetDescriptorType or _is_slot(each)), None)
+    getter = next(
+        (getter for getter in getters if type(getter) is types.GetSetDescriptorType or _is_slot(getter)), None
+    )
     slots = [(name, member) for name, member in members if _is_slot(member) and name not in ("__dict__", "__weakref__")]
     base = next((base for base in (dict, list, tuple, deque, set, frozenset) if issubclass(kind, base)), None)
     native = any(type(_class_dict(cls).get("__new__")) is types.BuiltinFunctionType for cls in _bases(kind)[:-1])

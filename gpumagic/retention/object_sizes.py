@@ -70,7 +70,12 @@ def _arrow_bytes(column: Any) -> int:
 
 def _image(core: Any) -> Buffer:
     """Pillow pads the pixels of every mode with several bands to four bytes."""
-    depth = 1 if core.mode in ("1", "L", "P") else 2 if core.mode.startswith("I;16") else 4
+    if core.mode in ("1", "L", "P"):
+        depth = 1
+    elif core.mode.startswith("I;16"):
+        depth = 2
+    else:
+        depth = 4
     return Buffer("image", core.size[0] * core.size[1] * depth)
 
 
@@ -104,10 +109,10 @@ def sampled_bytes(
     *counts, ours = map(sys.getrefcount, sample)
     sample.pop()
     total = sum(
-        _deep_bytes(each, counted, depth)
-        / (repeats[id(each)] if whole else max(1, count - ours - repeats[id(each)] + 1))
-        for each, count in zip(sample, counts, strict=True)
-        if id(each) not in counted
+        _deep_bytes(entry, counted, depth)
+        / (repeats[id(entry)] if whole else max(1, count - ours - repeats[id(entry)] + 1))
+        for entry, count in zip(sample, counts, strict=True)
+        if id(entry) not in counted
     )
     return int(total * length / len(sample))
 
@@ -129,7 +134,7 @@ def _deep_bytes(value: Any, counted: Container[int], depth: int) -> int:
 def figure_bytes(figures: Sequence[Any]) -> int:
     """Their artists, arrays and drawn pixels. Of many figures, some are measured."""
     sample, seen = figures[:: len(figures) // 6 + 1], set(map(id, figures))
-    return sum(_figure(each, seen) for each in sample) * len(figures) // len(sample)
+    return sum(_figure(figure, seen) for figure in sample) * len(figures) // len(sample)
 
 
 def _figure(figure: Any, seen: set[int]) -> int:
@@ -147,6 +152,6 @@ def _figure(figure: Any, seen: set[int]) -> int:
                 total += 4 * int(value.width * value.height)
         else:
             continue
-        pending += (each for each in parts if id(each) not in seen)
+        pending += (part for part in parts if id(part) not in seen)
         seen.update(map(id, parts))
     return total

@@ -22,7 +22,7 @@ _CONTAINERS = (dict, list, tuple, deque, set, frozenset)
 
 def find(walk: Walk, storages: Sequence[Storage], unwalked: Sequence[Root] = ()) -> list[Held]:
     """Largest first. `unwalked` are collections too large to walk, of which a sample is measured."""
-    lent = sorted((each.address, each.address + each.size) for each in storages if each.device == HOST)
+    lent = sorted((storage.address, storage.address + storage.size) for storage in storages if storage.device == HOST)
     tallies: dict[Node, _Tally] = {}
     skipped = [Node(root.value, None, root.path, root) for root in unwalked]
     for node, buffer in _buffers(walk, skipped):
@@ -31,7 +31,7 @@ def find(walk: Walk, storages: Sequence[Storage], unwalked: Sequence[Root] = ())
             anchor = node.anchor or node
             (tallies.get(anchor) or tallies.setdefault(anchor, _Tally())).add(buffer)
     found = [_held(anchor, tally) for anchor, tally in tallies.items() if tally.size >= _LEAST]
-    return sorted([*found, *_open_figures()], key=lambda each: -each.bytes)
+    return sorted([*found, *_open_figures()], key=lambda held: -held.bytes)
 
 
 class _Tally:
@@ -49,7 +49,7 @@ class _Tally:
 def _buffers(walk: Walk, skipped: list[Node]) -> Iterator[tuple[Node, Buffer]]:
     kinds: dict[int, tuple[object_sizes.Reader | None, Any]] = {}
     figures = set(map(id, _figures()))
-    for node in {id(each.value): each for each in walk.long_texts[::-1]}.values():
+    for node in {id(node.value): node for node in walk.long_texts[::-1]}.values():
         yield node, Buffer("string" if type(node.value) is str else "bytes object", sys.getsizeof(node.value))
     for node in (*filter(None, walk.nodes.values()), *skipped):
         if (known := kinds.get(id(kind := type(node.value)))) is None:
@@ -60,7 +60,7 @@ def _buffers(walk: Walk, skipped: list[Node]) -> Iterator[tuple[Node, Buffer]]:
             buffer = reader(node.value)
         elif base:
             buffer = _entries(node.value, base, walk)
-        if buffer and not (figures and any(id(each.value) in figures for each in node.chain())):
+        if buffer and not (figures and any(id(above.value) in figures for above in node.chain())):
             yield node, buffer
 
 
@@ -100,7 +100,7 @@ def _held(anchor: Node, tally: _Tally) -> Held:
 
 def _objects_in(value: Any, base: Any) -> str:
     sample, length = object_sizes.sample_of(value, base) if base else ([], 0)
-    kinds = {object_layout.name_of(type(each)) for each in sample}
+    kinds = {object_layout.name_of(type(entry)) for entry in sample}
     return plural(length, f"{kinds.pop()} object") if len(kinds) == 1 else _OBJECTS
 
 

@@ -10,12 +10,12 @@ from gpumagic.record.report import HOST
 def counted_once(storages: Sequence[Storage]) -> list[Storage]:
     """In the same order. Bytes that one storage borrows from another count for the borrower alone."""
     found = list(storages)
-    if all(each.tracked for each in found):
+    if all(storage.tracked for storage in found):
         return found
     lent: defaultdict[int, list[Storage]] = defaultdict(list)
     outer, outer_end, lent_until = 0, 0, 0
     # Gradient buckets have made-up addresses.
-    real = (number for number, each in enumerate(found) if each.device == HOST and each.role != "gradients")
+    real = (number for number, storage in enumerate(found) if storage.device == HOST and storage.role != "gradients")
     for number in sorted(real, key=lambda number: found[number].address):
         storage = found[number]
         end = storage.address + storage.size

@@ -47,7 +47,7 @@ def plan(path: str, roots: Sequence[Root]) -> Release | None:
             return None
         actions = [action for node in nodes for action in _actions(node, walk.leaves.get(node, ()))]
         values = [
-            each.value for node in nodes for each in (walk.leaves.get(node, ()) if node.value is None else [node])
+            leaf.value for node in nodes for leaf in (walk.leaves.get(node, ()) if node.value is None else [node])
         ]
     is_state = any(node.kind == "optimizer" for node in nodes)
     return Release(
@@ -58,9 +58,9 @@ def plan(path: str, roots: Sequence[Root]) -> Release | None:
 def break_graph_cycles(roots: Sequence[Root]) -> None:
     """After `p.sub_(p @ x)`, `p` and its graph hold each other in C++, where no collector looks."""
     with other_threads.held_back(), tensors.undisturbed():
-        attached = (each for each in heap.all_tensors() if tensors.is_tensor(each) and tensors.has_graph(each))
-        written = [each for each in attached if tensors.version(each) and each._base is None]
-        walks = zip(written, walk_graphs([[each] for each in written]), strict=True)
+        attached = (tensor for tensor in heap.all_tensors() if tensors.is_tensor(tensor) and tensors.has_graph(tensor))
+        written = [tensor for tensor in attached if tensors.version(tensor) and tensor._base is None]
+        walks = zip(written, walk_graphs([[tensor] for tensor in written]), strict=True)
         cyclic = [tensor for tensor, walked in walks if walked.is_cyclic]
     if cyclic:
         census = take_census(roots, {})
@@ -84,7 +84,7 @@ def _nodes_at(path: str, walk: Walk) -> list[Node]:
 
 
 def _is_hidden(node: Node) -> bool:
-    return any(each.step == "[...]" for each in node.chain())
+    return any(above.step == "[...]" for above in node.chain())
 
 
 def _actions(node: Node, leaves: Sequence[Node]) -> list[Callable[[], object]]:
@@ -109,7 +109,7 @@ def _setters(owner: Any, value: object) -> list[Callable[[], object]]:
     kind = type(owner)
     if issubclass(kind, dict | list):
         pairs = dict.items(owner) if issubclass(kind, dict) else enumerate(owner)
-        return [functools.partial(owner.__setitem__, key, None) for key, each in pairs if each is value]
+        return [functools.partial(owner.__setitem__, key, None) for key, item in pairs if item is value]
     if issubclass(kind, tuple) or owner is None:
         return []
     shape = object_layout.ClassShapes().of(kind)

@@ -42,7 +42,7 @@ def running_from(frame: FrameType, known: list[Root], namespace: Mapping[str, ob
     """`known`, which are the variables of `namespace`, with those of a running frame and of the user's callers."""
     callers = [caller for caller in call_stack.stack(frame.f_back) if _is_users(caller)]
     roots = (variables(call_stack.read_locals(frame)) if _is_function(frame) else []) + known
-    for other in {id(each.f_globals): each.f_globals for each in (frame, *callers)}.values():
+    for other in {id(caller.f_globals): caller.f_globals for caller in (frame, *callers)}.values():
         if other is not namespace:
             roots += variables(other)
     return roots + [root for caller in callers for root in _locals(caller, None)]
@@ -51,7 +51,7 @@ def running_from(frame: FrameType, known: list[Root], namespace: Mapping[str, ob
 def of_error(error: BaseException | None, running: FrameType | None) -> list[Root]:
     """The variables of the frames that an error has just unwound. `running` is one that it has not."""
     frames = [
-        frame for each in call_stack.causes(error) for frame, _ in call_stack.frames_of(each) if frame is not running
+        frame for cause in call_stack.causes(error) for frame, _ in call_stack.frames_of(cause) if frame is not running
     ]
     users = [root for frame in frames if _is_users(frame) for root in _locals(frame, "fresh")]
     return [*users, *_of_libraries(frames), Root(FAILED_FRAMES, error, "fresh")] if error else []
@@ -65,14 +65,14 @@ def of_finished(frames: Iterable[FrameType | None]) -> list[Root]:
 def while_running(frame: FrameType, known: list[Root]) -> list[Root]:
     """`known`, with the variables of every running function: the user's, and those of a trainer or another library."""
     frames = list(call_stack.stack(frame))[::-1]
-    first = next((at for at, each in enumerate(frames) if _is_users(each)), len(frames))
-    users = [root for each in frames[first:] if _is_users(each) for root in _locals(each, None)]
+    first = next((at for at, caller in enumerate(frames) if _is_users(caller)), len(frames))
+    users = [root for caller in frames[first:] if _is_users(caller) for root in _locals(caller, None)]
     return [*known, *users, *_of_libraries(frames[first:])]
 
 
 def _of_libraries(frames: list[FrameType]) -> list[Root]:
     """PyTorch's own functions, and wrappers, only pass on what their callers have better names for."""
-    theirs = (each for each in frames if not _is_users(each) and _package(each) not in _PLUMBING)
+    theirs = (frame for frame in frames if not _is_users(frame) and _package(frame) not in _PLUMBING)
     found = (root for frame in theirs for root in _locals(frame, "fresh") if root.path not in ("args", "kwargs"))
     return [
         root._replace(path=object_layout.name_of(type(root.value))) if root.path == "self" else root for root in found

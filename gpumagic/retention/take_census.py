@@ -80,22 +80,26 @@ def _census(
         gaps.append(f"Some graphs were too long to follow to the end ({MOST_NODES:,} nodes; fewer outside Linux).")
     if not saved.is_readable() and any(holding.graphs for holding in holdings):
         gaps.append("This build of PyTorch 2.9 does not show what graphs have saved. PyTorch 2.10 and later do.")
-    optimizers = _optimizers(walk)
-    weights = _weights(
-        walk,
-        table,
-        once_frozen,
-        {*optimized, *(id(p) for node in walk.optimizers for p in modules.parameters_of(node.value))},
+    live = {id(weight) for node in walk.optimizers for weight in modules.parameters_of(node.value)}
+    return Census(
+        storages=table.storages,
+        holdings=holdings,
+        weights=_weights(walk, table, once_frozen, {*optimized, *live}),
+        optimizers=_optimizers(walk),
+        modules=walk.module_names,
+        gaps=gaps,
+        is_whole=walk.complete,
+        outside_tensors=outside_tensors.find(walk, table.storages) if with_host else [],
+        also_held=also_held(walk, table),
     )
-    facts = (weights, optimizers, walk.module_names, gaps, walk.complete)
-    outside = outside_tensors.find(walk, table.storages) if with_host else []
-    return Census(table.storages, holdings, also_held(walk, table), *facts, outside)
 
 
 def _buckets(walk: Walk, table: StorageTable, blocks: dict[str, dict[int, int]]) -> list[Holding]:
     """DistributedDataParallel's gradient buckets. On a GPU they are the unexplained blocks of the right sizes."""
     holdings = []
-    for node in (node for node, _ in walk.modules if distributed.is_wrapper(node.value)):
+    for node, _ in walk.modules:
+        if not distributed.is_wrapper(node.value):
+            continue
         device, sizes, _ = distributed.buckets(node.value)
         found = [table.add(bucket) for bucket in heap.host_buckets(node.value)]
         for size in sizes:
@@ -113,13 +117,20 @@ def _unexplained_blocks(table: StorageTable, blocks: dict[str, dict[int, int]]) 
     unknown = [(name, *block) for name in blocks for block in blocks[name].items() if (name, block[0]) not in table]
     alike = Counter((device, size) for device, _, size in unknown)
     usual = cuda.workspace_sizes() if cuda.keeps_workspaces() else set()
-    workspaces = {key for key, count in alike.items() if key[1] in usual and count <= _MOST_WORKSPACES}
-    return [Storage(*block, "other" if block[::2] in workspaces else None) for block in unknown]
+    workspaces = {
+        (device, size) for (device, size), count in alike.items() if size in usual and count <= _MOST_WORKSPACES
+    }
+    return [
+        Storage(device, address, size, "other" if (device, size) in workspaces else None)
+        for device, address, size in unknown
+    ]
 
 
 def _is_much_unexplained(table: StorageTable, blocks: dict[str, dict[int, int]], host_total: int) -> bool:
     # A workspace of a round size may as well be a tensor, and only the search can tell.
-    on_gpus = sum(each.size for each in _unexplained_blocks(table, blocks) if not each.role or each.size % MiB == 0)
+    on_gpus = sum(
+        storage.size for storage in _unexplained_blocks(table, blocks) if not storage.role or storage.size % MiB == 0
+    )
     on_host = host_total - sum(storage.size for storage in table.storages if storage.device == HOST and storage.tracked)
     return on_gpus + max(0, on_host) >= _WORTH_A_SEARCH
 

@@ -143,8 +143,8 @@ class CallLog:
 
 def _column_of_call(frame: FrameType) -> int | None:
     """The interpreter knows which expression is running from Python 3.11."""
-    callers = (each for each in call_stack.stack(frame) if each.f_code.co_name not in _PASS_THE_CALL_ON)
-    caller = next((each for each in callers if not user_code.is_own_file(each.f_code.co_filename)), None)
+    callers = (outer for outer in call_stack.stack(frame) if outer.f_code.co_name not in _PASS_THE_CALL_ON)
+    caller = next((caller for caller in callers if not user_code.is_own_file(caller.f_code.co_filename)), None)
     if sys.version_info < (3, 11) or caller is None or not user_code.is_user_file(caller.f_code.co_filename):
         return None
     *_, end = next(itertools.islice(caller.f_code.co_positions(), caller.f_lasti // 2, None))
@@ -157,5 +157,7 @@ def _has_any(numbers: Sequence[int], wanted: range) -> bool:
 
 
 def _mixes_rows(model: nn.Module) -> bool:
-    parts = (each for _, _, each in modules.tree(model))
-    return any(isinstance(each, nn.modules.batchnorm._BatchNorm) and modules.state(each)["training"] for each in parts)
+    parts = (module for _, _, module in modules.tree(model))
+    return any(
+        isinstance(module, nn.modules.batchnorm._BatchNorm) and modules.state(module)["training"] for module in parts
+    )

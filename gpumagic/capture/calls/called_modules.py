@@ -89,22 +89,21 @@ class Models:
     def label_gradients(self) -> None:
         self.had_gradients = set()
         with self.alone() as is_alone, tensors.undisturbed():
-            if is_alone:
-                for root in self.live_roots():
-                    for module, index in self._members(root):
-                        if distributed.is_wrapper(module):
-                            device, sizes, _ = distributed.buckets(module)
-                            self.tags = [
-                                tag for tag in self.tags if tag.address != UNKNOWN or tag.label.module != index
-                            ]
-                            self.tags += (
-                                Tag(clock.now(), device, UNKNOWN, size, Label("gradients", index)) for size in sizes
-                            )
-                        for weight in modules.weights(module):
-                            if (gradient := tensors.gradient(weight)) is not None:
-                                self.had_gradients.add(id(weight))
-                                self.ever_had_gradients.add(id(weight))
-                                self._tag(gradient, "gradients", index)
+            if not is_alone:
+                return
+            for module, index in self.members():
+                if distributed.is_wrapper(module):
+                    self._label_buckets(module, index)
+                for weight in modules.weights(module):
+                    if (gradient := tensors.gradient(weight)) is not None:
+                        self.had_gradients.add(id(weight))
+                        self.ever_had_gradients.add(id(weight))
+                        self._tag(gradient, "gradients", index)
+
+    def _label_buckets(self, wrapper: nn.Module, index: int) -> None:
+        device, sizes, _ = distributed.buckets(wrapper)
+        self.tags = [tag for tag in self.tags if tag.address != UNKNOWN or tag.label.module != index]
+        self.tags += (Tag(clock.now(), device, UNKNOWN, size, Label("gradients", index)) for size in sizes)
 
     def label_optimizer(self, optimizer: torch.optim.Optimizer) -> None:
         with self.alone() as is_alone, tensors.undisturbed():

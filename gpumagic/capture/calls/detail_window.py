@@ -70,7 +70,7 @@ class Window:
             return False
         self._stop_following()
         self.tracer.finish()
-        self.tracer.muted = [each for each in self.tracer.muted if each < quiet_since]
+        self.tracer.muted = [mark for mark in self.tracer.muted if mark < quiet_since]
         self.is_dozing = True
         return True
 
@@ -92,7 +92,7 @@ class Window:
         """Those of the measured code that the tracer follows, outermost first."""
         frames = [frame for frame in call_stack.stack(sys._getframe()) if self.tracer.wants(frame.f_code)][::-1]
         is_measured = (self._sites.code.shift_of(frame.f_code) is not None for frame in frames)
-        return frames[next((at for at, each in enumerate(is_measured) if each), 0) :]
+        return frames[next((at for at, is_ours in enumerate(is_measured) if is_ours), 0) :]
 
     @property
     def can_reopen(self) -> bool:
@@ -146,7 +146,7 @@ class Window:
         tracer, times = self.tracer, self._collections
         return Activity(
             optimizer_steps=[time for time in self.step_times if time <= self.end],
-            backwards=sorted(tracer.calls.backwards, key=lambda each: each.start),
+            backwards=sorted(tracer.calls.backwards, key=lambda backward: backward.start),
             calls=sorted(tracer.calls.calls, key=lambda call: call.start),
             collections=[Span(*pair) for pair in zip(times[::4], times[3::4], strict=False)],
             epochs=sorted(tracer.epochs),

@@ -27,7 +27,7 @@ class LateCalls:
     def watch(self, models: Iterable[tuple[int, nn.Module]], seen: Iterable[Call]) -> None:
         for call in seen:
             key = (call.module, call.training, call.with_grad)
-            self._largest[key] = max(self._largest.get(key, 0), _LARGER * sum(each.bytes for each in call.inputs))
+            self._largest[key] = max(self._largest.get(key, 0), _LARGER * sum(form.bytes for form in call.inputs))
         for index, model in list(models)[:_MOST_MODELS]:
             self._undo.append(modules.announce_calls(model, self._listener(index, weakref.ref(model))))
 
@@ -42,7 +42,7 @@ class LateCalls:
             if not kwargs and len(args) == 1 and type(args[0]) is torch.Tensor and args[0].layout is torch.strided:
                 size = args[0].nbytes  # By far the commonest call.
             else:
-                size = sum(tensors.element_bytes(each) for _, each in shapes.tensors_in("", (args, kwargs), 4))
+                size = sum(tensors.element_bytes(tensor) for _, tensor in shapes.tensors_in("", (args, kwargs), 4))
             key = (index, model().training, torch.is_grad_enabled())
             if is_new := size > self._largest.get(key, -1):
                 self._largest[key] = _LARGER * size

@@ -43,7 +43,7 @@ def _last_call(source: str) -> tuple[range, str] | None:
         tree = ast.parse(source)
     except (SyntaxError, ValueError):
         return None
-    outermost = (node for each in tree.body if not hasattr(each, "name") for node in ast.walk(each))
+    outermost = (node for statement in tree.body if not hasattr(statement, "name") for node in ast.walk(statement))
     if any(isinstance(node, ast.For | ast.While) for node in outermost):  # Watching its calls would slow that work.
         return None
     nodes = list(ast.walk(tree))
@@ -71,6 +71,6 @@ def _functions_in(statement: ast.stmt) -> list[str]:
             return ["(a loop)"]
         if isinstance(node, ast.Call):
             name = getattr(node.func, "id", None) or getattr(node.func, "attr", "")
-            given = [getattr(each, "id", "") for each in node.args]
+            given = [getattr(argument, "id", "") for argument in node.args]
             names += [*(given if len(given) == 1 and given[0] and name not in _CLOSING_CALLS else ()), name]
     return names

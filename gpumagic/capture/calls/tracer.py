@@ -124,8 +124,8 @@ class Tracer:
             work >= _MANY_MODULE_CALLS * self._scale and count * _SLOW_MODULE_CALL > time.thread_time_ns() - since
         )
         is_training = bool(log.backwards and latest) and log.backwards[-1].end > latest[0].start
-        is_same = len(latest) == _REPEATS and len({(each.module, each.stack) for each in latest}) <= 2
-        return is_costly and is_same and not is_training and not any(each.nodes for each in latest)
+        is_same = len(latest) == _REPEATS and len({(call.module, call.stack) for call in latest}) <= 2
+        return is_costly and is_same and not is_training and not any(call.nodes for call in latest)
 
     def site_at(self, device: str, time: int) -> Site:
         replica = self._gpus.get(device)
@@ -167,15 +167,14 @@ class Tracer:
     def classify(self, code: CodeType) -> int:
         sites = self._sites
         is_landmark = any(
-            code is each for each in (sites.module_call, sites.backward, sites.optimizer_step, sites.listing)
+            code is landmark for landmark in (sites.module_call, sites.backward, sites.optimizer_step, sites.listing)
         )
-        wanted = (
-            tracing.CALLS
-            if is_landmark or id(code) in self._action_codes
-            else tracing.LINES
-            if sites.is_users(code)
-            else tracing.IGNORE
-        )
+        if is_landmark or id(code) in self._action_codes:
+            wanted = tracing.CALLS
+        elif sites.is_users(code):
+            wanted = tracing.LINES
+        else:
+            wanted = tracing.IGNORE
         self._kept.append(code)  # So that no other code takes its id.
         self.interest[id(code)] = wanted
         if wanted == tracing.LINES and id(code) not in self._loop_heads:
@@ -217,7 +216,7 @@ class Tracer:
             self._at_loop_head(code, number, site)
         if id(code) in self._flag_codes and track is self._main and site.phase is None:
             self.flags.end_line()
-            frame = next(each for each in call_stack.stack(sys._getframe()) if each.f_code is code)
+            frame = next(frame for frame in call_stack.stack(sys._getframe()) if frame.f_code is code)
             self.flags.begin_line(frame, site, len(self.calls.backwards))
         if self._listeners.after_line:
             self._end_line()
@@ -261,7 +260,7 @@ class Tracer:
 
     def _at_loop_head(self, code: CodeType, number: int, site: Site) -> None:
         """A statement of several lines comes back to its first one too, but at another offset."""
-        frame = next(each for each in call_stack.stack(sys._getframe(2)) if each.f_code is code)
+        frame = next(frame for frame in call_stack.stack(sys._getframe(2)) if frame.f_code is code)
         if frame.f_lasti in self._loop_heads[id(code)][number]:
             self._listeners.on_boundary(Boundary("loop", site))
 
@@ -315,12 +314,8 @@ class Tracer:
         if is_outermost and thread.track is self._main and self._models.weight(module, index):
             self._listeners.on_boundary(Boundary("call", Site(module=index)))
         level = self._push(frame.f_code, Site(around.line, around.file, around.file_line, index, phase, is_replica))
-        if (
-            around.module != NO_MODULE
-            and self._models.is_root(index)
-            and index not in self.unregistered
-            and phase == "forward"
-        ):
+        is_stranger = around.module != NO_MODULE and self._models.is_root(index)
+        if is_stranger and phase == "forward" and index not in self.unregistered:
             self.unregistered[index] = UnregisteredModule(weakref.ref(module), around, modules.trainable_ids(module))
         if is_outermost:
             end = self.calls.begin_call(frame, variables, index, around, self._stack())

@@ -45,6 +45,10 @@ class OtherAcceleratorMeter(CounterMeter):
         found = {}
         for device, trace in super().devices().items():
             peak, site = self._peak_sites.get(self.gauges[device], (None, None))
-            facts = {"exact": self._has_peak, "peak_site": site if peak == trace.peak else None}
-            found[device] = dataclasses.replace(trace, capacity=accelerator.capacity(), **facts)  # type: ignore[arg-type]
+            found[device] = dataclasses.replace(
+                trace,
+                capacity=accelerator.capacity(),
+                exact=self._has_peak,
+                peak_site=site if peak == trace.peak else None,
+            )
         return found

@@ -30,9 +30,9 @@ class CellCounters:
         self._read()
         traces = {gpu: gauge.trace() for gpu, gauge in sorted(self._gauges.items())}
         moved = [
-            Movement(f"cuda:{gpu}", (each.end or 0) - (each.start or 0), each.peak)
-            for gpu, each in traces.items()
-            if not each.start == each.peak == each.end
+            Movement(f"cuda:{gpu}", (figures.end or 0) - (figures.start or 0), figures.peak)
+            for gpu, figures in traces.items()
+            if not figures.start == figures.peak == figures.end
         ]
         change = self._process.memory_info().rss - self._resident
         return (*moved, *([Movement("host RSS", change, None)] if abs(change) >= _HOST_NOISE else []))

@@ -47,7 +47,9 @@ class CudaHistory:
         end = self._marked_between[0]
         traces = cuda.snapshot()["device_traces"]
         ours = self._converter(traces[0] if traces else [], before, after, end)
-        fresh = [entries if self._owned else [each for each in entries if ours(each) >= before] for entries in traces]
+        fresh = [
+            entries if self._owned else [entry for entry in entries if ours(entry) >= before] for entries in traces
+        ]
         if self._owned:
             self._switch(on=True)
         self._mark()
@@ -63,7 +65,7 @@ class CudaHistory:
     def _converter(self, entries: list[Any], before: int, after: int, end: int) -> Callable[[Any], int]:
         """The history is dated on a straight line from the process's start. A jump of the wall clock tilts that."""
         offset = clock.wall_offset()
-        marks = [each["time_us"] * 1000 - offset for each in entries if each["action"] == "snapshot"]
+        marks = [entry["time_us"] * 1000 - offset for entry in entries if entry["action"] == "snapshot"]
         if not self._owned or not marks[1:] or before - clock.TOLERANCE <= marks[0] <= after + clock.TOLERANCE:
             return lambda entry: int(entry["time_us"] * 1000 - offset)
         self._gaps.add(CLOCKS_DIFFER)

@@ -78,7 +78,7 @@ class GpuMeter(CounterMeter):
                     gauge.trace(),
                     capacity=torch.cuda.get_device_properties(gpu).total_memory,
                     whole_gpu=nvml.describe(gpu, self.gaps),
-                    pooled=cuda.idle_in_private_pools([each for each in segments if each["device"] == gpu]),
+                    pooled=cuda.idle_in_private_pools([segment for segment in segments if segment["device"] == gpu]),
                     tunes_convolutions=bool(torch.backends.cudnn.benchmark),
                     older=frozenset(self._older.get(device, ())),
                 )
@@ -127,7 +127,7 @@ def _cache_state(gpu: int, allowed: int) -> dict[str, int | None]:
     """The fields of a `Shortage` that describe a GPU's allocator."""
     counters = cuda.counters(gpu)
     segments = [segment for segment in cuda.segments() if segment["device"] == gpu]
-    shared = [each for each in segments if not any(each.get("segment_pool_id") or ())]
+    shared = [segment for segment in segments if not any(segment.get("segment_pool_id") or ())]
     cached = [block["size"] for segment in shared for block in segment["blocks"] if block["state"] == "inactive"]
     capped = allowed < torch.cuda.get_device_properties(gpu).total_memory
     return {

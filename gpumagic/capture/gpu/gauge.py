@@ -35,8 +35,14 @@ class Gauge:
         return bool(self._reserved_peak or self.peak or self.last.events != self.first.events)
 
     def trace(self) -> DeviceTrace:
-        figures = (self.first.allocated, self.peak, self.last.allocated, self._peak_after_steps)
-        retries = max(0, self.last.retries - self.first.retries)
         is_idle = self.last.events == self.first.events and self.first.allocated == self.last.allocated == self.peak
-        later = self._series.samples()
-        return DeviceTrace(*figures, self._reserved_peak, later=later, retries=retries, is_idle=is_idle)
+        return DeviceTrace(
+            start=self.first.allocated,
+            peak=self.peak,
+            end=self.last.allocated,
+            peak_after_steps=self._peak_after_steps,
+            reserved_peak=self._reserved_peak,
+            later=self._series.samples(),
+            retries=max(0, self.last.retries - self.first.retries),
+            is_idle=is_idle,
+        )

@@ -36,13 +36,8 @@ class LiveReader:
             is_ours = gpu is not None and cuda.has_context(gpu)
             counters = cuda.counters(gpu) if gpu is not None and is_ours else cuda.Counters()
             name = f"GPU {position}" if gpu is None else f"cuda:{gpu}"
-            dials.append(
-                Dial(
-                    name,
-                    nvml.apportion(reading, counters, is_ours, gpu is not None and nvml.is_integrated(gpu)),
-                    reading.utilisation,
-                )
-            )
+            whole_gpu = nvml.apportion(reading, counters, is_ours, gpu is not None and nvml.is_integrated(gpu))
+            dials.append(Dial(name, whole_gpu, reading.utilisation))
         return [*dials, self._host()]
 
     def _host(self) -> Dial:

@@ -71,7 +71,9 @@ def _read(nvml: Any, handle: Any) -> NvmlReading:
         running = nvml.nvmlDeviceGetComputeRunningProcesses(handle)
         with suppress(nvml.NVMLError):
             running += nvml.nvmlDeviceGetGraphicsRunningProcesses(handle)
-        found["processes"] = tuple({each.pid: Process(each.pid, each.usedGpuMemory) for each in running}.values())
+        found["processes"] = tuple(
+            {process.pid: Process(process.pid, process.usedGpuMemory) for process in running}.values()
+        )
     except nvml.NVMLError:
         found["because"] = "NVML does not report this GPU's memory, as under MIG"
     with suppress(nvml.NVMLError):
@@ -134,7 +136,9 @@ def _find_ours(reading: NvmlReading, reserved: int) -> tuple[Process | None, str
     ours = [process for process in processes if process.pid == os.getpid()]
     if not ours:
         # In a container NVML shows the host's pids. We have a context, so we are one of those that are large enough.
-        ours = [each for each in processes if (each.bytes or 0) > reserved and not psutil.pid_exists(each.pid)]
+        ours = [
+            process for process in processes if (process.bytes or 0) > reserved and not psutil.pid_exists(process.pid)
+        ]
     if len(ours) != 1 and all(process.bytes is not None for process in processes):
         return None, "NVML's process ids are not this container's, so this process cannot be told from the others"
     if len(ours) != 1 or ours[0].bytes is None:

@@ -51,7 +51,12 @@ def _read(error: BaseException) -> Refusal | None:
         return Refusal(HOST, requested, None, error)
     if _ON_GPU.search(text):
         named = re.search(r"GPU (\d+) has a total", text) or re.search(r"on device (\d+)", text)
-        gpu = named[1] if named else cuda.current_gpu() if torch.cuda.is_initialized() else 0
+        if named:
+            gpu = named[1]
+        elif torch.cuda.is_initialized():
+            gpu = cuda.current_gpu()
+        else:
+            gpu = 0
         return Refusal(f"cuda:{gpu}", requested, _size(rf"(?:of which|according to CUDA\):) {_SIZE}", text), error)
     if text.startswith("XPU out of memory") or "UR_RESULT_ERROR_OUT_OF_DEVICE_MEMORY" in text:
         named = re.search(r"GPU (\d+) has a total", text)

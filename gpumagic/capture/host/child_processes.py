@@ -123,19 +123,14 @@ class ChildProcesses:
     def traces(self) -> list[ChildTrace]:
         found = []
         for kind, group in self._groups.items():
-            figures = (
-                group.count,
-                group.start,
-                max(group.peak, group.start),
-                group.end,
-                group.gpu_peak,
-                group.site.line,
+            peak = max(group.peak, group.start)
+            children = Children(
+                kind.kind, kind.name, group.count, group.start, peak, group.end, group.gpu_peak, group.site.line
             )
-            children = Children(kind.kind, kind.name, *figures)
             is_idle = group.start and 10 * children.rise < group.start and kind.kind != "loader"
             if group.count and not is_idle:
                 found.append(ChildTrace(children, group.site, group.command, group.copied, group.data))
-        return sorted(found, key=lambda each: -each.children.peak)
+        return sorted(found, key=lambda child: -child.children.peak)
 
     def close(self) -> None:
         self._open.close()
@@ -176,9 +171,10 @@ class ChildProcesses:
         if not self._gpus_read_at:
             nvml.keep_open(self._open)
         self._gpus_read_at, found = time.monotonic(), defaultdict[int, int](int)
-        for process in (process for gpu in nvml.read_all() for process in gpu.processes or ()):
-            if process.bytes is not None:
-                found[process.pid] += process.bytes
+        for gpu in nvml.read_all():
+            for process in gpu.processes or ():
+                if process.bytes is not None:
+                    found[process.pid] += process.bytes
         return found
 
 

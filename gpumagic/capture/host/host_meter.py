@@ -106,7 +106,7 @@ class HostMeter(Meter):
             return False  # The GPU is what matters then, and finding the CPU's blocks takes a scan of the heap.
         self._pause()
         try:
-            blocks = [(each.address, each.size) for each in self._survey() if each.device == HOST]
+            blocks = [(storage.address, storage.size) for storage in self._survey() if storage.device == HOST]
             unseen = self._level - sum(size for _, size in blocks)
             self.ledgers[HOST].catch_up(time, [*blocks, *([(_NO_ADDRESS, unseen)] if unseen > 0 else [])])
             self._ledger, self._peak_before, self._lenders = self.ledgers[HOST], self._peak, []
@@ -170,10 +170,8 @@ class HostMeter(Meter):
             running = self._mode is not None
             self._pause()
             if closing and self._ledger is not None:
-                self._ledger, self.window_peaks[HOST] = (
-                    None,
-                    self._peak if self._peak > (self._peak_before or -1) else None,
-                )
+                self._ledger = None
+                self.window_peaks[HOST] = self._peak if self._peak > (self._peak_before or -1) else None
             if running:
                 self._resume()
 

@@ -114,7 +114,7 @@ class ThreadRecorders:
 
 
 def _is_outside_pytorch(frame: FrameType) -> bool:
-    return not any(str(each.f_globals.get("__name__")).startswith("torch.") for each in call_stack.stack(frame))
+    return not any(str(caller.f_globals.get("__name__")).startswith("torch.") for caller in call_stack.stack(frame))
 
 
 _dozing: dict[int, Callable[[], None]] = {}

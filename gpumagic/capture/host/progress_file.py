@@ -60,7 +60,7 @@ class ProgressWriter:
 def take_killed_here() -> list[Progress]:
     """Those of the dead processes that ran in the current folder. Each is given once."""
     here = _here()
-    _folders.extend(each for each in here if each not in _folders)
+    _folders.extend(folder for folder in here if folder not in _folders)
     return _take(lambda found, age: not set(here).isdisjoint(found.folders) and _is_dead(found, age))
 
 
@@ -94,7 +94,7 @@ def _take(is_wanted: Callable[[ProgressFile, float], bool]) -> list[Progress]:
 
 def _files() -> Iterable[Path]:
     with suppress(OSError, RuntimeError):
-        return sorted(each for each in state_folder().iterdir() if each.suffix in (".json", ".draft"))
+        return sorted(path for path in state_folder().iterdir() if path.suffix in (".json", ".draft"))
     return []
 
 

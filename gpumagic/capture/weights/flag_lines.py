@@ -40,7 +40,7 @@ class FlagLines:
             value = _member(value, name, int(index or 0))
         parts = modules.tree(value) if modules.is_module(value) else ()
         weights = (
-            [value] if tensors.is_tensor(value) else [one for _, _, each in parts for one in modules.weights(each)]
+            [value] if tensors.is_tensor(value) else [one for _, _, module in parts for one in modules.weights(module)]
         )
         with tensors.undisturbed():
             for weight in filter(tensors.is_parameter, weights):
@@ -51,7 +51,7 @@ class FlagLines:
 def _member(value: Any, name: str, index: int) -> Any:
     """Without running any of the user's code."""
     if modules.is_module(value):
-        tables = {key: each for table in modules.TABLES for key, each in modules.table(value, table)}
+        tables = {key: member for table in modules.TABLES for key, member in modules.table(value, table)}
         if name:
             return tables.get(name)
         value = list(modules.children(value).values())

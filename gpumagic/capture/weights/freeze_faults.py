@@ -37,7 +37,7 @@ class FreezeFaults:
     def before_step(self, optimizer: torch.optim.Optimizer) -> None:
         with tensors.undisturbed():
             decay = {
-                id(each): group.get("weight_decay") for group in optimizer.param_groups for each in group["params"]
+                id(weight): group.get("weight_decay") for group in optimizer.param_groups for weight in group["params"]
             }
             for module, index in self._models.members():
                 self._check_flags(module, index, decay.keys())
@@ -56,7 +56,7 @@ class FreezeFaults:
             if name := _stray_flag(tensors.attributes(weight)):
                 self.found["misspelt-flag", index] = FreezeFault("misspelt-flag", index, name)
         if name := _stray_flag(modules.state(module)):
-            weights = [weight for _, _, each in modules.tree(module) for weight in modules.weights(each)]
+            weights = [weight for _, _, part in modules.tree(module) for weight in modules.weights(part)]
             if weights and all(map(tensors.requires_grad, weights)) and any(map(learns, weights)):
                 self.found["flag-on-module", index] = FreezeFault("flag-on-module", index, name)
 
@@ -65,23 +65,21 @@ class FreezeFaults:
         members = {index: list(modules.weights(module)) for module, index in self._models.members()}
         flags = [tensors.requires_grad(weight) for weights in members.values() for weight in weights]
         owners: dict[int, int] = {}
-        if 2 * sum(flags) < len(flags):
-            for index, weights in members.items():
-                for weight in weights:
-                    if (
-                        id(weight) in optimized
-                        and tensors.requires_grad(weight)
-                        and ((first := owners.setdefault(id(weight), index)) != index)
-                    ):
-                        for sharer in (first, index):
-                            self.found["shared-weight", sharer] = FreezeFault("shared-weight", sharer, str(first))
+        if 2 * sum(flags) >= len(flags):
+            return
+        for index, weights in members.items():
+            for weight in weights:
+                trains = id(weight) in optimized and tensors.requires_grad(weight)
+                if trains and (first := owners.setdefault(id(weight), index)) != index:
+                    for sharer in (first, index):
+                        self.found["shared-weight", sharer] = FreezeFault("shared-weight", sharer, str(first))
 
     def _check_masks(self, optimizer: torch.optim.Optimizer, decay: dict[int, float]) -> None:
         """Counting zeros takes a pass over a gradient, so it is done only for the few that something has changed."""
-        weights = [each for each in modules.parameters_of(optimizer) if tensors.gradient(each) is not None]
+        weights = [weight for weight in modules.parameters_of(optimizer) if tensors.gradient(weight) is not None]
         changes = {
-            id(each): tensors.version(tensors.gradient(each)) - self._versions.get(id(each), 1 << 60)
-            for each in weights
+            id(weight): tensors.version(tensors.gradient(weight)) - self._versions.get(id(weight), 1 << 60)
+            for weight in weights
         }
         usual = max(0, min(changes.values())) if len(changes) > _MOST_MASKED else 0  # Clipping changes them all.
         for weight in weights:
@@ -110,5 +108,5 @@ def _stray_flag(attributes: dict[str, Any]) -> str | None:
     """An attribute that was set to False, and that looks like the flag but is not."""
     names = (name for name, value in attributes.items() if value is False and type(name) is str and name != "training")
     return next(
-        (each for each in names if each in _OTHER_FLAGS or difflib.get_close_matches(each, [_FLAG], 1, 0.8)), None
+        (name for name in names if name in _OTHER_FLAGS or difflib.get_close_matches(name, [_FLAG], 1, 0.8)), None
     )

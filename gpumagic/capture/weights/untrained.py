@@ -33,8 +33,8 @@ class Untrained:
         if not self._optimized:
             return []
         found = []
-        unregistered = {index: each for index, each in self._unregistered.items() if each.trainable}
-        gone = Counter(each.site for each in unregistered.values() if each.module() is None)
+        unregistered = {index: seen for index, seen in self._unregistered.items() if seen.trainable}
+        gone = Counter(seen.site for seen in unregistered.values() if seen.module() is None)
         for index, found_module in unregistered.items():
             if gone[found_module.site] > 1 or (gone[found_module.site] and found_module.module() is not None):
                 found.append(FreezeFault("made-in-forward", index, site=found_module.site))

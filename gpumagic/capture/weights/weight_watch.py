@@ -66,14 +66,14 @@ class WeightWatch:
     def after_step(self, optimizer: torch.optim.Optimizer) -> None:
         """A function's own model may be gone by the end of the cell."""
         if self._steps.get(optimizer) in _STEPS_IN_FULL:
-            self._compare(each for each in self._models.live_roots() if id(each) not in self._known_early)
+            self._compare(module for module in self._models.live_roots() if id(module) not in self._known_early)
 
     def results(self, has_trained: bool) -> list[Watched]:
         if not has_trained:
             return []
-        self._looks = {key: each if each.changed else each._replace(changed=None) for key, each in self._looks.items()}
+        self._looks = {key: seen if seen.changed else seen._replace(changed=None) for key, seen in self._looks.items()}
         self._compare(self._models.live_roots())
-        return sorted(self._looks.values(), key=lambda each: each.module)
+        return sorted(self._looks.values(), key=lambda seen: seen.module)
 
     def _look_at(self, groups: Any, rates: list[list[float]], step: int) -> None:
         if step in _STEPS_IN_FULL:
@@ -117,12 +117,12 @@ class WeightWatch:
         rate, planned = self._groups.get(id(tensor), (None, 0.0))
         has_gradient = id(tensor) in self._gradients or id(tensor) in self._models.ever_had_gradients
         return Watched(
-            self._models.index(module),
-            name,
-            "parameter" if is_parameter else "buffer" if name in modules.buffers(module) else "plain",
-            tensors.element_count(tensor),
-            values.differs_from(start.values) if values and start.values else None,
-            values.distance_from(start.values) if values and start.values else None,
+            module=self._models.index(module),
+            name=name,
+            kind="parameter" if is_parameter else "buffer" if name in modules.buffers(module) else "plain",
+            elements=tensors.element_count(tensor),
+            changed=values.differs_from(start.values) if values and start.values else None,
+            moved=values.distance_from(start.values) if values and start.values else None,
             was_written=tensors.version(tensor) != start.version,
             is_trainable=tensors.requires_grad(tensor),
             has_gradient=has_gradient or tensors.gradient(tensor) is not None,
@@ -160,7 +160,9 @@ def _tensors_of(model: nn.Module) -> Iterator[tuple[nn.Module, str, Any]]:
     for _, _, module in modules.tree(model):
         for table in ("_parameters", "_buffers"):
             yield from (
-                (module, name, each) for name, each in modules.table(module, table) if not nn.parameter.is_lazy(each)
+                (module, name, tensor)
+                for name, tensor in modules.table(module, table)
+                if not nn.parameter.is_lazy(tensor)
             )
         for name, value in modules.state(module).items():
             if type(value) is torch.Tensor and value.is_floating_point() and _may_be_a_weight(value):
@@ -184,7 +186,7 @@ def _looks_random(tensor: Any) -> bool:
 
 
 def _is_a_librarys(model: nn.Module) -> bool:
-    kinds = {type(each) for _, _, each in modules.tree(model)}
+    kinds = {type(module) for _, _, module in modules.tree(model)}
     forwards = (
         getattr(modules.forward_of(kind), "__code__", None)
         for kind in kinds

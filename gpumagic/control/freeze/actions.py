@@ -48,11 +48,10 @@ def freeze(
         flags.freeze(selection.weights.values(), selection.members, not live_stats)
     flags.settle(module for members in models.values() for module in members)
     total, names = sum(map(count, changed.values())), _named(selection)
-    headline = (
-        f"Froze {names}: {plural(total, 'parameter')}."
-        if changed
-        else f"{names}: nothing trainable was left to freeze."
-    )
+    if changed:
+        headline = f"Froze {names}: {plural(total, 'parameter')}."
+    else:
+        headline = f"{names}: nothing trainable was left to freeze."
     details = [f"Freed {size(freed)} of gradients."] if freed else []
     details += _statistics(selection.members, live_stats)
     for name, optimizer in context.optimizers.items():
@@ -95,7 +94,7 @@ def unfreeze(
     thawed = list({id(weight): weight for weight in found}.values())
     freeze_warnings.check_ranks_stay_together([*selection.models, *context.wrappers], thawed)
     if (into or rate is not None) and (
-        name := next((name for name, each in owners.items() if isinstance(each, torch.optim.LBFGS)), None)
+        name := next((name for name, optimizer in owners.items() if isinstance(optimizer, torch.optim.LBFGS)), None)
     ):
         raise ControlError(f"`{name}` is an LBFGS, which cannot take more parameters. Unfreeze, and create it again.")
     if rate is not None and not owners:
@@ -120,7 +119,7 @@ def unfreeze(
             "unfreezes them."
         )
     trainable = [weight for weight in selection.weights.values() if weight.requires_grad]
-    owners = {name: each for name, each in owners.items() if not isinstance(each, torch.optim.LBFGS)}
+    owners = {name: optimizer for name, optimizer in owners.items() if not isinstance(optimizer, torch.optim.LBFGS)}
     if rate is not None:
         joining = trainable
     else:
@@ -143,10 +142,10 @@ def undo_for(selection: Selection) -> Callable[[], None]:
         target.parent.value for target in selection.targets if target.parent and modules.is_module(target.parent.value)
     ]
     tied = [
-        each
+        module
         for model in selection.models
-        for each in selection.everything_in(model)
-        if running_stats.renormalises(each)
+        for module in selection.everything_in(model)
+        if running_stats.renormalises(module)
     ]
     before = flags.Snapshot([*selection.members, *owners, *tied], loose)
     resume = schedules.remember(ids := {*selection.weights, *map(id, selection.members)})
@@ -173,8 +172,8 @@ def _by_target(selection: Selection) -> list[tuple[Target, list[Any]]]:
     if len(selection.targets) == 1:
         return [(selection.targets[0], list(selection.weights.values()))]
     outermost = set(selection.paths)
-    covers = ((each, Selection.of([each]).weights) for each in selection.targets if each.path in outermost)
-    return [(each, [weight for key, weight in cover.items() if key in selection.weights]) for each, cover in covers]
+    covers = ((target, Selection.of([target]).weights) for target in selection.targets if target.path in outermost)
+    return [(target, [weight for key, weight in cover.items() if key in selection.weights]) for target, cover in covers]
 
 
 def _statistics(members: Sequence[nn.Module], are_live: bool) -> list[str]:
@@ -190,7 +189,7 @@ def _statistics(members: Sequence[nn.Module], are_live: bool) -> list[str]:
 
 def _tied(selection: Selection, models: Mapping[Target, Sequence[nn.Module]], changed: Mapping[int, Any]) -> list[str]:
     chosen = {id(module) for module in selection.members} | {
-        id(each.parent.value) for each in selection.targets if each.parent and id(each.value) in changed
+        id(target.parent.value) for target in selection.targets if target.parent and id(target.value) in changed
     }
     found = []
     for model, members in models.items():

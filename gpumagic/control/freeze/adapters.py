@@ -28,8 +28,8 @@ def command_to_train(target: Target) -> str | None:
         return None
     frozen = [
         name
-        for name, each in parts.items()
-        if not all(one.requires_grad for one in weights_of(descendants(each)).values())
+        for name, layers in parts.items()
+        if not all(one.requires_grad for one in weights_of(descendants(layers)).values())
     ]
     paths = " ".join(f"{target.path}.**.{name}" for name in frozen)
     adapter = f"To train the adapter, run `%unfreeze {paths}`." if frozen else "The adapter is trainable already."

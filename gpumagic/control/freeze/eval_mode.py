@@ -87,8 +87,8 @@ def _hook_once() -> None:
 def _follow_statistics(module: nn.Module, name: str, buffer: Any) -> None:
     """A conversion, such as `convert_sync_batchnorm`, hands a held layer's statistics to a new layer."""
     if name == "running_mean" and buffer is not None and isinstance(module, nn.modules.batchnorm._NormBase):
-        givers = (each for each in _norm_layers if each is not module and is_kept(each))
-        if any(each._buffers.get(name) is buffer for each in givers):
+        givers = (layer for layer in _norm_layers if layer is not module and is_kept(layer))
+        if any(giver._buffers.get(name) is buffer for giver in givers):
             keep(module)
 
 

@@ -65,7 +65,9 @@ class ModelState:
         seen: dict[int, None] = {}
         while pending:
             above, step, module = pending.pop()
-            if id(module) in seen and any(self.parts[each].reference() is module for each in self.lineage(above)):
+            if id(module) in seen and any(
+                self.parts[ancestor].reference() is module for ancestor in self.lineage(above)
+            ):
                 continue
             index, first = len(self.parts), len(self.owners)
             seen[id(module)] = None
@@ -100,11 +102,11 @@ class ModelState:
             self._measure(weights)
         self.flags = [weight.requires_grad for weight in weights]
         self.held = {
-            each
-            for each in self.holdable
-            if (module := self.module(each)) is not None and running_stats.is_held(module)
+            index
+            for index in self.holdable
+            if (module := self.module(index)) is not None and running_stats.is_held(module)
         }
-        for released in [each for each in self.gradients if weights[each].grad is None]:
+        for released in [gradient for gradient in self.gradients if weights[gradient].grad is None]:
             del self.gradients[released]
         self._trainable_tensors = [0, *accumulate(self.flags)]
 
@@ -181,7 +183,7 @@ class ModelState:
         return next(iter(own[row - len(self.parts) - owner.first_weight :]), ("", None))
 
     def path_of(self, row: int) -> str:
-        return self.path + "".join(self.member(each)[0] for each in list(self.lineage(row))[::-1])
+        return self.path + "".join(self.member(above)[0] for above in list(self.lineage(row))[::-1])
 
     def target(self, row: int) -> Target:
         (step, value), above = self.member(row), self.parent(row)
@@ -199,7 +201,7 @@ class ModelState:
 
     def state_around(self, part: int) -> State:
         """A layer without parameters goes with the nearest part that has some."""
-        return next((state for each in self.lineage(part) if (state := self.state(each)) != "empty"), "empty")
+        return next((state for above in self.lineage(part) if (state := self.state(above)) != "empty"), "empty")
 
     def matching(self, text: str) -> list[int]:
         """The outermost rows whose path contains `text`, and the parts whose class does."""

@@ -102,13 +102,13 @@ def _for_its_kind(weight: Any, place: Place) -> Place:
         group for group in (place.group, *place.optimizer.param_groups) if group.get("lr") == place.group.get("lr")
     )
     return place._replace(
-        group=next((each for each in alike if bool(each.get("weight_decay")) == has_decay), place.group)
+        group=next((sibling for sibling in alike if bool(sibling.get("weight_decay")) == has_decay), place.group)
     )
 
 
 def _insert(weight: Any, group: dict[str, Any], name: str, order: dict[int, int]) -> None:
     """A saved state goes by position, and must suit an optimizer that is built from the thawed model."""
-    positions = [order.get(id(each), -1) for each in group["params"]]
+    positions = [order.get(id(member), -1) for member in group["params"]]
     is_in_order = id(weight) in order and -1 not in positions and positions == sorted(positions)
     at = bisect_left(positions, order[id(weight)]) if is_in_order else len(positions)
     group["params"].insert(at, weight)
@@ -117,7 +117,7 @@ def _insert(weight: Any, group: dict[str, Any], name: str, order: dict[int, int]
 
 
 def _take_out(weight: Any, group: dict[str, Any]) -> None:
-    for at in [at for at, each in enumerate(group["params"]) if each is weight]:
+    for at in [at for at, member in enumerate(group["params"]) if member is weight]:
         del group["params"][at]
         if "param_names" in group:
             del group["param_names"][at]
@@ -132,7 +132,7 @@ def _copy_of(place: Place, rate: float) -> dict[str, Any]:
         is_rate = ("lr" in name.split("_") or "lrs" in name or name == "base_values") and name != "lr_decay"
         return value * factor if is_rate and isinstance(value, int | float | torch.Tensor) else value
 
-    position = next(at for at, each in enumerate(groups) if each is old)
+    position = next(at for at, candidate in enumerate(groups) if candidate is old)
     tables = {
         id(entries): (name, entries)
         for scheduler in _schedulers_of(place.optimizer)
@@ -152,9 +152,9 @@ def _copy_of(place: Place, rate: float) -> dict[str, Any]:
 def _schedulers_of(optimizer: Optimizer) -> list[Any]:
     """Named or not, as a trainer's is. One that lacked an entry would raise at its next step."""
     objects = gc.get_objects()
-    kinds = {id(kind) for kind in {id(type(each)): type(each) for each in objects}.values() if _is_a_scheduler(kind)}
-    everything = (each for each in objects if id(type(each)) in kinds)
-    return [each for each in everything if unwrapped(getattr(each, "__dict__", {}).get("optimizer")) is optimizer]
+    kinds = {id(kind) for kind in {id(type(value)): type(value) for value in objects}.values() if _is_a_scheduler(kind)}
+    everything = (value for value in objects if id(type(value)) in kinds)
+    return [value for value in everything if unwrapped(getattr(value, "__dict__", {}).get("optimizer")) is optimizer]
 
 
 def _is_a_scheduler(kind: type) -> bool:
@@ -163,11 +163,15 @@ def _is_a_scheduler(kind: type) -> bool:
 
 def having_part_of(models: Iterable[nn.Module], known: Mapping[str, Optimizer]) -> dict[str, Optimizer]:
     ours = {id(weight) for model in models for weight in model.parameters()}
-    return {name: each for name, each in known.items() if not ours.isdisjoint(map(id, modules.parameters_of(each)))}
+    return {
+        name: optimizer
+        for name, optimizer in known.items()
+        if not ours.isdisjoint(map(id, modules.parameters_of(optimizer)))
+    }
 
 
 def in_words(places: Iterable[Place]) -> str:
     rates: defaultdict[str, dict[str, None]] = defaultdict(dict)
     for place in places:
         rates[place.name][f"{float(place.group['lr']):.3g}" if place.group.get("lr") is not None else "its own"] = None
-    return " and ".join(f"`{name}`, at a learning rate of {' or '.join(each)}" for name, each in rates.items())
+    return " and ".join(f"`{name}`, at a learning rate of {' or '.join(rate)}" for name, rate in rates.items())

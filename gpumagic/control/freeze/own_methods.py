@@ -32,8 +32,8 @@ def _of_the_user(kind: type) -> tuple[str, ...]:
     functions = {name: inspect.getattr_static(kind, name) for name in found}
     return tuple(
         name
-        for name, each in functions.items()
-        if type(each) is FunctionType and user_code.is_user_file(inspect.unwrap(each).__code__.co_filename)
+        for name, function in functions.items()
+        if type(function) is FunctionType and user_code.is_user_file(inspect.unwrap(function).__code__.co_filename)
     )
 
 
@@ -92,4 +92,4 @@ class HeldMethod(ModuleMethod):
 def _replica_of(module: Any, caller: Any) -> Any:
     """A DataParallel replica has a copy of the stand-in, which leads to the original on another GPU."""
     parts = modules.tree(caller) if modules.is_module(caller) and modules.is_replica(caller) else ()
-    return next((each for _, _, each in parts if modules.identity(each) is modules.identity(module)), module)
+    return next((member for _, _, member in parts if modules.identity(member) is modules.identity(module)), module)

@@ -68,7 +68,7 @@ class Watch:
     def swap_for_compiler(self, module: nn.Module, is_before: bool) -> None:
         """Simple enough to be traced. The compiler drops the copies that nothing writes to."""
         if is_before:
-            self._swapped = {name: each for name, each in module._buffers.items() if each is not None}
+            self._swapped = {name: tensor for name, tensor in module._buffers.items() if tensor is not None}
         for name, tensor in self._swapped.items():
             twin = torch.zeros_like(tensor) if name == "observer_enabled" else tensor.clone()
             module._buffers[name] = twin if is_before else tensor
@@ -83,7 +83,7 @@ class Watch:
                 twins[id(tensor)] = nn.Parameter(twin, False) if table == "_parameters" else twin
             twin = vars(owner)[table][name] = twins[id(tensor)]
             originals.append(_Swapped(owner, table, name, tensor, twin, tensors.version(twin)))
-        inputs = [(each, tensors.version(each)) for each in args if isinstance(each, torch.Tensor)]
+        inputs = [(tensor, tensors.version(tensor)) for tensor in args if isinstance(tensor, torch.Tensor)]
         random = _random_states(inputs) if module.training else []
         _calls.open.append((id(module), _Call(originals, _plain_attributes(module), random, inputs)))
 
@@ -93,9 +93,9 @@ class Watch:
             for owner in module.modules():
                 if not isinstance(owner, nn.RNNBase):  # It would gather its weights anew for each call.
                     found += [
-                        (owner, "_parameters", name, each)
-                        for name, each in owner._parameters.items()
-                        if _is_frozen(each)
+                        (owner, "_parameters", name, weight)
+                        for name, weight in owner._parameters.items()
+                        if _is_frozen(weight)
                     ]
         return [(owner, table, name, tensor) for owner, table, name, tensor in found if _is_plain(tensor)]
 
@@ -133,7 +133,7 @@ class Watch:
         if has_drawn or modules.is_replica(module) or isinstance(module, nn.RNNBase):
             return None
         eval_mode.keep(module)
-        if modules.children(module) or any(tensors.version(each) != version for each, version in call.inputs):
+        if modules.children(module) or any(tensors.version(tensor) != version for tensor, version in call.inputs):
             return None
         self.before(module, args)
         try:
@@ -184,5 +184,5 @@ def _plain_attributes(module: nn.Module) -> dict[str, Any]:
 
 
 def _random_states(inputs: list[tuple[torch.Tensor, int]]) -> list[torch.Tensor]:
-    gpus = {each.device for each, _ in inputs if each.is_cuda}
+    gpus = {tensor.device for tensor, _ in inputs if tensor.is_cuda}
     return [torch.get_rng_state(), *map(torch.cuda.get_rng_state, sorted(gpus, key=str))]

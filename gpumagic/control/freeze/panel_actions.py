@@ -29,18 +29,20 @@ def switch(model: ModelState, row: int, to_frozen: bool, around: Surroundings) -
     else:  # A click on a frozen row must do something, whoever froze it.
         was_ours = any(flags.note_of(weight) == "was trainable" for weight in selection.weights.values())
         if not was_ours and (parts := adapters.parts_in(selection.targets[0])):
-            selection = Selection.of([Target(selection.targets[0].path, each, selection.targets[0]) for each in parts])
+            selection = Selection.of(
+                [Target(selection.targets[0].path, module, selection.targets[0]) for module in parts]
+            )
         actions.unfreeze(selection, context, everything=not was_ours, into={})
     return undo
 
 
 def add_to_optimizer(model: ModelState, row: int, around: Surroundings) -> str:
     """Each weight to the one that has its nearest neighbour. Returns what was done."""
-    trainable = {id(each): each for each in model.weights(row) if each.requires_grad}
+    trainable = {id(weight): weight for weight in model.weights(row) if weight.requires_grad}
     absent, root = optimizers.missing(trainable.values(), around.optimizers.values()), model.target(0).value
     if not (owners := optimizers.having_part_of([root], around.optimizers)):
         raise ControlError(f"No optimizer has any parameter of `{model.path}`. Create it again, from this model.")
-    if name := next((name for name, each in owners.items() if isinstance(each, torch.optim.LBFGS)), None):
+    if name := next((name for name, optimizer in owners.items() if isinstance(optimizer, torch.optim.LBFGS)), None):
         raise ControlError(f"`{name}` is an LBFGS, which cannot take more parameters. Create it again.")
     places = optimizers.add(absent, owners, [root])
     done = f"Added {plural(len(absent), 'tensor')} to {optimizers.in_words(places)}."
@@ -51,7 +53,7 @@ def add_to_optimizer(model: ModelState, row: int, around: Surroundings) -> str:
 
 def release_frozen(model: ModelState, around: Surroundings) -> str:
     """The gradients and the optimizer state of the frozen parameters. Returns what was done."""
-    frozen = [each for each in model.weights() if not each.requires_grad]
+    frozen = [weight for weight in model.weights() if not weight.requires_grad]
     kept = []
     with between_backward_passes():
         for weight in frozen:
@@ -95,7 +97,7 @@ def standing_warnings(model: ModelState, around: Surroundings) -> Iterator[str]:
             f"The running statistics of {in_words(map(model.path_of, held))} are held still, although the "
             "weights train. `%unfreeze` on those paths lets them move."
         )
-    if frozen := {id(each): each for each in model.weights() if not each.requires_grad}:
+    if frozen := {id(weight): weight for weight in model.weights() if not weight.requires_grad}:
         root = model.target(0)
         members = [each for part in model.parts if (each := part.reference()) is not None]
         yield from freeze_warnings.after_freezing({root: members}, _wrappers(model, around), frozen, around.optimizers)
@@ -106,7 +108,7 @@ def _outermost(model: ModelState, weights: set[int]) -> Iterator[int]:
     pending = [0]
     while pending:
         row = pending.pop()
-        inside = [len(model.parts) + each in weights for each in model.span(row)]
+        inside = [len(model.parts) + inner in weights for inner in model.span(row)]
         if inside and all(inside):
             yield row
         elif any(inside):

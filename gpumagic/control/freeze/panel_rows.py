@@ -41,8 +41,8 @@ def row_of(model: ModelState, index: int, activations: Mapping[int, int] | None)
     """`activations` are each module's own, by its id."""
     target, span = model.target(index), model.span(index)
     distinct = dict.fromkeys(model.first_use[span.start : span.stop])  # A tied weight counts once.
-    trainable = [each for each in distinct if model.flags[each]]
-    frozen = [each for each in distinct if not model.flags[each]]
+    trainable = [number for number in distinct if model.flags[number]]
+    frozen = [number for number in distinct if not model.flags[number]]
 
     def total(values: list[int] | dict[int, int], over: list[int]) -> int:
         if isinstance(values, list):
@@ -90,18 +90,18 @@ def alerts_in(model: ModelState, row: int) -> dict[str, list[int]]:
             if state in ("trainable", "mixed") and model.state(part) != "empty" and running_stats.would_move(module):
                 held.append(part)
     stale = [
-        len(model.parts) + each
-        for each in model.gradients.keys() & model.needed_state.keys()
-        if each in model.span(row) and not model.flags[each]
+        len(model.parts) + index
+        for index in model.gradients.keys() & model.needed_state.keys()
+        if index in model.span(row) and not model.flags[index]
     ]
     return {NO_OPTIMIZER: unowned, OLD_GRADIENTS: stale, MOVING: moving, HELD_WHILE_TRAINING: held}
 
 
 def _marks(value: Any) -> tuple[str, ...]:
     marks = [
-        f"{each.rhythm.frozen}:{each.rhythm.trained} schedule" if each.rhythm.trained else "scheduled"
-        for each in schedules.running
-        if id(value) in each.ids
+        f"{schedule.rhythm.frozen}:{schedule.rhythm.trained} schedule" if schedule.rhythm.trained else "scheduled"
+        for schedule in schedules.running
+        if id(value) in schedule.ids
     ]
     if modules.is_module(value):
         marks += class_swap.describe(value) + ["statistics held"] * running_stats.would_move(value)

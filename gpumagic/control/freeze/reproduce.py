@@ -40,9 +40,9 @@ def _lines(model: ModelState, thawed: str, fixed: str, reached: set[int], spares
     too_frozen = dict[int, None]()
     for part in model.holdable:  # Outer ones first, since a line reaches all that is under its path.
         if (is_held := identity[part] in wanted) != (identity[part] in held):
-            inside = {identity[each] for each in model.parts_in(part) if each in identity}
+            inside = {identity[inner] for inner in model.parts_in(part) if inner in identity}
             held = held | inside if is_held else held - inside
-            too_frozen |= {len(model.parts) + each: None for each in model.span(part) if model.flags[each]}
+            too_frozen |= {len(model.parts) + inner: None for inner in model.span(part) if model.flags[inner]}
             _add(lines, model.path_of(part), "" if is_held else " --live-stats")
     return "\n".join(
         [*lines, *([f"%unfreeze -q {' '.join(map(model.path_of, too_frozen))} --all"] if too_frozen else [])]
@@ -72,7 +72,7 @@ def _cover(model: ModelState, state: State) -> list[int]:
 
 
 def _paths(model: ModelState, rows: list[int]) -> str:
-    return " ".join(model.path + each for each in _from(model, 0, {row: model.member(row)[0] for row in rows}))
+    return " ".join(model.path + inner for inner in _from(model, 0, {row: model.member(row)[0] for row in rows}))
 
 
 def _from(model: ModelState, top: int, steps: dict[int, str]) -> list[str]:
@@ -82,7 +82,7 @@ def _from(model: ModelState, top: int, steps: dict[int, str]) -> list[str]:
     patterns, below = _patterns(model, top, steps.values()), defaultdict[int, dict[int, str]](dict)
     for row, step in steps.items():
         if step not in patterns:
-            below[next(each for each in model.lineage(row) if model.parent(each) == top)][row] = step
+            below[next(above for above in model.lineage(row) if model.parent(above) == top)][row] = step
     alike: defaultdict[str, list[str]] = defaultdict(list)
     for child, inside in below.items():
         for rest in _from(model, child, inside):
@@ -96,7 +96,7 @@ def _patterns(model: ModelState, top: int, steps: Iterable[str]) -> list[str]:
     if max(wanted.values(), default=0) < 2:
         return []
     inside = model.parts_in(top)
-    everywhere = Counter(model.parts[each].step for each in inside[1:] if model.span(each) or _holds(model, each))
+    everywhere = Counter(model.parts[inner].step for inner in inside[1:] if model.span(inner) or _holds(model, inner))
     for inner in inside:
         if model.parts[inner].own_weights and (module := model.module(inner)) is not None:
             everywhere.update(f".{name}" for name, _ in modules.table(module, "_parameters"))

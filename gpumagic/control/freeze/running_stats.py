@@ -31,7 +31,7 @@ def has_statistics(module: nn.Module) -> bool:
         return False
     if isinstance(module, nn.modules.batchnorm._NormBase | torch.jit.ScriptModule) or modules.has_fixed_mode(module):
         return buffers.get("running_mean") is not None
-    is_normed = any(_is_spectral_norm(each) for each in (module, *module._forward_pre_hooks.values()))
+    is_normed = any(_is_spectral_norm(owner) for owner in (module, *module._forward_pre_hooks.values()))
     return is_normed and not isinstance(module, nn.RNNBase)  # cuDNN refuses backward through an RNN in eval mode.
 
 

@@ -36,7 +36,7 @@ class Schedule:
         self.ids = {*selection.weights, *map(id, selection.members)}
         self._hold_statistics = hold_statistics
         self._models = [weakref.ref(model.value) for model in selection.models]
-        self._loose = [weakref.ref(each.value) for each in selection.targets if not each.modules_above()]
+        self._loose = [weakref.ref(target.value) for target in selection.targets if not target.modules_above()]
         self._names = in_words(selection.paths)
         self._optimizer: weakref.ref[Optimizer] | None = None
         self._distance = math.inf
@@ -86,9 +86,11 @@ class Schedule:
         if self._is_owned_by(optimizer):
             return 0
         owned = set(map(id, modules.parameters_of(optimizer)))
-        parents = {id(each): parent for model in self._live_models() for parent, _, each in modules.tree(model)}
+        parents = {id(module): parent for model in self._live_models() for parent, _, module in modules.tree(model)}
         holders = (
-            each for each in descendants(self._live_models()) if self.ids & {id(each), *map(id, modules.weights(each))}
+            module
+            for module in descendants(self._live_models())
+            if self.ids & {id(module), *map(id, modules.weights(module))}
         )
         level, distance = next(holders, None), 1
         while level is not None and owned.isdisjoint(weights_of(descendants([level]))):
@@ -97,13 +99,17 @@ class Schedule:
 
     def _is_being_trained(self) -> bool:
         weights = weights_of(descendants(self._live_models())).values()
-        return distributed.has_several_ranks() or any(each.is_leaf and each.grad is not None for each in weights)
+        return distributed.has_several_ranks() or any(weight.is_leaf and weight.grad is not None for weight in weights)
 
     def _switch(self, optimizer: Optimizer, to_frozen: bool) -> None:
         everything: list[nn.Module] = descendants(self._live_models())
         own = [weight for module in everything for weight in modules.parameters(module).values()]
         weights = list(
-            {id(each): each for each in (*own, *(one() for one in self._loose)) if id(each) in self.ids}.values()
+            {
+                id(candidate): candidate
+                for candidate in (*own, *(one() for one in self._loose))
+                if id(candidate) in self.ids
+            }.values()
         )
         members = [module for module in everything if id(module) in self.ids]
         thawed = [weight for weight in weights if flags.note_of(weight) == "was trainable"]
@@ -145,10 +151,10 @@ def cancel(ids: Iterable[int] | None = None) -> bool:
     if not running:
         return False
     taken = None if ids is None else set(ids)
-    touched = [each for each in running if taken is None or not each.ids.isdisjoint(taken)]
+    touched = [schedule for schedule in running if taken is None or not schedule.ids.isdisjoint(taken)]
     for schedule in touched:
         schedule.ids -= schedule.ids if taken is None else taken
-    running[:] = [each for each in running if not each.is_over]
+    running[:] = [schedule for schedule in running if not schedule.is_over]
     if not running and _hooks:  # Not from the hook itself: PyTorch is iterating over them then.
         _hooks.pop().remove()
     return bool(touched)
@@ -175,4 +181,4 @@ def _after_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> Non
     if sum(frame.f_code is step for frame in call_stack.stack(sys._getframe())) == 1:  # One optimizer may wrap another.
         for schedule in running:
             schedule.count(optimizer)
-        running[:] = [each for each in running if not each.is_over]
+        running[:] = [schedule for schedule in running if not schedule.is_over]

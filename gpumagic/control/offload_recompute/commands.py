@@ -47,7 +47,7 @@ def recompute(targets: Sequence[Target], rows: int | None, layers: int | None, l
                     f"`{target.path}` is no plain `nn.Sequential`, so leave out `--layers`, and name its blocks."
                 )
     settings = {"recompute": True, "rows": rows, "layers": layers}
-    changed = [each for each in chosen if class_swap.change(each.value, **settings, path=each.path)]
+    changed = [target for target in chosen if class_swap.change(target.value, **settings, path=target.path)]
     flags.notify()
     if not changed:
         return CommandResult(f"{_named(chosen)}: already recomputed.")
@@ -63,7 +63,7 @@ def recompute(targets: Sequence[Target], rows: int | None, layers: int | None, l
 
 
 def _put_off_logits(chosen: Sequence[Target], rows: int) -> CommandResult:
-    if empty := [each for each in chosen if not logits_in_pieces.widest_layer(each.value)]:
+    if empty := [target for target in chosen if not logits_in_pieces.widest_layer(target.value)]:
         raise ControlError(f"There is no linear layer in {_named(empty)}. Name the module that makes the logits.")
     for target in chosen:
         class_swap.change(target.value, logits=rows, path=target.path)
@@ -162,7 +162,7 @@ def undo(targets: Sequence[Target], kind: str, stepping: dict[str, Optimizer]) -
         _check_room(
             home, _bytes_to_move([Target("", module) for module, its in moving if its == home], optimizers, home)
         )
-    followed = [each for each in found.values() if kind == "offload" and class_swap.in_force(each).state_waits]
+    followed = [module for module in found.values() if kind == "offload" and class_swap.in_force(module).state_waits]
     if followed:
         for optimizer in _optimizers_of(weights_of(descendants(followed))):
             if optimizer_state.is_offloaded(optimizer):
@@ -173,7 +173,7 @@ def undo(targets: Sequence[Target], kind: str, stepping: dict[str, Optimizer]) -
         class_swap.change(module, **_UNDONE[kind])
     for module, home in moving:
         _move(module, home, optimizers)
-    names = [name for name, each in stepping.items() if optimizer_state.is_offloaded(each)]
+    names = [name for name, optimizer in stepping.items() if optimizer_state.is_offloaded(optimizer)]
     for name in names:
         optimizer_state.undo(stepping[name])
     flags.notify()
@@ -192,7 +192,7 @@ def in_force_under(targets: Sequence[Target], kind: str) -> Iterator[tuple[str, 
 
 
 def _named(targets: Sequence[Target]) -> str:
-    return in_words(each.path for each in targets)
+    return in_words(target.path for target in targets)
 
 
 def _callable_parts(targets: Sequence[Target], verb: str) -> list[Target]:
@@ -202,7 +202,11 @@ def _callable_parts(targets: Sequence[Target], verb: str) -> list[Target]:
         if not modules.is_module(target.value):
             continue
         target = next(
-            (each for each in paths.through_wrappers(target) if not is_a(each.value, *_REPLICATING, "OptimizedModule")),
+            (
+                wrapper
+                for wrapper in paths.through_wrappers(target)
+                if not is_a(wrapper.value, *_REPLICATING, "OptimizedModule")
+            ),
             target,
         )
         if modules.forward_of(type(target.value)) is nn.Module.forward and "forward" not in target.value.__dict__:
@@ -223,7 +227,7 @@ def _callable_parts(targets: Sequence[Target], verb: str) -> list[Target]:
             f"Cannot {verb} {_named(targets)}: only a module with a `forward` can be. Name the module instead."
         )
     outermost = set(Selection.of(found).paths)
-    return list({id(each.value): each for each in found if each.path in outermost}.values())
+    return list({id(target.value): target for target in found if target.path in outermost}.values())
 
 
 def _destination(to: str | torch.device) -> torch.device:
@@ -252,8 +256,8 @@ def _check_movable(target: Target, chosen: Sequence[Target], wrappers: Sequence[
             )
     if not _state_of(target.value):
         return
-    around = [*target.modules_above(), *(layer for each in wrappers for layer in paths.through_wrappers(each))]
-    if parallel := next((each for each in around if is_a(each.value, *_PARALLEL)), None):
+    around = [*target.modules_above(), *(layer for wrapper in wrappers for layer in paths.through_wrappers(wrapper))]
+    if parallel := next((outer for outer in around if is_a(outer.value, *_PARALLEL)), None):
         raise ControlError(
             f"Cannot move the weights of `{target.path}` out from under `{parallel.path}` "
             f"({type(parallel.value).__name__}), which needs them where they are. Use `%offload {target.path} "
@@ -273,8 +277,8 @@ def _check_movable(target: Target, chosen: Sequence[Target], wrappers: Sequence[
 
 def _optimizers_of(weights: dict[int, Any]) -> list[Optimizer]:
     """All of them, named or not: one that kept its state behind would fail at its next step."""
-    everything = (each for each in gc.get_objects() if issubclass(type(each), Optimizer))
-    return [each for each in everything if any(id(weight) in weights for weight in modules.parameters_of(each))]
+    everything = (value for value in gc.get_objects() if issubclass(type(value), Optimizer))
+    return [value for value in everything if any(id(weight) in weights for weight in modules.parameters_of(value))]
 
 
 def _check_optimizers(optimizers: Sequence[Optimizer], device: torch.device, moving: dict[int, Any]) -> None:
@@ -293,7 +297,7 @@ def _check_optimizers(optimizers: Sequence[Optimizer], device: torch.device, mov
 
 
 def _bytes_to_move(targets: Sequence[Target], optimizers: Sequence[Optimizer], device: torch.device) -> int:
-    moving = {id(tensor): tensor for each in targets for tensor in _state_of(each.value) if tensor.device != device}
+    moving = {id(tensor): tensor for target in targets for tensor in _state_of(target.value) if tensor.device != device}
     own = sum(size_of(tensor) + (size_of(tensor.grad) if tensor.is_leaf else 0) for tensor in moving.values())
     return own + sum(state_bytes(optimizer, moving) for optimizer in optimizers)
 

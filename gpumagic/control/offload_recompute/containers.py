@@ -6,7 +6,7 @@ import functools
 import sys
 import types
 from collections import OrderedDict, deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -99,6 +99,21 @@ def map_tensors(
     for name, item in new_named:
         object.__setattr__(result, name, item)
     return result
+
+
+def tensors_in(value: Any) -> list[torch.Tensor]:
+    found: list[torch.Tensor] = []
+
+    def note(tensor: torch.Tensor) -> torch.Tensor:
+        found.append(tensor)
+        return tensor
+
+    map_tensors(note, value, in_objects=True)
+    return found
+
+
+def with_tensors(value: Any, new: Iterator[torch.Tensor]) -> Any:
+    return map_tensors(lambda _: next(new), value, in_objects=True)
 
 
 def _fields(value: Any, in_objects: bool) -> Entries:

@@ -40,8 +40,8 @@ def putting_off(module: nn.Module, rows: int, call: Call, /, *args: Any, **kwarg
 
 def widest_layer(module: nn.Module) -> int:
     """The classes are the longest side of any of its matrices."""
-    matrices = (weight for each in module.modules() for weight in modules.weights(each) if weight.dim() == 2)
-    return max((max(each.shape) for each in matrices), default=0)
+    matrices = (weight for part in module.modules() for weight in modules.weights(part) if weight.dim() == 2)
+    return max((max(matrix.shape) for matrix in matrices), default=0)
 
 
 class _LastLayer(TorchFunctionMode):
@@ -52,13 +52,17 @@ class _LastLayer(TorchFunctionMode):
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         call = functools.partial(function, *args, **(kwargs or {}))
         is_product = _name_of(function) in _PRODUCTS
-        if not (function is F.linear or is_product) or kwargs or any(isinstance(each, Promised) for each in args):
+        if (
+            not (function is F.linear or is_product)
+            or kwargs
+            or any(isinstance(argument, Promised) for argument in args)
+        ):
             return call()
-        hidden, weight, *bias = (each for each in args if each is not None)
+        hidden, weight, *bias = (argument for argument in args if argument is not None)
         if weight.dim() != 2 or weight.shape[is_product] != self._classes or hidden.shape[:-1].numel() <= self._rows:
             return call()
         # Copies, since the optimizer may have changed the weights by the time that the logits are read.
-        weights = tuple(each.clone() for each in (weight.T if is_product else weight, *bias))
+        weights = tuple(operand.clone() for operand in (weight.T if is_product else weight, *bias))
         layer = _in_this_mode(F.linear, hidden.device)
         recipe = _Recipe(hidden.clone(), weights, layer, hidden.dim() - 1, self._rows)
         return _promised(_Promise(recipe, _in_this_mode(recipe.whole, hidden.device)))
@@ -89,7 +93,10 @@ class _Recipe:
 
         if torch.is_grad_enabled():
             piece = functools.partial(checkpoint, piece, use_reentrant=False, preserve_rng_state=False)
-        splits = [self.hidden.flatten(0, -2).split(self.rows), *(each.flatten().split(self.rows) for each in by_row)]
+        splits = [
+            self.hidden.flatten(0, -2).split(self.rows),
+            *(tensor.flatten().split(self.rows) for tensor in by_row),
+        ]
         return torch.cat([piece(*parts) for parts in zip(*splits, strict=True)]).view(self.hidden.shape[:-1])
 
 
@@ -129,7 +136,7 @@ class Promised(torch.Tensor):
                 return function(*args, **kwargs)
         others = dispatch.tensors_in((args[1:], kwargs))
         is_first = (
-            bool(args) and isinstance(args[0], Promised) and not any(isinstance(each, Promised) for each in others)
+            bool(args) and isinstance(args[0], Promised) and not any(isinstance(other, Promised) for other in others)
         )
         if is_first and args[0].promise.value is None and not _has_another_graph(args[0]):
             result = _without_keeping(args[0], function, args[1:], kwargs)
@@ -214,8 +221,8 @@ def _leaves_last_dimension(key: Any, rank: int) -> bool:
         return False
     if isinstance(parts[-1], slice) and parts[-1] == slice(None):
         return True
-    is_plain = all(isinstance(each, int | slice | torch.Tensor) for each in parts)
-    return is_plain and sum(max(1, getattr(each, "ndim", 1)) for each in parts) < rank
+    is_plain = all(isinstance(part, int | slice | torch.Tensor) for part in parts)
+    return is_plain and sum(max(1, getattr(part, "ndim", 1)) for part in parts) < rank
 
 
 def _loss(recipe: _Recipe, function: Call, target: torch.Tensor, **options: Any) -> torch.Tensor | None:
@@ -255,7 +262,7 @@ class _Placeholder(torch.autograd.Function):
     @staticmethod
     def backward(context: Any, gradient: torch.Tensor) -> Any:
         recipe = context.recipe
-        hidden, *weights = operands = [each.detach().requires_grad_() for each in (recipe.hidden, *recipe.weights)]
+        hidden, *weights = operands = [tensor.detach().requires_grad_() for tensor in (recipe.hidden, *recipe.weights)]
         with torch.enable_grad():
             logits = dataclasses.replace(recipe, hidden=hidden, weights=tuple(weights)).whole()
         return None, None, None, *torch.autograd.grad(logits, operands, gradient)

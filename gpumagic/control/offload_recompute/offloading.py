@@ -58,7 +58,7 @@ def elsewhere(module: nn.Module, offload: Offload, call: Call, /, *args: Any, **
         args = map_tensors(bring, args, lent)
         kwargs = {key: map_tensors(bring, kwargs[key], lent) for key in kwargs}
         origins = [tensor.device for tensor, _ in originals.values() if tensor.device != device]
-        home = next((each for each in origins if each.type != "cpu"), home or next(iter(origins), None))
+        home = next((device for device in origins if device.type != "cpu"), home or next(iter(origins), None))
         output = call(*args, **kwargs)
         for twin in moved.values():
             original, version = originals[id(twin)]
@@ -71,15 +71,15 @@ def elsewhere(module: nn.Module, offload: Offload, call: Call, /, *args: Any, **
 
 def visiting(module: nn.Module, offload: Offload, call: Call, /, *args: Any, **kwargs: Any) -> Any:
     """For the length of the call, copies on the GPU stand in for the weights. Gradients flow back through them."""
-    devices = (each.device for each in dispatch.tensors_in((args, kwargs)) if each.device != offload.device)
+    devices = (tensor.device for tensor in dispatch.tensors_in((args, kwargs)) if tensor.device != offload.device)
     if (device := next(devices, None)) is None:
         if (device := offload.home) is None:
             return call(*args, **kwargs)
         # The caller may have asked the weights where to put its input.
-        args, kwargs = map_tensors(lambda each: each.to(device), (args, kwargs))
-    tables = [vars(each)[name] for each in module.modules() for name in ("_parameters", "_buffers")]
-    waiting = [(table, key, each) for table in tables for key, each in table.items() if each is not None]
-    copies = {id(each): each.to(device) for _, _, each in waiting}
+        args, kwargs = map_tensors(lambda tensor: tensor.to(device), (args, kwargs))
+    tables = [vars(part)[name] for part in module.modules() for name in ("_parameters", "_buffers")]
+    waiting = [(table, key, tensor) for table in tables for key, tensor in table.items() if tensor is not None]
+    copies = {id(tensor): tensor.to(device) for _, _, tensor in waiting}
     try:
         for table, key, held in waiting:
             table[key] = copies[id(held)]

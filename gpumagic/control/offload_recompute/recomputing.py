@@ -109,7 +109,7 @@ class _Run:
             self._refill(again)
         except (RuntimeError, TypeError) as error:
             if isinstance(error, torch.OutOfMemoryError) or not any(
-                each.has_changed for each in self._start.kept.values()
+                kept.has_changed for kept in self._start.kept.values()
             ):
                 raise
             self._refuse("a tensor that it read was changed in place afterwards, as by `x += block(x)`")
@@ -164,9 +164,14 @@ def _differ(pairs: list[tuple[torch.Tensor, torch.Tensor]]) -> bool:
     if not pairs:
         return False
     before = torch.cat([summary for summary, _ in pairs])
-    after = torch.cat([_summary(each) for _, each in pairs])
+    after = torch.cat([_summary(tensor) for _, tensor in pairs])
     if before.shape != after.shape:
         return True
     is_half = any(tensor.dtype in (torch.float16, torch.bfloat16) for _, tensor in pairs)
-    tolerance = 1e-6 if before.device.type == "cpu" else 3e-2 if is_half else 1e-3
+    if before.device.type == "cpu":
+        tolerance = 1e-6
+    elif is_half:
+        tolerance = 3e-2
+    else:
+        tolerance = 1e-3
     return bool(((before - after).abs() > tolerance * (before.abs() + before.abs().nanmedian())).any())

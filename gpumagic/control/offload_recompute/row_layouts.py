@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from gpumagic.control.offload_recompute import containers, row_mixing
+from gpumagic.control.offload_recompute import row_mixing
+from gpumagic.control.offload_recompute.containers import tensors_in, with_tensors
 from gpumagic.control.offload_recompute.row_mixing import FEW, MORE, Mixing
 from gpumagic.control.offload_recompute.starting_point import StartingPoint
 from gpumagic.internals import dispatch
@@ -59,12 +60,12 @@ def observed(owner: Call, call: Call, args: Any, kwargs: Any, candidates: _Candi
 
 def _axis(given: list[torch.Tensor], dimensions: tuple[int | None, ...]) -> _Axis:
     """The first that is cut."""
-    return next(_Axis(at, each.shape[at]) for each, at in zip(given, dimensions, strict=True) if at is not None)
+    return next(_Axis(at, tensor.shape[at]) for tensor, at in zip(given, dimensions, strict=True) if at is not None)
 
 
 def leading(given: list[torch.Tensor]) -> list[torch.Tensor]:
     """The batch is in the largest tensor, even if a table or a mask comes before it, or else in the first."""
-    shaped = [each for each in given if each.dim()]
+    shaped = [tensor for tensor in given if tensor.dim()]
     if not shaped:
         return []
     largest = max(shaped, key=torch.Tensor.numel)
@@ -81,8 +82,8 @@ def _possible_dimensions(given: list[torch.Tensor], candidates: _Candidates) -> 
     """Beside a candidate, any other tensor may have as many rows, or be shared."""
     for at, first in candidates:
         count = first.shape[at]
-        own = [[n for n in dict.fromkeys([at, 0, 1]) if each.shape[n : n + 1] == (count,)] for each in given]
-        choices = ([at] if each is first else [*found, None] for each, found in zip(given, own, strict=True))
+        own = [[n for n in dict.fromkeys([at, 0, 1]) if tensor.shape[n : n + 1] == (count,)] for tensor in given]
+        choices = ([at] if tensor is first else [*found, None] for tensor, found in zip(given, own, strict=True))
         yield from itertools.islice(itertools.product(*choices), _MOST_LAYOUTS)
 
 
@@ -123,7 +124,9 @@ def _rehearsal(owner: Call, inputs: Any, dimensions: Any, rows: int, recorder: r
     """On copies of a few rows. It leaves no trace, saves nothing for backward, and takes no fast path for inference."""
     given, is_inference = tensors_in(inputs), torch.is_inference_mode_enabled()
     with torch.inference_mode(False):
-        cut = [each if at is None else _rows_of(each, at, rows) for each, at in zip(given, dimensions, strict=True)]
+        cut = [
+            tensor if at is None else _rows_of(tensor, at, rows) for tensor, at in zip(given, dimensions, strict=True)
+        ]
         args, kwargs = with_tensors(inputs, as_shared(given, cut))
         start = StartingPoint(owner, args, kwargs, copies_inputs=False)  # One that is not cut may be huge.
         start.assume_changed()
@@ -137,21 +140,6 @@ def _rehearsal(owner: Call, inputs: Any, dimensions: Any, rows: int, recorder: r
 
 def _rows_of(tensor: torch.Tensor, dimension: int, count: int) -> torch.Tensor:
     return torch.cat([tensor.detach().narrow(dimension, 0, 1)] * count, dimension)
-
-
-def tensors_in(value: Any) -> list[torch.Tensor]:
-    found: list[torch.Tensor] = []
-
-    def note(tensor: torch.Tensor) -> torch.Tensor:
-        found.append(tensor)
-        return tensor
-
-    containers.map_tensors(note, value, in_objects=True)
-    return found
-
-
-def with_tensors(value: Any, new: Iterator[torch.Tensor]) -> Any:
-    return containers.map_tensors(lambda _: next(new), value, in_objects=True)
 
 
 def as_shared(given: list[torch.Tensor], parts: list[torch.Tensor]) -> Iterator[torch.Tensor]:

@@ -92,7 +92,7 @@ class Recorder(dispatch.Mode):  # type: ignore[misc]
         results = operator(*args, **kwargs)
         made = dispatch.tensors_in(results)
         if not operator.is_view and not dispatch.written_arguments(operator):
-            self.storages += [(len(self.steps), StorageWeakRef(each.untyped_storage())) for each in made[:1]]
+            self.storages += [(len(self.steps), StorageWeakRef(tensor.untyped_storage())) for tensor in made[:1]]
         numbers = [given[name] for name in dispatch.value_arguments(operator) if type(given.get(name)) in (int, float)]
         name = operator.overloadpacket.__name__
         self.steps.append(_Operation(name, operator.is_view, arguments, numbers, inputs, list(map(described, made))))
@@ -100,7 +100,7 @@ class Recorder(dispatch.Mode):  # type: ignore[misc]
 
 
 def _storages_of(tensors: list[torch.Tensor]) -> set[StorageWeakRef]:
-    return {StorageWeakRef(each.untyped_storage()) for each in tensors if each.layout == torch.strided}
+    return {StorageWeakRef(tensor.untyped_storage()) for tensor in tensors if tensor.layout == torch.strided}
 
 
 class EverySlice(TorchFunctionMode):
@@ -217,7 +217,7 @@ class Follower:
             index = [*more.arguments["indices"], *[None] * rank][first.dimension] if first else None
             if index is not None and index not in numbered:
                 raise Mixing(f"{what} picks rows by their numbers")
-            numbered = [each for each in numbered if each != index]
+            numbered = [tensor for tensor in numbered if tensor != index]
         if numbered and not more.is_view and more.name != "_to_copy":
             raise Mixing(f"{what} uses each row's place in the batch")
         named = [more.arguments[name] for name in _DIMENSIONS if more.arguments.get(name) is not None]
@@ -226,7 +226,7 @@ class Follower:
         ]
         dimensions = dimensions or ([0] if more.name in _ALONG_THE_FIRST else [])
         is_along_rows = first is not None and first.dimension in dimensions and more.name != "stack"
-        is_summary = not any(each.is_float or MORE in each.shape for each in more.outputs)
+        is_summary = not any(tensor.is_float or MORE in tensor.shape for tensor in more.outputs)
         if is_along_rows and not more.is_view and not is_summary:
             raise Mixing(f"{what} works along the rows")
         if is_along_rows and ("split" in more.name or (more.name == "slice" and not _takes_all(few, more))):
@@ -247,7 +247,7 @@ class Follower:
             if not after or inside % after or size % (inside // after * MORE):
                 raise Mixing(f"{what} cuts across the rows")
             return _Rows(dimension, inside // after, rows.are_numbered)
-        runs = {its.run for each, its in sources if its.run and each.shape[its.dimension] == size}
+        runs = {its.run for source, its in sources if its.run and source.shape[its.dimension] == size}
         if len(runs) > 1:
             raise Mixing(f"{what} lines different rows up with each other")
         if not runs and any(its.run for _, its in sources) and (step.is_view or size != MORE):

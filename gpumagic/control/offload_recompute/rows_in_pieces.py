@@ -11,7 +11,8 @@ from torch import nn
 from torch.nn.utils.rnn import PackedSequence
 
 from gpumagic.control.offload_recompute import recomputing, row_layouts, row_mixing
-from gpumagic.control.offload_recompute.row_layouts import Call, Layout, as_shared, tensors_in, with_tensors
+from gpumagic.control.offload_recompute.containers import tensors_in, with_tensors
+from gpumagic.control.offload_recompute.row_layouts import Call, Layout, as_shared
 from gpumagic.control.offload_recompute.row_mixing import Mixing
 
 _layouts: weakref.WeakKeyDictionary[nn.Module, dict[Any, Layout | None]] = weakref.WeakKeyDictionary()
@@ -19,10 +20,10 @@ _layouts: weakref.WeakKeyDictionary[nn.Module, dict[Any, Layout | None]] = weakr
 
 
 def in_pieces(name: str, module: nn.Module, rows: int, call: Call, /, *args: Any, **kwargs: Any) -> Any:
-    if any(isinstance(each, PackedSequence) for each in (*args, *kwargs.values())):
+    if any(isinstance(argument, PackedSequence) for argument in (*args, *kwargs.values())):
         raise RuntimeError("A packed sequence cannot be taken in pieces. Give `--rows` to the module that packs it.")
     given = tensors_in((args, kwargs))
-    sizes = [size for each in row_layouts.leading(given) for size in each.shape[:2]]
+    sizes = [size for tensor in row_layouts.leading(given) for size in tensor.shape[:2]]
     is_too_large = max(sizes, default=0) > rows and not row_mixing.is_recording()
     layout = _layout(name, module, call, args, kwargs) if is_too_large else None
     if layout is None or layout.rows_in(given) <= rows:
@@ -51,10 +52,10 @@ def _piece_by_piece(run: Call, args: Any, kwargs: Any, layout: Layout, rows: int
     given = tensors_in((args, kwargs))
     count = layout.rows_in(given)
     # One split for each tensor, since the gradient of each slice would be as large as the whole.
-    splits = [None if at is None else each.split(rows, at) for each, at in zip(given, layout.inputs, strict=True)]
+    splits = [None if at is None else tensor.split(rows, at) for tensor, at in zip(given, layout.inputs, strict=True)]
 
     def result_of(piece: int) -> Any:
-        parts = [each if split is None else split[piece] for each, split in zip(given, splits, strict=True)]
+        parts = [tensor if split is None else split[piece] for tensor, split in zip(given, splits, strict=True)]
         own_args, own_kwargs = with_tensors((args, kwargs), as_shared(given, parts))
         return run(*own_args, **own_kwargs)
 
@@ -92,10 +93,10 @@ def _joined(results: list[Any], layout: Layout) -> Any:
 
 def _layout(name: str, module: nn.Module, call: Call, args: Any, kwargs: Any) -> Layout | None:
     """Once some call has been split, a later kind that cannot be is run whole, so that no later cell fails."""
-    shapes = [each.shape for each in tensors_in((args, kwargs))]
+    shapes = [tensor.shape for tensor in tensors_in((args, kwargs))]
     alike = tuple(tuple(size in shapes[0][:2] and shapes[0].index(size) + 1 for size in shape) for shape in shapes)
-    switches = tuple(each for each in (*args, *kwargs.values()) if type(each) in (bool, str, type(None)))
-    kind = (alike, tuple(kwargs), switches, tuple(each.training for each in module.modules()))
+    switches = tuple(argument for argument in (*args, *kwargs.values()) if type(argument) in (bool, str, type(None)))
+    kind = (alike, tuple(kwargs), switches, tuple(part.training for part in module.modules()))
     known = _layouts.setdefault(module, {})
     if kind not in known:
         try:

@@ -90,7 +90,7 @@ class StartingPoint:
         self._flags: list[tuple[torch.Tensor, bool]] = []
         self._note(owner, 0, True)
         self._arguments = self._copied((args, kwargs), self._keep_input, {}, 0, copies_inputs)
-        devices = {each.tensor.device for each in self.kept.values()} | {weight.device for weight, _ in self._flags}
+        devices = {kept.tensor.device for kept in self.kept.values()} | {weight.device for weight, _ in self._flags}
         self._random = [(pair, pair[0]()) for pair in (*self._generators, *random_state.of_process(devices))]
         self._autocast = [
             (kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind), torch.is_autocast_cache_enabled())
@@ -205,7 +205,7 @@ class StartingPoint:
         for module in members:
             own, before = self._state[id(vars(module))]
             before += [(key, item if key in _BOOKKEEPING else self._note(item, 1, True)) for key, item in own.items()]
-            self._flags += [(each, each.requires_grad) for _, each in modules.table(module, "_parameters")]
+            self._flags += [(weight, weight.requires_grad) for _, weight in modules.table(module, "_parameters")]
             forward = modules.forward_of(type(module))
             hooks = (*module._forward_hooks.values(), *module._forward_pre_hooks.values())
             has_run_hooks = module is root and not self.is_function
@@ -225,7 +225,9 @@ class StartingPoint:
 @functools.lru_cache(maxsize=1024)
 def _globals_of(code: types.CodeType) -> frozenset[str]:
     own = (instruction.argval for instruction in dis.get_instructions(code) if instruction.opname.endswith("_GLOBAL"))
-    return frozenset(own).union(*(_globals_of(each) for each in code.co_consts if isinstance(each, types.CodeType)))
+    return frozenset(own).union(
+        *(_globals_of(constant) for constant in code.co_consts if isinstance(constant, types.CodeType))
+    )
 
 
 def _value_of(owner: Any, name: str) -> Any:

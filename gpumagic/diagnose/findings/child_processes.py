@@ -25,9 +25,9 @@ class Child(NamedTuple):
 def listed_children(trace: Trace) -> tuple[Children, ...]:
     """Without shells and other small helpers."""
     return tuple(
-        each.children
-        for each in trace.host.children
-        if each.children.peak >= thresholds.NOTEWORTHY_BYTES or each.children.gpu_peak or _is_users_python(each)
+        child.children
+        for child in trace.host.children
+        if child.children.peak >= thresholds.NOTEWORTHY_BYTES or child.children.gpu_peak or _is_users_python(child)
     )
 
 
@@ -63,9 +63,9 @@ def loader_workers(evidence: Evidence) -> Iterator[Cause]:
 
 
 def child_process(evidence: Evidence) -> Iterator[Cause]:
-    found = [each for each in evidence.trace.host.children if each.children.kind != "loader"]
+    found = [child for child in evidence.trace.host.children if child.children.kind != "loader"]
     launcher = next(
-        (each for each in found if _is_users_python(each) and python_commands.is_launcher(each.command)), None
+        (child for child in found if _is_users_python(child) and python_commands.is_launcher(child.command)), None
     )
     for child in found:
         children = child.children

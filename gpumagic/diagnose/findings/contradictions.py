@@ -6,12 +6,12 @@ from collections.abc import Callable, Iterator
 from gpumagic.diagnose import training
 from gpumagic.diagnose.cause import Cause
 from gpumagic.diagnose.evidence import Evidence
-from gpumagic.record.report import Severity, Weight
+from gpumagic.diagnose.training import Row
+from gpumagic.record.report import Severity
 from gpumagic.record.trace import Site, Watched
 from gpumagic.record.units import as_opening, quoted
 from gpumagic.record.weight_paths import covering
 
-Row = tuple[Weight, Watched]
 _MESSAGES = {
     "stale-gradient": (
         "The weights of {parts} have `requires_grad = False`, but they still have a `.grad` from before. The optimizer "
@@ -50,20 +50,22 @@ def contradictions(evidence: Evidence) -> Iterator[Cause]:
 
 def _frozen_but_changed(evidence: Evidence, rows: list[Row]) -> Iterator[Cause]:
     """A flag that was set in this cell may have been on while the weight changed."""
-    parameters = [row for row in rows if row[1].kind == "parameter"]
-    frozen = [(weight, seen) for weight, seen in parameters if not seen.is_trainable and not _was_on(seen)]
+    parameters = [row for row in rows if row.seen.kind == "parameter"]
+    frozen = [row for row in parameters if not row.seen.is_trainable and not _was_on(row.seen)]
     if len(frozen) == len(parameters):
         return
-    stale = [row for row in frozen if row[0].reason == "optimizer" and not row[1].is_ours]
+    stale = [row for row in frozen if row.weight.reason == "optimizer" and not row.seen.is_ours]
     yield from _cause(evidence, "stale-gradient", "problem", stale, parameters)
-    written = [row for row in frozen if row[0].reason == "written" and row[0].changed and row[1].is_ours]
+    written = [row for row in frozen if row.weight.reason == "written" and row.weight.changed and row.seen.is_ours]
     yield from _cause(evidence, "written", "note", written, parameters)
     by_hand = {seen.module for _, seen in frozen if not seen.is_ours} - {
         seen.module for _, seen in parameters if seen.is_trainable
     }
     moving = {seen.module for weight, seen in rows if weight.reason == "statistics"} & by_hand
-    others = [row for row in parameters if row[1].is_trainable]
-    yield from _cause(evidence, "moving-statistics", "note", [row for row in frozen if row[1].module in moving], others)
+    others = [row for row in parameters if row.seen.is_trainable]
+    yield from _cause(
+        evidence, "moving-statistics", "note", [row for row in frozen if row.seen.module in moving], others
+    )
 
 
 def _was_on(seen: Watched) -> bool:
@@ -74,19 +76,15 @@ def _undone(evidence: Evidence, rows: list[Row]) -> Iterator[Cause]:
     """To freeze everything and then thaw a part is normal. Here a function leaves nothing of the freeze."""
     by_line: defaultdict[Site, list[Row]] = defaultdict(list)
     for row in rows:
-        for flag in row[1].flags:
+        for flag in row.seen.flags:
             if not flag.value:
                 by_line[flag.site].append(row)
     for site, frozen in by_line.items():
         lasts = [seen.flags[-1] for _, seen in frozen]
         is_at_once = all(seen.flags[0].backwards == seen.flags[-1].backwards for _, seen in frozen)
         is_in_plain_sight = all(flag.site.file_line == flag.site.line for flag in lasts) and site.file_line == site.line
-        if (
-            is_at_once
-            and not is_in_plain_sight
-            and all(each.value for each in lasts)
-            and any(weight.reason == "optimizer" for weight, _ in frozen)
-        ):
+        has_trained = any(weight.reason == "optimizer" for weight, _ in frozen)
+        if is_at_once and not is_in_plain_sight and has_trained and all(flag.value for flag in lasts):
             first, second = evidence.place(site), evidence.place(lasts[0].site)
             words = {"first": as_opening(first), "second": second}
             yield from _cause(evidence, "undone", "problem", frozen, rows, lasts[0].site, words)
@@ -94,17 +92,17 @@ def _undone(evidence: Evidence, rows: list[Row]) -> Iterator[Cause]:
 
 def _trainable_but_unchanged(evidence: Evidence, rows: list[Row]) -> Iterator[Cause]:
     def having(reason: str, test: Callable[[Watched], bool]) -> list[Row]:
-        return [(weight, seen) for weight, seen in rows if weight.reason == reason and test(seen)]
+        return [row for row in rows if row.weight.reason == reason and test(row.seen)]
 
     trained = having("optimizer", lambda seen: True)
-    parameters = [row for row in rows if row[1].kind == "parameter"]
+    parameters = [row for row in rows if row.seen.kind == "parameter"]
     idle = having("no-gradient", lambda seen: seen.rate is not None and not seen.has_gradient) if trained else []
     checkpoint = next(iter(evidence.activity.sites_where("checkpoints")), None)
     if checkpoint and 2 * len(idle) >= len(trained):
         yield from _cause(evidence, "reentrant", "problem", idle, parameters, checkpoint)
     else:  # A library's model often has a head that the task does not use.
         yield from _cause(
-            evidence, "no-gradient", "problem", [row for row in idle if not row[1].is_in_a_library], parameters
+            evidence, "no-gradient", "problem", [row for row in idle if not row.seen.is_in_a_library], parameters
         )
     yield from _cause(
         evidence, "zero-rate", "problem", having("zero-rate", lambda seen: not seen.is_warming_up), parameters

@@ -18,7 +18,7 @@ def cudnn_benchmark(evidence: Evidence) -> Iterator[Cause]:
             continue
         trials = _trials(evidence, device.detail)
         largest = max(
-            (block for block, _ in instant.blocks if block in trials), key=lambda each: each.size, default=None
+            (block for block, _ in instant.blocks if block in trials), key=lambda block: block.size, default=None
         )
         if largest and largest.size >= thresholds.TEMPORARY_SHARE * instant.bytes:
             message = (
@@ -43,7 +43,7 @@ def _trials(evidence: Evidence, detail: Detail) -> set[Block]:
             is_convolution = block.site.module != NO_MODULE and "Conv" in names[block.site.module].kind
             if is_convolution or block.site.phase == "backward":
                 brief[block.site, block.size].append(block)
-    once = (alike for alike in brief.values() if len({steps.at(each.born) for each in alike}) == 1)
+    once = (alike for alike in brief.values() if len({steps.at(block.born) for block in alike}) == 1)
     return {block for alike in once for block in alike}
 
 

@@ -31,31 +31,36 @@ def dominant_module(evidence: Evidence) -> Iterator[Cause]:
             continue
         # What the user keeps from earlier steps is their variable's doing, not the module's.
         step = evidence.steps.at(instant.time if instant else NEVER)
-        blocks = [(b, category) for b, category in blocks if category != "other" or evidence.steps.at(b.born) == step]
+        blocks = [
+            (block, category)
+            for block, category in blocks
+            if category != "other" or evidence.steps.at(block.born) == step
+        ]
         load = loads(names, blocks)
         echoes = _echoes(evidence, device, blocks, load, owned, total)
-        candidates = [
-            m
-            for m in {*load, *echoes}
-            if owned[m].weights and 4 * (load[m].total + echoes[m]) > total and _is_one_part(names, owned, m)
-        ]
-        large = [m for m in candidates if load[m].total + echoes[m] >= thresholds.DOMINANT_SHARE * total]
-        if large:
-            most = max(load[m].total + echoes[m] for m in large)
-            close = [m for m in large if load[m].total + echoes[m] >= 0.9 * most]
-            # The fewest weights, with the weightless layers that go with them.
-            module = min(close, key=lambda m: (owned[m].weights, len(list(lineage(names, m)))))
-            is_idle = 2 * load[module].weights >= most and most < thresholds.NOTEWORTHY_WEIGHTS
-            # Where the first forward pass stopped short, the layers that never ran may be larger still.
-            stopped_early = (
-                evidence.shortage and evidence.shortage.site.phase == "forward" and evidence.failed_step == 1
-            )
-            is_unproven = (
-                stopped_early and not is_head(names, owned, module) and load[module].saved > 2 * load[module].largest
-            )
-            is_one_of_many = _has_twin(evidence, device, owned, module, load[module])
-            if (evidence.is_short(device) or not is_idle) and not is_unproven and not is_one_of_many:
-                yield _finding(evidence, device, module, load[module], echoes[module], total, blocks)
+        shares = {module: load[module].total + echoes[module] for module in {*load, *echoes}}
+        if (module := _largest_part(names, owned, shares, total)) is None:
+            continue
+        is_idle = shares[module] < thresholds.NOTEWORTHY_WEIGHTS and 2 * load[module].weights >= shares[module]
+        # Where the first forward pass stopped short, the layers that never ran may be larger still.
+        stopped_early = evidence.shortage and evidence.shortage.site.phase == "forward" and evidence.failed_step == 1
+        is_unproven = (
+            stopped_early and not is_head(names, owned, module) and load[module].saved > 2 * load[module].largest
+        )
+        is_one_of_many = _has_twin(evidence, device, owned, module, load[module])
+        if (evidence.is_short(device) or not is_idle) and not is_unproven and not is_one_of_many:
+            yield _finding(evidence, device, module, load[module], echoes[module], total, blocks)
+
+
+def _largest_part(
+    names: Sequence[ModuleName], owned: dict[int, Load], shares: dict[int, int], total: int
+) -> int | None:
+    """Of those that are nearly as large, the one with the fewest weights, and the weightless layers around it."""
+    large = [part for part, share in shares.items() if share >= thresholds.DOMINANT_SHARE * total]
+    large = [part for part in large if owned[part].weights and _is_one_part(names, owned, part)]
+    most = max((shares[part] for part in large), default=0)
+    close = [part for part in large if shares[part] >= 0.9 * most]
+    return min(close, key=lambda part: (owned[part].weights, len(list(lineage(names, part)))), default=None)
 
 
 def _is_one_part(names: Sequence[ModuleName], load: dict[int, Load], module: int) -> bool:
@@ -77,7 +82,9 @@ def _has_twin(evidence: Evidence, device: str, owned: dict[int, Load], module: i
     def shape(m: int) -> tuple[str, str, int]:
         return re.sub(r"\[\d+\]", "[]", names[m].path), names[m].kind, owned[m].weights
 
-    return any(m != module and shape(m) == shape(module) and largest[m] >= 0.9 * load.largest for m in largest)
+    return any(
+        part != module and shape(part) == shape(module) and largest[part] >= 0.9 * load.largest for part in largest
+    )
 
 
 def _echoes(
@@ -91,7 +98,9 @@ def _echoes(
     """A loss, and then backward, make tensors of just the size of a large output, outside the module that made it."""
     names, echoes = evidence.modules, Counter[int]()
     loose = [
-        (b, module_of(b)) for b, category in blocks if category not in WEIGHTS and b.site and b.size >= 0.1 * total
+        (block, module_of(block))
+        for block, category in blocks
+        if category not in WEIGHTS and block.site and block.size >= 0.1 * total
     ]
     multiples = {1, max(1, len(evidence.histories) - 1)}  # DataParallel gathers one part from each GPU.
     for count in {block.size for block, _ in loose}:
@@ -102,14 +111,14 @@ def _echoes(
             if any(abs(block.size * times - count) <= 0.01 * count for times in multiples)
         }
         weighted = {
-            m
-            for m in makers - {NO_MODULE}
-            if owned[m].weights and not any(names[o].parent == m for o in range(len(names)))
+            module
+            for module in makers - {NO_MODULE}
+            if owned[module].weights and not any(names[o].parent == module for o in range(len(names)))
         }
         if len(weighted) == 1:
             for module in lineage(names, weighted.pop()):
                 echoes[module] += sum(
-                    b.size for b, owner in loose if b.size == count and module not in lineage(names, owner)
+                    block.size for block, owner in loose if block.size == count and module not in lineage(names, owner)
                 )
                 load[module].largest = max(load[module].largest, count)
     return echoes

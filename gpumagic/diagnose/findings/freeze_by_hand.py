@@ -48,7 +48,7 @@ def _covering(evidence: Evidence, modules: set[int], kind: str) -> list[str]:
     trained = {block.label.module for block in blocks if block.label and block.label.category == "gradients"}
     others = {above for module in trained - modules for above in lineage(names, module)}
     for module in sorted(modules):
-        line = [each for each in lineage(names, module) if each not in others]
+        line = [above for above in lineage(names, module) if above not in others]
         is_wider = line and trained and kind == "misspelt-flag"
         if kind != "flag-on-module" or modules.isdisjoint(list(lineage(names, module))[1:]):
             chosen[names[line[-1] if is_wider else module].path] = None

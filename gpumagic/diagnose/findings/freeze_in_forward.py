@@ -67,7 +67,7 @@ def _listed_paths(evidence: Evidence, statement: Statement, listed: list[int]) -
 def _named_paths(evidence: Evidence, statement: Statement, site: Site, change: tuple[ast.expr, ast.expr]) -> list[str]:
     """For `self.a.weight.requires_grad = False` in a method of the module that is running."""
     module = evidence.modules[site.module]
-    methods = [each for each in statement.parents if isinstance(each, ast.FunctionDef) and each.args.args]
+    methods = [node for node in statement.parents if isinstance(node, ast.FunctionDef) and node.args.args]
     own = methods[-1].args.args[0].arg if methods and isinstance(statement.parents[0], ast.ClassDef) else None
     found = re.fullmatch(rf"{own}((?:\.\w+|\[-?\d+\])+)", ast.unparse(change[0]))
     return [module.path + found[1]] if found else []

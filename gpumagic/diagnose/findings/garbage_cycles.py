@@ -20,7 +20,7 @@ class Garbage(NamedTuple):
 
 
 def garbage_cycles(evidence: Evidence) -> Iterator[Cause]:
-    holding = next((each for each in evidence.census.holdings if each.kind == "garbage"), None)
+    holding = next((holding for holding in evidence.census.holdings if holding.kind == "garbage"), None)
     waiting = evidence.freed_by([holding]) if holding else set()
     sizes = evidence.bytes_by_device(waiting)
     collected = {device: _collected(evidence, device) for device in evidence.histories}
@@ -63,14 +63,13 @@ def garbage_cycles(evidence: Evidence) -> Iterator[Cause]:
 
 def _former_holder(evidence: Evidence, waiting: set[int], count: int) -> str | None:
     """The container that had most of the garbage when the cell began."""
-    places = {evidence.census.storages[each].identity for each in waiting}
+    places = {evidence.census.storages[number].identity for number in waiting}
     before = evidence.trace.reassigned
     for holding in before.holdings:
-        if holding.kind != "container":
-            continue
+        storages = (before.storages[number] for number in holding.reach)
         if (
-            2 * sum(before.storages[each].size for each in holding.reach if before.storages[each].identity in places)
-            >= count
+            holding.kind == "container"
+            and 2 * sum(storage.size for storage in storages if storage.identity in places) >= count
         ):
             return holding.path
     return None
@@ -84,7 +83,7 @@ def _collected(evidence: Evidence, device: str) -> list[Block]:
         for block in evidence.histories[device].blocks:
             if block.born != BEFORE and (span := span_at(spans, block.freed)):
                 by_collection[span].append(block)
-    return max(by_collection.values(), key=lambda blocks: sum(each.size for each in blocks), default=[])
+    return max(by_collection.values(), key=lambda blocks: sum(block.size for block in blocks), default=[])
 
 
 def rounds_of(evidence: Evidence, blocks: list[Block]) -> int:

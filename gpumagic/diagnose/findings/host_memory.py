@@ -26,7 +26,7 @@ def host_growth(evidence: Evidence) -> int | None:
         return None
     tensors = figures.peak - figures.start
     growth = figures.rss.peak - figures.rss.start - trace.host.mapped - tensors
-    events = sum(len(each.detail.events) for each in trace.devices.values() if each.detail)
+    events = sum(len(figures.detail.events) for figures in trace.devices.values() if figures.detail)
     usual = thresholds.BYTES_PER_MODULE * trace.host.new_modules + thresholds.BYTES_PER_EVENT * events
     usual += thresholds.CUDA_HOST_BYTES * trace.host.started_cuda
     named = sum(held.bytes for held, _ in _growing(evidence))
@@ -65,7 +65,7 @@ def _growing(evidence: Evidence) -> list[tuple[Held, Growth | None]]:
         if not evidence.was_building_data(grown.loop.readings[-1].time) or evidence.ran_out(HOST)
     }
     readings = evidence.trace.host.readings
-    final = {each.holding.path: each for each in evidence.census.outside_tensors}
+    final = {held.holding.path: held for held in evidence.census.outside_tensors}
     for rising in rising_holders(readings):
         path, rate = rising.held.holding.path, round(rising.rise / rising.seconds)
         if rising.device == OUTSIDE_TENSORS and not evidence.was_building_data(readings[-1].time):
@@ -95,11 +95,11 @@ def _site_of(evidence: Evidence, path: str) -> Site | None:
 
 def _unnamed(evidence: Evidence, rise: int) -> Cause:
     site, resident = evidence.trace.host.site, evidence.trace.devices[HOST].rss
-    large = [each for each in evidence.census.outside_tensors if 10 * each.bytes >= rise]
-    used = [each for each in large if evidence.program.mentions(each.holding.root)][:3]
+    large = [held for held in evidence.census.outside_tensors if 10 * held.bytes >= rise]
+    used = [held for held in large if evidence.program.mentions(held.holding.root)][:3]
     is_back = resident is not None and 2 * (resident.peak - resident.end) >= rise
     where = f", mostly during {evidence.place(site)}" if site else ""
-    held = [f"`{each.holding.path}` holds {size(each.bytes)} in {each.holding.contents}" for each in used]
+    held = [f"`{held.holding.path}` holds {size(held.bytes)} in {held.holding.contents}" for held in used]
     sentences = [
         f"Host memory outside tensors rose by {size(rise)}{where}.",
         "Most of that was released again." if is_back else "",
@@ -109,5 +109,5 @@ def _unnamed(evidence: Evidence, rise: int) -> Cause:
     finding = evidence.finding(
         "host-growth", evidence.severity_on_the_host(rise), message, device=HOST, site=site, count=rise
     )
-    paths = tuple(each.holding.path for each in used)
+    paths = tuple(held.holding.path for held in used)
     return Cause("host-growth", finding, site, paths=paths, details=HostGrowth(is_back))

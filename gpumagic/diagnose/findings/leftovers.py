@@ -28,11 +28,13 @@ def kept_by_ipython(evidence: Evidence) -> Iterator[Cause]:
 
 
 def spare_weights(evidence: Evidence) -> Iterator[Cause]:
-    copies: dict[str, str] = {each.root: each.weights_of for each in evidence.census.holdings if each.weights_of}
+    copies: dict[str, str] = {
+        holding.root: holding.weights_of for holding in evidence.census.holdings if holding.weights_of
+    }
     loads = [statement for statement, _ in evidence.program.calls("load_state_dict")]
     for root, model in copies.items():
-        holdings = [each for each in evidence.census.holdings if each.root == root and each.kind != "model"]
-        if any(each.root == root and each.kind == "model" for each in evidence.census.holdings):
+        holdings = [holding for holding in evidence.census.holdings if holding.root == root and holding.kind != "model"]
+        if any(holding.root == root and holding.kind == "model" for holding in evidence.census.holdings):
             continue  # Part of a larger object, such as a trainer's best weights.
         loaded = next((statement for statement in loads[::-1] if root in statement.source.text), None)
         is_in_use = not loaded and evidence.program.mentions(root)
@@ -45,9 +47,9 @@ def orphaned_optimizers(evidence: Evidence) -> Iterator[Cause]:
     for optimizer in evidence.census.optimizers:
         if optimizer.orphans * 2 <= optimizer.parameters or _trains_loose_tensors(evidence, optimizer.identity):
             continue
-        holdings = [each for each in evidence.census.holdings if each.path.startswith(f"{optimizer.path}.")]
+        holdings = [holding for holding in evidence.census.holdings if holding.path.startswith(f"{optimizer.path}.")]
         roots = dict.fromkeys(
-            [optimizer.path, *(alias.partition(".")[0] for each in holdings for alias in sorted(each.aliases))]
+            [optimizer.path, *(alias.partition(".")[0] for holding in holdings for alias in sorted(holding.aliases))]
         )
         message = (
             f"`{optimizer.path}` holds {{}} for a model that no variable names any more: its weights, gradients and "
@@ -63,14 +65,11 @@ def kept_models(evidence: Evidence) -> Iterator[Cause]:
     for holding in census.holdings:
         if holding.kind != "container" or holding.root.startswith("("):
             continue
-        models = {each.model for each in census.weights if is_inside(each.model, holding.root)}
+        models = {weights.model for weights in census.weights if is_inside(weights.model, holding.root)}
         weights = [number for number in evidence.freed_by([holding]) if census.storages[number].role == "parameters"]
         device, count = evidence.main_device(weights)
-        if (
-            len(models - called) >= 2
-            and evidence.is_short(device)
-            and count >= thresholds.CULPRIT_SHARE * evidence.demand
-        ):
+        is_culprit = evidence.is_short(device) and count >= thresholds.CULPRIT_SHARE * evidence.demand
+        if is_culprit and len(models - called) >= 2:
             message = f"`{holding.path}` keeps {len(models):,} models, and {{}} of that is held by nothing else."
             for cause in _leftover(evidence, "kept-models", (holding.path,), [holding], message):
                 yield replace(cause, holding=holding)

@@ -29,8 +29,8 @@ def needless_graphs(evidence: Evidence) -> Iterator[Cause]:
 
 def _without_output(call: Call, blocks: list[Block]) -> list[Block]:
     """That is made with or without a graph."""
-    output = next((each for each in blocks[::-1] if call.output and each.size >= call.output.bytes), None)
-    return [each for each in blocks if each is not output]
+    output = next((block for block in blocks[::-1] if call.output and block.size >= call.output.bytes), None)
+    return [block for block in blocks if block is not output]
 
 
 def _is_certain(evidence: Evidence, group: Sequence[Call], graphs: list[list[Block]]) -> bool:
@@ -48,13 +48,17 @@ def _cause(evidence: Evidence, device: str, group: Sequence[Call], graphs: list[
     moments = [min(call.end, evidence.shortage.time) if evidence.shortage else call.end for call in group]
     count, passes = max(
         (
-            sum(sizes := [sum(b.size for b in blocks if b.born <= time <= b.freed) for blocks in graphs]),
+            sum(
+                sizes := [sum(block.size for block in blocks if block.born <= time <= block.freed) for blocks in graphs]
+            ),
             sum(map(bool, sizes)),
         )
         for time in (moments[:100] + moments[100:][-100:])
     )
     call, critical = evidence.call_at(device), evidence.critical(device)
-    is_there = critical is not None and any(b.born <= critical.time <= b.freed for blocks in graphs for b in blocks)
+    is_there = critical is not None and any(
+        block.born <= critical.time <= block.freed for blocks in graphs for block in blocks
+    )
     is_cause = evidence.is_short(device) and (is_there or call in group) and count >= thresholds.CULPRIT_SHARE * peak
     if not is_cause and count < max(thresholds.NOTEWORTHY_BYTES, thresholds.CULPRIT_SHARE * peak):
         return

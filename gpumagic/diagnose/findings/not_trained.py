@@ -16,10 +16,10 @@ def not_trained(evidence: Evidence) -> Iterator[Cause]:
         faults[fault.kind].append(fault)
     unread = [weights.path for weights in evidence.census.weights if weights.gradients]
     hidden = [
-        names[each.module].path
-        for each in faults["unregistered"]
-        if each.site and is_inside(names[each.module].path, names[each.site.module].path)
-        if any(path == names[each.module].path or is_inside(path, names[each.module].path) for path in unread)
+        names[fault.module].path
+        for fault in faults["unregistered"]
+        if fault.site and is_inside(names[fault.module].path, names[fault.site.module].path)
+        if any(path == names[fault.module].path or is_inside(path, names[fault.module].path) for path in unread)
     ]
     if hidden:
         message = (
@@ -27,7 +27,7 @@ def not_trained(evidence: Evidence) -> Iterator[Cause]:
             "missing from `parameters()`, no optimizer has them, and they do not learn."
         )
         yield _cause(evidence, "unregistered", message, hidden[0], faults["unregistered"][0].site)
-    for site, fault in {each.site: each for each in faults["made-in-forward"]}.items():
+    for site, fault in {fault.site: fault for fault in faults["made-in-forward"]}.items():
         message = (
             f"Each call of `forward` makes a new `{names[fault.module].kind}`, which runs on {evidence.place(site)}. "
             "It has new random weights every time, and no optimizer has them."

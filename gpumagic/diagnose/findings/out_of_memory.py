@@ -38,7 +38,7 @@ def out_of_memory(evidence: Evidence, shortage: Shortage, failure: Failure) -> C
     finding = evidence.finding(
         "out-of-memory",
         "problem",
-        " ".join(f"{each}." for each in sentences if each),
+        " ".join(f"{sentence}." for sentence in sentences if sentence),
         device=shortage.device,
         site=shortage.site,
         step=failure.moment.step,
@@ -100,7 +100,7 @@ def caught(evidence: Evidence) -> Iterator[Cause]:
         f"It asked for {request_in_words(shortage.requested, shortage.free)}",
         _largest_part(Description(evidence, shortage.device, instant).groups, instant.bytes) if instant else "",
     ]
-    message = " ".join(f"{each}." for each in sentences if each)
+    message = " ".join(f"{sentence}." for sentence in sentences if sentence)
     finding = evidence.finding("out-of-memory", "note", message, device=shortage.device, site=shortage.site)
     yield Cause("caught", finding, shortage.site)
 
@@ -126,7 +126,7 @@ def _largest_holders(evidence: Evidence, device: str) -> list[tuple[str, int]]:
     for number, (holding, _) in evidence.owners.items():
         if (storage := evidence.census.storages[number]).device == device and holding.path[0] != "(":
             held[holding.path] += storage.size
-    held.update({each.holding.path: each.bytes for each in evidence.census.outside_tensors if device == HOST})
+    held.update({held.holding.path: held.bytes for held in evidence.census.outside_tensors if device == HOST})
     least = thresholds.CULPRIT_SHARE * max(evidence.in_use, held.total())
     largest = [(path, count) for path, count in held.most_common(3) if count >= least]
     return largest if 2 * sum(count for _, count in largest) >= evidence.in_use else []

@@ -63,4 +63,4 @@ def _computes(evidence: Evidence, site: Site) -> bool:
         return site.phase is None
     # The line that called a library's layer also runs outside that layer. A line of the user's own `forward` does not.
     callers = (activity.modules[site.module].parent, NO_MODULE)
-    return not any(each.source_line == site.source_line and each.module in callers for each in activity.sites)
+    return not any(other.source_line == site.source_line and other.module in callers for other in activity.sites)

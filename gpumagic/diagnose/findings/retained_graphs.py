@@ -36,9 +36,9 @@ class KeptGraphs(NamedTuple):
 
 def _leaks(evidence: Evidence) -> list[tuple[Holding, Age]]:
     aged = [
-        (each, _age(evidence, each.graphs))
-        for each in evidence.census.holdings
-        if each.graphs and each.kind in _VARIABLES
+        (holding, _age(evidence, holding.graphs))
+        for holding in evidence.census.holdings
+        if holding.graphs and holding.kind in _VARIABLES
     ]
     leaks = (pair for pair in aged if _is_leak(evidence, *pair))
     return sorted(leaks, key=lambda pair: (pair[0].kind == "fresh", -pair[1].passes))
@@ -61,11 +61,13 @@ def graph_retained(evidence: Evidence) -> Iterator[Cause]:
         together = [holding for holding, _ in leaks if holding is first or _share_graphs(first, holding)]
         leaks = [pair for pair in leaks if not any(pair[0] is holding for holding in together)]
         growing = {grown.held.holding.path for grown in evidence.grown}
-        named = [each for each in together if each.kind != "fresh" and each.path[0] != "("]
-        first = min(named, key=lambda each: (each.path not in growing, -each.attached), default=first)
+        named = [holding for holding in together if holding.kind != "fresh" and holding.path[0] != "("]
+        first = min(named, key=lambda holding: (holding.path not in growing, -holding.attached), default=first)
         if first.path[0] != "(" and first.graphs:
-            hidden = evidence.lost if any(each is adopter for each in together) else set()
-            yield _finding(evidence, first, first.graphs, [each for each in together if each is not first], age, hidden)
+            hidden = evidence.lost if any(holding is adopter for holding in together) else set()
+            yield _finding(
+                evidence, first, first.graphs, [holding for holding in together if holding is not first], age, hidden
+            )
 
 
 def _age(evidence: Evidence, graphs: Graphs) -> Age:
@@ -79,17 +81,16 @@ def _age(evidence: Evidence, graphs: Graphs) -> Age:
         return starts[position - 1] if position and use in calls[position - 1] else use
 
     runs = set(map(run_of, graphs.uses))
-    edges = (
-        trace.step_nodes
-        if trace.optimizer_steps
-        else [trace.first_node, *(b.next_node for b in trace.activity.backwards)]
-    )
+    if trace.optimizer_steps:
+        edges = trace.step_nodes
+    else:
+        edges = [trace.first_node, *(backward.next_node for backward in trace.activity.backwards)]
     steps = {bisect_right(edges, use) for use in graphs.uses if edges[0] <= use < edges[-1]}
     here = sum(run >= trace.first_node for run in runs)
     undated = sum(not edges[0] <= run < edges[-1] for run in runs)
     if len(steps) == 1 and not undated and not graphs.ran_backward and steps != {len(edges) - 1}:
         return Age(len(runs), here, 0, False)  # An evaluation between two steps.
-    ends = [each.next_node for each in trace.activity.backwards if each.keeps_graph]
+    ends = [backward.next_node for backward in trace.activity.backwards if backward.keeps_graph]
     retained = {bisect_right(ends, use) for use in graphs.uses if ends and trace.first_node <= use < ends[-1]}
     return Age(len(runs), here, len(steps), undated <= 1, len(retained))
 
@@ -130,9 +131,9 @@ def _holds_much(evidence: Evidence, holding: Holding, age: Age) -> bool:
 
 
 def _calls_behind(evidence: Evidence, graphs: Graphs) -> list[Call]:
-    calls = (each for each in evidence.activity.calls if each.nodes)
+    calls = (call for call in evidence.activity.calls if call.nodes)
     return [
-        each for each in calls if bisect_left(graphs.uses, each.nodes.start) < bisect_left(graphs.uses, each.nodes.stop)
+        call for call in calls if bisect_left(graphs.uses, call.nodes.start) < bisect_left(graphs.uses, call.nodes.stop)
     ]
 
 
@@ -143,6 +144,15 @@ def _share_graphs(one: Holding, other: Holding) -> bool:
     return 2 * len(common) > max(len(one.graphs.uses), len(other.graphs.uses))
 
 
+def _is_running_value(evidence: Evidence, holding: Holding, age: Age) -> bool:
+    """A running average has one value however long its graph gets, so its own size says nothing."""
+    by_step = (grown for grown in evidence.grown if grown.loop.boundary.kind == "step")
+    has_grown = any(grown.held.holding.path == holding.path for grown in by_step)
+    has_had_time = min(age.steps, evidence.trace.optimizer_steps) >= thresholds.FEWEST_PASSES
+    stayed_level = has_had_time and holding.most_items is None and not has_grown
+    return holding.kind in ("tensor", "optimizer") or holding.attached < max(age.passes, 1) / 2 or stayed_level
+
+
 def _finding(
     evidence: Evidence, holding: Holding, graphs: Graphs, others: list[Holding], age: Age, hidden: set[int]
 ) -> Cause:
@@ -151,25 +161,12 @@ def _finding(
     passes = max(age.passes, 1)
     per_pass = thresholds.GRAPH_BYTES_PER_PASS if graphs.ran_backward else thresholds.UNUSED_GRAPH_BYTES_PER_PASS
     saved = evidence.bytes_by_device(freed - holding.storages)[device]
-    # A running average has one value however long its graph gets, so its own size says nothing.
-    has_grown = any(
-        grown.held.holding.path == holding.path and grown.loop.boundary.kind == "step" for grown in evidence.grown
-    )
-    stayed_level = (
-        min(age.steps, evidence.trace.optimizer_steps) >= thresholds.FEWEST_PASSES
-        and holding.most_items is None
-        and not has_grown
-    )
-    is_running = holding.kind in ("tensor", "optimizer") or holding.attached < passes / 2 or stayed_level
+    is_running = _is_running_value(evidence, holding, age)
     piled = saved if is_running else count
     is_heavy = piled >= passes * per_pass and (piled >= thresholds.GRAPH_BYTES or not graphs.ran_backward)
-    unit, rounds = ("pass", age.passes_here)
-    if (
-        evidence.steps.count
-        and (age.steps >= 2 or evidence.steps.kind == "module")
-        and evidence.steps.count >= age.passes_here // 2
-    ):
-        unit, rounds = "step", evidence.steps.count
+    steps = evidence.steps
+    is_by_step = (age.steps >= 2 or steps.kind == "module") and (steps.count or 0) >= age.passes_here // 2
+    unit, rounds = ("step", steps.count) if steps.count and is_by_step else ("pass", age.passes_here)
     names = listing([f"`{keeper.path}`" for keeper in (holding, *others) if keeper.path[0] != "("])
     verb = "keep" if " and " in names else "keeps"
     many = f"{'' if graphs.complete else 'at least '}{plural(passes, 'pass', 'passes')}"
@@ -179,7 +176,9 @@ def _finding(
         message = f"{names} {verb} the autograd graphs of {many} alive, with {size(count)}{evidence.made_on(site)}."
         if unseen := evidence.bytes_by_device(hidden)[device]:
             message += f" Of that, {size(unseen)} is inferred: their C++ nodes do not show what they saved."
-        new = evidence.made_here(s for s in holding.reach | hidden if evidence.census.storages[s].role != "parameters")
+        new = evidence.made_here(
+            number for number in holding.reach | hidden if evidence.census.storages[number].role != "parameters"
+        )
         growth = (
             evidence.growth(device, evidence.bytes_by_device(new)[device], rounds, unit) if age.passes_here else None
         )
@@ -202,6 +201,6 @@ def _finding(
         "graph-retained", severity, message, device=device, site=site, holder=holding.path, count=count, growth=growth
     )
     starts = {call.start for call in _calls_behind(evidence, graphs)}
-    unused = [calls for calls in evidence.unused_calls.values() if any(each.start in starts for each in calls)]
+    unused = [calls for calls in evidence.unused_calls.values() if any(call.start in starts for call in calls)]
     details = KeptGraphs(is_heavy and 2 * saved < count)
-    return Cause("graphs", finding, site, holding, tuple(each for calls in unused for each in calls), details=details)
+    return Cause("graphs", finding, site, holding, tuple(call for calls in unused for call in calls), details=details)

@@ -40,12 +40,9 @@ class SecondStep(NamedTuple):
 def second_step_growth(evidence: Evidence) -> Iterator[Cause]:
     steps = evidence.steps
     starts_at = 1 if steps.kind == "module" else 0
-    if (
-        steps.are_micro_batches
-        or steps.are_parts_of_a_round
-        or len(steps.times) <= starts_at
-        or any(each.start < steps.times[: starts_at + 2][-1] for each in evidence.activity.pauses)
-    ):
+    if steps.are_micro_batches or steps.are_parts_of_a_round or len(steps.times) <= starts_at:
+        return
+    if any(pause.start < steps.times[: starts_at + 2][-1] for pause in evidence.activity.pauses):
         return
     for device, history in evidence.histories.items():
         # For module calls, `times` has beginnings, and a step's inputs are made just before it begins.
@@ -68,8 +65,12 @@ def second_step_growth(evidence: Evidence) -> Iterator[Cause]:
 
 def _carried(evidence: Evidence, device: str, instant: Instant, boundary: int) -> Carried:
     activity = evidence.activity
-    began = min([call.start for call in activity.calls] + [each.start for each in activity.backwards], default=BEFORE)
-    backward_began = min((each.start for each in activity.backwards if each.start > boundary), default=instant.time + 1)
+    began = min(
+        [call.start for call in activity.calls] + [backward.start for backward in activity.backwards], default=BEFORE
+    )
+    backward_began = min(
+        (backward.start for backward in activity.backwards if backward.start > boundary), default=instant.time + 1
+    )
     names = _names_by_address(evidence, device)
     state = gradients = 0
     variables: Counter[str] = Counter()
@@ -99,9 +100,9 @@ def _names_by_address(evidence: Evidence, device: str) -> dict[int, str]:
     owners = evidence.owners.items() if evidence.ran_out(device) else ()
     storages = evidence.census.storages
     return {
-        storages[s].address: each.root
-        for s, (each, _) in owners
-        if storages[s].device == device and each.root[0] != "("
+        storages[number].address: holding.root
+        for number, (holding, _) in owners
+        if storages[number].device == device and holding.root[0] != "("
     }
 
 
@@ -133,11 +134,10 @@ def _finding(
     blamed = [
         f"{size(count)} of {what}" for count, what in sorted(causes, reverse=True) if count >= 0.05 * carried.total
     ]
-    opening = (
-        "Step 1 fitted. Step 2 also carries"
-        if rise is None
-        else f"Step 2 peaks {size(rise)} higher than step 1, and carries"
-    )
+    if rise is None:
+        opening = "Step 1 fitted. Step 2 also carries"
+    else:
+        opening = f"Step 2 peaks {size(rise)} higher than step 1, and carries"
     cache = "" if device == HOST else " `empty_cache()` cannot help: this memory is in use."
     first = history.fullest_between(BEFORE, _end_of_backward(evidence, boundary))
     details = SecondStep(carried, assignments, _excess(evidence, first, carried), first)
@@ -175,12 +175,12 @@ def cannot_fit_step_2(evidence: Evidence) -> bool:
 
 
 def _end_of_backward(evidence: Evidence, boundary: int) -> int:
-    return max((each.end for each in evidence.activity.backwards if each.end <= boundary), default=boundary)
+    return max((backward.end for backward in evidence.activity.backwards if backward.end <= boundary), default=boundary)
 
 
 def _assignment(evidence: Evidence, name: str) -> Statement | None:
     """Where a loop gives the variable a new value without reading the old one."""
-    uses = [each for each in evidence.program.simple if each.loops and name in names_in(each.node)]
+    uses = [statement for statement in evidence.program.simple if statement.loops and name in names_in(statement.node)]
     first = uses[0] if uses else None
     if first and isinstance(first.node, ast.Assign) and name in assigned_names(first.node):
         return first if name not in names_in(first.node.value) else None

@@ -20,13 +20,15 @@ class Stale(NamedTuple):
 
 def stale_variables(evidence: Evidence) -> Iterator[Cause]:
     before = evidence.trace.reassigned
-    holdings = [each for each in before.holdings if evidence.program.is_assigned_before_use(each.root)]
-    roots = {each.root for each in holdings}
-    others = (each for each in evidence.census.holdings if each.root not in roots and each.kind not in _NO_OWNERS)
+    holdings = [holding for holding in before.holdings if evidence.program.is_assigned_before_use(holding.root)]
+    roots = {holding.root for holding in holdings}
+    others = (
+        holding for holding in evidence.census.holdings if holding.root not in roots and holding.kind not in _NO_OWNERS
+    )
     kept = {
         evidence.census.storages[number].identity
-        for each in others
-        for number in each.reach
+        for holding in others
+        for number in holding.reach
         if evidence.is_older(number)
     }
     for device in evidence.trace.devices:
@@ -36,7 +38,7 @@ def stale_variables(evidence: Evidence) -> Iterator[Cause]:
             if holding.kind == "gradients" and _has_other_owner(evidence, holding, roots):
                 continue
             by_root.setdefault(holding.root, set()).update(
-                s for s in storages if s.device == device and s.identity not in kept
+                storage for storage in storages if storage.device == device and storage.identity not in kept
             )
         stale = {storage for storages in by_root.values() for storage in storages}
         instant = evidence.critical(device) if stale else None
@@ -51,7 +53,7 @@ def stale_variables(evidence: Evidence) -> Iterator[Cause]:
             sizes = {root: sum(old.size for old in storages) for root, storages in by_root.items()}
             # An optimizer or a loss holds all the weights too, so every one of them has to go.
             names = sorted((root for root in sizes if 50 * sizes[root] >= count), key=lambda root: -sizes[root])
-            graphs = _unused_graphs(evidence, [each for each in holdings if each.root in names])
+            graphs = _unused_graphs(evidence, [holding for holding in holdings if holding.root in names])
             is_graphs = 2 * sum(old.size for old in graphs & stale) >= count
             yield _cause(evidence, device, names, count, count > alive, is_graphs)
 
@@ -61,18 +63,20 @@ def _unused_graphs(evidence: Evidence, holdings: list[Holding]) -> set[Storage]:
     if evidence.activity.backwards:
         return set()
     graphs = (holding.graphs for holding in holdings if holding.graphs and not holding.graphs.ran_backward)
-    piled = (each for each in graphs if len(each.uses) > 1)
-    return {evidence.trace.reassigned.storages[number] for each in piled for number in each.storages}
+    piled = (graph for graph in graphs if len(graph.uses) > 1)
+    return {evidence.trace.reassigned.storages[number] for graphs in piled for number in graphs.storages}
 
 
 def _has_other_owner(evidence: Evidence, gradients: Holding, roots: set[str]) -> bool:
     """An old trainer leads to the gradients of a model that lives on in another variable."""
     models = (
-        each for each in evidence.trace.reassigned.holdings if each.kind == "model" and each.root == gradients.root
+        holding
+        for holding in evidence.trace.reassigned.holdings
+        if holding.kind == "model" and holding.root == gradients.root
     )
-    weights = {evidence.trace.reassigned.storages[number].identity for each in models for number in each.storages}
-    others = (each for each in evidence.census.holdings if each.kind == "model" and each.root not in roots)
-    kept = (number for each in others for number in each.storages if evidence.is_older(number))
+    weights = {evidence.trace.reassigned.storages[number].identity for holding in models for number in holding.storages}
+    others = (holding for holding in evidence.census.holdings if holding.kind == "model" and holding.root not in roots)
+    kept = (number for holding in others for number in holding.storages if evidence.is_older(number))
     return any(evidence.census.storages[number].identity in weights for number in kept)
 
 
@@ -88,11 +92,10 @@ def _left_holes(evidence: Evidence, device: str, released: int) -> bool:
 def _cause(evidence: Evidence, device: str, names: list[str], count: int, left_holes: bool, is_graphs: bool) -> Cause:
     who = quoted(names, 5)
     is_one = len(names) == 1
-    effect = (
-        "The new tensors were placed around the old ones, so the memory that those gave back is in pieces."
-        if left_holes
-        else f"That stays alive until the cell has made what replaces {'it' if is_one else 'them'}."
-    )
+    if left_holes:
+        effect = "The new tensors were placed around the old ones, so the memory that those gave back is in pieces."
+    else:
+        effect = f"That stays alive until the cell has made what replaces {'it' if is_one else 'them'}."
     message = f"{who} still held {size(count)} from an earlier run when the cell began. {effect}"
     if is_graphs:
         message += " Most of it was autograd graphs that no backward pass had used."

@@ -15,7 +15,7 @@ from gpumagic.record.units import size
 
 
 def unreachable(evidence: Evidence) -> Iterator[Cause]:
-    holding = next((each for each in evidence.census.holdings if each.kind == "unreachable"), None)
+    holding = next((holding for holding in evidence.census.holdings if holding.kind == "unreachable"), None)
     if holding is None or keeper_of_the_lost(evidence):
         return
     lost = evidence.lost
@@ -62,11 +62,13 @@ def _unnamed_blocks(evidence: Evidence, device: str, lost: set[int]) -> list[Blo
     unnamed = (block for block in alive if block.address not in named and not block.label)
     if device != HOST:
         return [block for block in unnamed if block.address in still_there]
-    borrowed = [each for each in storages if each.device == HOST and not each.tracked and each.address in named]
+    borrowed = [
+        storage for storage in storages if storage.device == HOST and not storage.tracked and storage.address in named
+    ]
     return [
         block
         for block in unnamed
-        if block.size < thresholds.LEFTOVER_BYTES or not any(_may_lend(block, each) for each in borrowed)
+        if block.size < thresholds.LEFTOVER_BYTES or not any(_may_lend(block, storage) for storage in borrowed)
     ]
 
 
@@ -84,7 +86,7 @@ def _without_one_offs(evidence: Evidence, blocks: list[Block]) -> list[Block]:
         by_size[block.size].append(block)
     first = min(evidence.steps.at(block.born) or 0 for block in blocks)
     recurs = {
-        size for size, alike in by_size.items() if any((evidence.steps.at(each.born) or 1) > first for each in alike)
+        size for size, alike in by_size.items() if any((evidence.steps.at(block.born) or 1) > first for block in alike)
     }
     return [block for block in blocks if block.size in recurs]
 

@@ -19,29 +19,28 @@ class Unused(NamedTuple):
 def unused_gradients(evidence: Evidence) -> Iterator[Cause]:
     weights = evidence.census.weights
     # An optimizer that owns no module's weights may be working on copies of them, as in mixed-precision wrappers.
-    if not evidence.trace.optimizer_steps or not any(each.optimized for each in weights):
+    if not evidence.trace.optimizer_steps or not any(weight.optimized for weight in weights):
         return
     called = {name.path for name in evidence.modules}
-    for model in dict.fromkeys(each.model for each in weights):
-        own = [each for each in weights if each.model == model]
-        unread = [each for each in own if each.gradients and each.trainable and each.path in called]
-        gradients = {storage: path for each in unread for path, storage in each.gradients}
+    for model in dict.fromkeys(weight.model for weight in weights):
+        own = [weight for weight in weights if weight.model == model]
+        unread = [weights for weights in own if weights.gradients and weights.trainable and weights.path in called]
+        gradients = {storage: path for weights in unread for path, storage in weights.gradients}
         device, count = evidence.main_device(gradients)
-        is_thawed = any(each.was_thawed for each in unread)
+        is_thawed = any(weights.was_thawed for weights in unread)
         is_meant = bool(count) and (is_thawed or _is_meant_to_learn(evidence, unread, own))
         if count < thresholds.GRADIENT_BYTES and not is_meant:
             continue
         paths = _covering(unread, own)
-        holder = (
-            next(iter(gradients.values()))
-            if len(gradients) == 1
-            else f"{paths[0] if len(paths) == 1 else model}.**.grad"
-        )
+        if len(gradients) == 1:
+            holder = next(iter(gradients.values()))
+        else:
+            holder = f"{paths[0] if len(paths) == 1 else model}.**.grad"
         message = (
             f"Backward computes {plural(len(gradients), 'gradient')} of {quoted(paths)} "
             f"that no optimizer uses: {size(count)}, and the activations kept to compute them."
         )
-        optimizer = max(evidence.census.optimizers, key=lambda each: each.parameters, default=None)
+        optimizer = max(evidence.census.optimizers, key=lambda optimizer: optimizer.parameters, default=None)
         if is_meant:
             message += " They were unfrozen after the optimizer was built, so they" if is_thawed else " They"
             message += " do not learn."
@@ -56,8 +55,8 @@ def unused_gradients(evidence: Evidence) -> Iterator[Cause]:
 
 def _covering(unread: Sequence[Weights], everything: Sequence[Weights]) -> list[str]:
     """The fewest paths that cover the unread weights and none that is frozen or that an optimizer has."""
-    chosen = [path.removesuffix(".grad") for each in unread for path, _ in each.gradients]
-    others = (f"{each.path}.weight" for each in everything if each.optimized or not each.trainable)
+    chosen = [path.removesuffix(".grad") for weights in unread for path, _ in weights.gradients]
+    others = (f"{weights.path}.weight" for weights in everything if weights.optimized or not weights.trainable)
     return covering(chosen, others, [everything[0].model])
 
 

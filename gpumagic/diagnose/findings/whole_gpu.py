@@ -76,11 +76,8 @@ def fragmentation(evidence: Evidence) -> Iterator[Cause]:
             yield Cause("fragmentation", finding)
     for name, device in evidence.trace.devices.items():
         waste = (device.reserved_peak or 0) - (device.peak or 0) - device.pooled
-        if (
-            device.retries >= 2
-            and not evidence.ran_out(name)
-            and waste >= thresholds.CULPRIT_SHARE * (device.capacity or 0)
-        ):
+        is_much = waste >= thresholds.CULPRIT_SHARE * (device.capacity or 0)
+        if is_much and device.retries >= 2 and not evidence.ran_out(name):
             message = (
                 f"The allocator had to empty its cache {device.retries:,} times to find room in one piece, which is "
                 f"slow. It reserved up to {size(waste)} more than the tensors needed."
@@ -126,7 +123,9 @@ def _would_fit_in_one_piece(evidence: Evidence) -> bool:
         return not any(where.source_line == shortage.site.source_line for _, where in evidence.activity.actions)
     is_usual = not shapes.inputs_at(evidence, shortage.device)[1]
     call = evidence.call_at(shortage.device)
-    has_fitted = call is None or any(each.stack == call.stack and each is not call for each in evidence.activity.calls)
+    has_fitted = call is None or any(
+        other.stack == call.stack and other is not call for other in evidence.activity.calls
+    )
     return (evidence.failed_step or 0) > 1 and is_usual and has_fitted and not cannot_fit_step_2(evidence)
 
 
@@ -151,12 +150,12 @@ def other_process(evidence: Evidence) -> Iterator[Cause]:
         finding = evidence.finding(
             "other-process", "problem" if is_cause else "note", message, device=name, count=theirs
         )
-        yield Cause("other-process", finding, details=Others([each.pid for each in others]))
+        yield Cause("other-process", finding, details=Others([process.pid for process in others]))
 
 
 def _held_by_others(gpu: WholeGpu) -> tuple[int, bool]:
     if gpu.is_integrated:  # What it counts as used includes the page cache, which the system gives back.
-        return sum(each.bytes or 0 for each in gpu.others), True
+        return sum(process.bytes or 0 for process in gpu.others), True
     if gpu.other_processes is not None:
         return gpu.other_processes, True
     # No context is this large, so the rest must be somebody else's.

@@ -24,7 +24,7 @@ def result_in_place(packet: Any, args: Any) -> Any:
         or not _is_plain_backward()
     ):
         return None
-    makers = {each for each, place in _recent if place == memory_of(args[0]).place}
+    makers = {maker for maker, place in _recent if place == memory_of(args[0]).place}
     if packet is not aten.add:
         return args[0] if makers & _BLANKS and args[0].is_contiguous() else None
     # A sum of two fresh terms is a formula's. Any other adds up the gradients of a tensor that was used twice.

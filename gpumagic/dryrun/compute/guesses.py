@@ -17,6 +17,8 @@ from gpumagic.internals import call_stack, dispatch, user_code
 aten: Any = torch.ops.aten
 # Assertions hold, and LBFGS's curvature is positive, so that its history fills as it would.
 _EXPECTS_TRUE = re.compile(r"\s*(assert (?!not )|if ys > )")
+_LARGER, _SMALLER = 3.7, 0.37
+"""Than the usual guess of a float. They are not round, so that whatever rests on it changes."""
 NMS = "torchvision::nms"
 _readings: dict[int, int] = {}
 """The order in which floats were first read, by their numbers."""
@@ -55,7 +57,7 @@ def guess(operator: Any, args: Any) -> Any:
     if packet is aten.unique_dim:
         return _empty(*first.shape, dtype=first.dtype), _empty(first.size(args[1])), _empty(first.size(args[1]))
     if packet is aten.index:
-        spread = ([_empty(each.numel())] * each.dim() if is_mask(each) else [each] for each in args[1])
+        spread = ([_empty(index.numel())] * index.dim() if is_mask(index) else [index] for index in args[1])
         return operator(first, list(itertools.chain.from_iterable(spread)))
     raise NotImplementedError(f"the size of what `{packet.__name__}` returns depends on values")
 
@@ -72,17 +74,16 @@ def _scalar(dtype: torch.dtype, sources: Any) -> bool | float:
     world.note("Guessed a number")
     world.guess_number(dtype.is_floating_point)
     other = world.course.guess
-    if dtype.is_floating_point:  # A loss that never changed would look converged.
-        return (1 + 1 / _readings.setdefault(number, len(_readings) + 1)) * (
-            1 if other is None else 3.7 if other else 0.37
-        )
+    if dtype.is_floating_point:
+        falling = 1 + 1 / _readings.setdefault(number, len(_readings) + 1)  # A steady loss would look converged.
+        return falling if other is None else falling * (_LARGER if other else _SMALLER)
     return 1 if other is None else other
 
 
 def _condition() -> bool:
     """The user's own are simulated both ways. A library's check for trouble is taken to find none."""
     frames = call_stack.stack(sys._getframe())
-    asker = next(each for each in frames if not user_code.is_own_file(each.f_code.co_filename))
+    asker = next(frame for frame in frames if not user_code.is_own_file(frame.f_code.co_filename))
     code = asker.f_code
     line = linecache.getline(code.co_filename, asker.f_lineno).strip()
     answer, world.has_guessed = bool(_EXPECTS_TRUE.match(line)), True

@@ -44,11 +44,13 @@ def _attention(
 
 
 def _layer(source: Any, width: int, heads: int, *rest: Any) -> torch.Tensor:
-    projections, (_, is_norm_first, _), norms, ffn, mask = rest[:4], rest[4:7], rest[7:11], rest[11:15], rest[15]
-    x = F.layer_norm(source, (width,), *norms[:2]) if is_norm_first else source
-    x = _attention(x, x, x, width, heads, *projections, mask, False, False)[0]
-    x = residual = x if is_norm_first else F.layer_norm(x, (width,), *norms[:2])
+    qkv_weight, qkv_bias, out_weight, out_bias, _uses_gelu, is_norm_first, _epsilon = rest[:7]
+    first_norm, second_norm, widening, narrowing = (rest[at : at + 2] for at in (7, 9, 11, 13))  # Weight and bias.
+    mask = rest[15]
+    x = F.layer_norm(source, (width,), *first_norm) if is_norm_first else source
+    x = _attention(x, x, x, width, heads, qkv_weight, qkv_bias, out_weight, out_bias, mask, False, False)[0]
+    x = residual = x if is_norm_first else F.layer_norm(x, (width,), *first_norm)
     if is_norm_first:
-        x = F.layer_norm(x, (width,), *norms[2:])
-    x = F.linear(F.linear(x, *ffn[:2]), *ffn[2:]).add_(residual)
-    return x if is_norm_first else F.layer_norm(x, (width,), *norms[2:])
+        x = F.layer_norm(x, (width,), *second_norm)
+    x = F.linear(F.linear(x, *widening), *narrowing).add_(residual)
+    return x if is_norm_first else F.layer_norm(x, (width,), *second_norm)

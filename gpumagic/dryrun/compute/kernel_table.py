@@ -25,18 +25,23 @@ def form_of(operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any], input
     dimension = given.get("dim")
     rank = inputs[0].dim() if inputs else 0
     dimensions = [dimension] if isinstance(dimension, int) else list(dimension or ())
-    along = "all" if rank < 2 or not dimensions else "last" if dimensions in ([-1], [rank - 1]) else "other"
-    layouts = "".join("c" if each.is_contiguous() else "b" if 0 in each.stride() else "s" for each in inputs[:3])
-    switches = [str(each) for each in given.values() if isinstance(each, bool | str)]
+    if rank < 2 or not dimensions:
+        along = "all"
+    elif dimensions in ([-1], [rank - 1]):
+        along = "last"
+    else:
+        along = "other"
+    layouts = "".join("c" if tensor.is_contiguous() else "b" if 0 in tensor.stride() else "s" for tensor in inputs[:3])
+    switches = [str(value) for value in given.values() if isinstance(value, bool | str)]
     if "reduction" in given:
         switches.append(str(given["reduction"]))
-    return " ".join([along, layouts, "".join(str(each.element_size()) for each in inputs[:2]), ",".join(switches)])
+    return " ".join([along, layouts, "".join(str(tensor.element_size()) for tensor in inputs[:2]), ",".join(switches)])
 
 
 def sizes_of(inputs: Sequence[Any], outputs: Sequence[Any]) -> list[int]:
     """A temporary is a multiple of one of these: the strided inputs, an input, an output, or the largest tensor."""
-    given, made = ([each.numel() * each.element_size() for each in group] for group in (inputs, outputs))
-    strided = sum(size for size, each in zip(given, inputs, strict=True) if not each.is_contiguous())
+    given, made = ([tensor.numel() * tensor.element_size() for tensor in group] for group in (inputs, outputs))
+    strided = sum(size for size, tensor in zip(given, inputs, strict=True) if not tensor.is_contiguous())
     return [strided, *(*given, 0, 0, 0)[:3], *(*made, 0)[:1], sum(made), max(given + made, default=0)]
 
 

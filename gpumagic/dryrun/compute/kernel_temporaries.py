@@ -8,7 +8,7 @@ import torch
 from gpumagic.dryrun.compute import kernel_table
 from gpumagic.dryrun.gpu.tensor import Memory
 from gpumagic.dryrun.world import world
-from gpumagic.internals import autograd, cuda
+from gpumagic.internals import autograd, cuda, dispatch
 from gpumagic.record.trace import WORKSPACE
 from gpumagic.record.units import KiB, MiB
 
@@ -37,57 +37,53 @@ _benchmarked: set[tuple[object, ...]] = set()
 
 
 def use(operator: Any, args: Any, kwargs: Any, inputs: list[Any], outputs: list[Any], gpu: int) -> None:
-    """Allocate it, and free it again. The rules here are for kernels that a table cannot describe."""
-    packet, sizes = operator.overloadpacket, []
-    if packet in _USES_BLAS:
-        matrices = (each for each in inputs[-2:] if each.dim() >= 2)
-        sizes = [each.nbytes for each in matrices if 1 not in each.stride()[-2:] or 0 in each.stride()[-2:]]
-    elif packet in (aten.native_batch_norm, aten.native_batch_norm_backward):
-        is_backward = packet is aten.native_batch_norm_backward
-        uses_cudnn = args[0].dim() > 2 and args[1 + is_backward] is not None and (not is_backward or args[7])
-        sizes = _copies(inputs[:2]) if uses_cudnn else []
-    elif packet in _ATTENTION_BACKWARD:
-        sizes = _attention_backward(packet is _ATTENTION_BACKWARD[0], args)
-    elif packet in GROUP_NORM:
-        sizes = _group_norm(args, is_backward=packet is aten.native_group_norm_backward)
-    elif packet is aten._softmax_backward_data:  # The product of the gradient and the result, in the gradient's layout.
-        is_permuted = not args[0].is_contiguous() and 0 not in args[0].stride()
-        sizes = [args[1].nbytes] * (2 if is_permuted else 1)
-    elif packet in _SOFTMAX:
-        sizes = [each.nbytes for each in inputs if not each.is_contiguous()]
-    elif packet in _NEEDS_CONTIGUOUS:
-        sizes = _copies(inputs[:2])
-    elif (
-        packet in _ACCUMULATORS
-        and len(args) > 1
-        and isinstance(args[1], list)
-        and _is_plain_reduction(args[0], outputs[0])
-    ):
-        sizes = [_partial_sums(args[0].shape, args[1]) * _ACCUMULATORS[packet]]
-    elif (
-        packet is aten.sort
-        and args[0].dim()
-        and args[0].size(kwargs.get("dim", args[1] if args[1:] else -1)) > _SORTED_IN_PLACE
-    ):
-        sizes = [args[0].numel() * width for width in (8, 8, args[0].element_size())]  # Two sets of indices, and keys.
-    elif packet is aten._cdist_backward:  # Every pair's difference.
-        sizes = [inputs[0].nbytes * inputs[1].size(-1)]
-    elif packet is aten._embedding_bag_backward:  # A partial sum for every ten indices, and the sorted indices.
-        sizes = [(inputs[1].numel() // 10 + len(outputs[0])) * outputs[0].size(1) * 4, 4 * inputs[1].nbytes]
-    elif packet is aten._pdist_backward:
-        sizes = [inputs[1].nbytes * (len(inputs[1]) - 1)]
-    elif packet.__name__ == "nms":  # A bit for each pair of boxes, and the boxes in order.
-        sizes = [len(inputs[0]) * -(-len(inputs[0]) // 64) * 8, 2 * inputs[0].nbytes]
-    elif packet is aten._ctc_loss_backward:
-        sizes = [inputs[-1].nbytes]  # The betas, beside the alphas.
-    elif packet not in (aten.sort, *COPIES):
-        sizes = [kernel_table.temporaries(operator, args, kwargs, inputs, outputs)]
-    held = [Memory(gpu, size) for size in sizes if size]
+    """Allocate it, and free it again."""
+    packet = operator.overloadpacket
+    held = [Memory(gpu, size) for size in _sizes(operator, args, kwargs, inputs, outputs) if size]
     if packet in _USES_BLAS:
         _take_workspace(gpu, adds_bias=packet is aten.addmm and inputs[0].dim() == 1)
     held.clear()
     if packet in (aten.convolution, aten.convolution_backward) and torch.backends.cudnn.benchmark:
-        _try_algorithms((packet, gpu, *(each.shape for each in inputs)), gpu)
+        _try_algorithms((packet, gpu, *(tensor.shape for tensor in inputs)), gpu)
+
+
+def _sizes(operator: Any, args: Any, kwargs: Any, inputs: list[Any], outputs: list[Any]) -> list[int]:
+    """The rules here are for kernels that the table cannot describe."""
+    packet = operator.overloadpacket
+    if packet in _USES_BLAS:
+        matrices = (tensor for tensor in inputs[-2:] if tensor.dim() >= 2)
+        return [matrix.nbytes for matrix in matrices if 1 not in matrix.stride()[-2:] or 0 in matrix.stride()[-2:]]
+    if packet in (aten.native_batch_norm, aten.native_batch_norm_backward):
+        is_backward = packet is aten.native_batch_norm_backward
+        uses_cudnn = args[0].dim() > 2 and args[1 + is_backward] is not None and (not is_backward or args[7])
+        return _copies(inputs[:2]) if uses_cudnn else []
+    if packet in _ATTENTION_BACKWARD:
+        return _attention_backward(packet is aten._scaled_dot_product_flash_attention_backward, args)
+    if packet in GROUP_NORM:
+        return _group_norm(args, is_backward=packet is aten.native_group_norm_backward)
+    if packet is aten._softmax_backward_data:  # The product of the gradient and the result, in the gradient's layout.
+        is_permuted = not args[0].is_contiguous() and 0 not in args[0].stride()
+        return [args[1].nbytes] * (2 if is_permuted else 1)
+    if packet in _SOFTMAX:
+        return [tensor.nbytes for tensor in inputs if not tensor.is_contiguous()]
+    if packet in _NEEDS_CONTIGUOUS:
+        return _copies(inputs[:2])
+    if packet in _ACCUMULATORS and _is_plain_reduction(args, outputs[0]):
+        return [_partial_sums(args[0].shape, args[1]) * _ACCUMULATORS[packet]]
+    if packet is aten.sort:  # Two sets of indices, and the keys.
+        length = args[0].size(dispatch.by_name(operator, args, kwargs).get("dim", -1)) if args[0].dim() else 1
+        return [args[0].numel() * width for width in (8, 8, args[0].element_size()) if length > _SORTED_IN_PLACE]
+    if packet is aten._cdist_backward:  # Every pair's difference.
+        return [inputs[0].nbytes * inputs[1].size(-1)]
+    if packet is aten._embedding_bag_backward:  # A partial sum for every ten indices, and the sorted indices.
+        return [(inputs[1].numel() // 10 + len(outputs[0])) * outputs[0].size(1) * 4, 4 * inputs[1].nbytes]
+    if packet is aten._pdist_backward:
+        return [inputs[1].nbytes * (len(inputs[1]) - 1)]
+    if packet.__name__ == "nms":  # A bit for each pair of boxes, and the boxes in order.
+        return [len(inputs[0]) * -(-len(inputs[0]) // 64) * 8, 2 * inputs[0].nbytes]
+    if packet is aten._ctc_loss_backward:
+        return [inputs[-1].nbytes]  # The betas, beside the alphas.
+    return [] if packet in COPIES else [kernel_table.temporaries(operator, args, kwargs, inputs, outputs)]
 
 
 def use_for_a_copy(source: Any, target: Any, is_non_blocking: bool) -> None:
@@ -109,18 +105,19 @@ def _try_algorithms(problem: tuple[object, ...], gpu: int) -> None:
 
 
 def _copies(inputs: list[Any]) -> list[int]:
-    return [each.nbytes for each in inputs if not each.is_contiguous() and not is_channels_last(each)]
+    return [tensor.nbytes for tensor in inputs if not tensor.is_contiguous() and not is_channels_last(tensor)]
 
 
 def _group_norm(args: Any, is_backward: bool) -> list[int]:
     """Contiguous inputs, and a few floats for each channel of each row."""
     large = args[:2] if is_backward else args[:1]
     channels = 4 * math.prod(args[0].shape[:2])
-    return [*(each.nbytes for each in large if not each.is_contiguous()), *[channels] * (3 if is_backward else 2)]
+    return [*(tensor.nbytes for tensor in large if not tensor.is_contiguous()), *[channels] * (3 if is_backward else 2)]
 
 
-def _is_plain_reduction(x: Any, result: Any) -> bool:
-    return bool(x.is_contiguous() and x.dtype == result.dtype)
+def _is_plain_reduction(args: Any, result: Any) -> bool:
+    has_dimensions = len(args) > 1 and isinstance(args[1], list)
+    return bool(has_dimensions and args[0].is_contiguous() and args[0].dtype == result.dtype)
 
 
 def _attention_backward(is_flash: bool, args: Any) -> list[int]:
@@ -129,8 +126,8 @@ def _attention_backward(is_flash: bool, args: Any) -> list[int]:
     rows, width = (128, 32) if is_flash else (64, 64)
     tiles = q.size(0) * q.size(1) * -(-q.size(2) // rows) * rows
     laid_out = [gradient, args[4]] if is_flash else [gradient]
-    copies = [each.nbytes for each in laid_out if not _is_by_position(each)]
-    expanded = [each.nbytes * (q.size(1) // k.size(1)) for each in (k, v) if q.size(1) != k.size(1)]
+    copies = [tensor.nbytes for tensor in laid_out if not _is_by_position(tensor)]
+    expanded = [tensor.nbytes * (q.size(1) // k.size(1)) for tensor in (k, v) if q.size(1) != k.size(1)]
     is_wide = not is_flash and q.element_size() == 2 and q.size(3) > 64  # Then the keys' sums leave the registers too.
     if is_wide:
         expanded.append(q.size(0) * q.size(1) * -(-q.size(3) // 128) * 192 * KiB)

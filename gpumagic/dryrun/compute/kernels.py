@@ -70,10 +70,10 @@ def _softmax(kernel: Any, x: Any, dim: int, dtype: torch.dtype | None = None) ->
 def _ctc_loss(scores: Any, targets: Any, input_lengths: Any, target_lengths: Any, *rest: Any) -> Any:
     """A GPU reads the lengths, wherever they are. For a subclass PyTorch keeps them as tensors."""
     lengths = (input_lengths, target_lengths)
-    if all(type(each) is not Simulated or memory_of(each).values is not None for each in lengths):
-        return aten.ctc_loss.IntList(scores, targets, *(each.flatten().tolist() for each in lengths), *rest)
+    if all(type(length) is not Simulated or memory_of(length).values is not None for length in lengths):
+        return aten.ctc_loss.IntList(scores, targets, *(length.flatten().tolist() for length in lengths), *rest)
     return dispatch.decompose(
-        aten.ctc_loss.Tensor, scores, targets, *(each.to(scores.device) for each in lengths), *rest
+        aten.ctc_loss.Tensor, scores, targets, *(length.to(scores.device) for length in lengths), *rest
     )
 
 
@@ -99,7 +99,7 @@ class _FusedRmsNorm(torch.autograd.Function):
         x, weight, _ = context.saved_tensors
         copies = x.contiguous(), gradient.contiguous()
         wanted = zip((copies[0], weight), context.needs_input_grad, strict=False)
-        return *(torch.empty_like(each) if is_wanted else None for each, is_wanted in wanted), None
+        return *(torch.empty_like(tensor) if is_wanted else None for tensor, is_wanted in wanted), None
 
 
 class _Product(torch.autograd.Function):
@@ -126,7 +126,7 @@ class _Product(torch.autograd.Function):
             found = found / x
         else:
             gradient, result = (
-                each if context.keepdim or not x.dim() else each.unsqueeze(dim) for each in (gradient, result)
+                tensor if context.keepdim or not x.dim() else tensor.unsqueeze(dim) for tensor in (gradient, result)
             )
             found = gradient * (result / x)
         del zeros
@@ -194,17 +194,11 @@ def _attention(
     refusals.require_one_dtype("scaled_dot_product_attention", (q, k, v))
     backends, is_recent = torch.backends.cuda, world.models[max(0, q.get_device())].capability >= (8, 0)
     is_half = q.dtype == torch.half or (q.dtype == torch.bfloat16 and is_recent)
-    is_fusable = q.is_cuda and q.dim() == 4 and all(each.stride(-1) == 1 for each in (q, k, v))
+    is_fusable = q.is_cuda and q.dim() == 4 and all(tensor.stride(-1) == 1 for tensor in (q, k, v))
     if mask is not None and mask.dtype == torch.bool:
         mask = torch.where(mask, 0.0, torch.scalar_tensor(float("-inf"), dtype=q.dtype, device=q.device))
-    if (
-        is_fusable
-        and is_half
-        and is_recent
-        and mask is None
-        and q.size(-1) == v.size(-1) <= 256
-        and backends.flash_sdp_enabled()
-    ):
+    has_flash = is_half and is_recent and backends.flash_sdp_enabled()
+    if is_fusable and has_flash and mask is None and q.size(-1) == v.size(-1) <= 256:
         return aten._scaled_dot_product_flash_attention(q, k, v, dropout_p, is_causal, scale=scale)[0]
     is_aligned = q.size(-1) % (8 if is_half else 4) == 0 and (is_half or q.dtype == torch.float)
     has_heads = not is_fusable or q.size(1) == k.size(1) or (enable_gqa and torch.__version__ >= _GROUPED_SINCE)
@@ -214,7 +208,7 @@ def _attention(
             if length % 8:
                 mask = F.pad(mask, (0, -length % 8))[..., :length]
             mask = mask.expand(*q.shape[:3], k.size(2))
-        for_backward = torch.is_grad_enabled() and any(each.requires_grad for each in (q, k, v))
+        for_backward = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in (q, k, v))
         return aten._scaled_dot_product_efficient_attention(
             q, k, v, mask, for_backward, dropout_p, is_causal, scale=scale
         )[0]
@@ -248,10 +242,10 @@ def _autocasting(operator: Any, policy: str) -> Callable[..., Any]:
                 )
             is_wide = policy == "FP32" or (
                 policy == "PROMOTE"
-                and any(_is_castable(each) and each.dtype == torch.float for each in tensors_in(args))
+                and any(_is_castable(tensor) and tensor.dtype == torch.float for tensor in tensors_in(args))
             )
             dtype = torch.float if is_wide else torch.get_autocast_dtype("cuda")
             # The C++ casts its arguments from right to left, and the order decides which blocks they get.
-            return operator(*map_tensors(lambda each: cast(each, dtype), args[::-1])[::-1], **kwargs)
+            return operator(*map_tensors(lambda tensor: cast(tensor, dtype), args[::-1])[::-1], **kwargs)
 
     return kernel

@@ -71,12 +71,12 @@ def _traits(operator: Any) -> _Traits:
     is_simple = "foreach" in operator.name() or torch.Tag.pointwise in tags
     writes, is_composite = dispatch.written_arguments(operator), dispatch.is_composite(operator)
     return _Traits(
-        writes,
-        is_view,
-        is_view and not (writes or is_dynamic or is_composite),
-        is_dynamic,
-        is_composite,
-        is_simple
+        writes=writes,
+        is_view=is_view,
+        is_plain_view=is_view and not (writes or is_dynamic or is_composite),
+        depends_on_values=is_dynamic,
+        is_composite=is_composite,
+        is_checked=is_simple
         or kernel_table.is_checked(operator.name())
         or operator.overloadpacket in kernel_temporaries.GROUP_NORM,
     )
@@ -106,7 +106,7 @@ class Mode(dispatch.Mode):  # type: ignore[misc]
         traits = _traits(operator)
         if traits.writes and world.is_numbered and not traits.is_view:
             mapped_files.note_written(
-                each for each in _written(traits, args, kwargs) if not isinstance(each, Simulated)
+                tensor for tensor in _written(traits, args, kwargs) if not isinstance(tensor, Simulated)
             )
         if not types and (traits.is_view or traits.writes) and not kwargs and not traits.is_composite:
             return operator(*args)  # Real tensors, as when a batch is put together.
@@ -114,7 +114,7 @@ class Mode(dispatch.Mode):  # type: ignore[misc]
             return _view(operator, args, kwargs)
         call = _Call(operator, args, dict(kwargs))
         kernel = python_kernels.get(operator.name()) if python_kernels else None
-        if kernel and any(each.is_cuda for each in call.simulated):
+        if kernel and any(tensor.is_cuda for tensor in call.simulated):
             with self:
                 return numbering.as_one_operator(kernel)(*args, **call.kwargs)
         if traits.is_composite:  # Under inference_mode these arrive whole.
@@ -141,7 +141,7 @@ def _view(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     try:
         with dispatch.no_dispatch():
             results = operator(*args, **kwargs)
-            return map_tensors(lambda each: each if each is args[0] else simulated(each, HOST), results)
+            return map_tensors(lambda view: view if view is args[0] else simulated(view, HOST), results)
     finally:
         world.in_kernel = False
 
@@ -151,7 +151,7 @@ class _Call:
         self.operator, self.packet, self.args, self.kwargs = operator, operator.overloadpacket, args, kwargs
         self.traits = _traits(operator)
         self.inputs = tensors_in((args, kwargs))
-        self.simulated = [each for each in self.inputs if isinstance(each, Simulated)]
+        self.simulated = [tensor for tensor in self.inputs if isinstance(tensor, Simulated)]
         self.is_known = all(memory_of(tensor).values is not None for tensor in self.simulated)
         if kwargs.get("pin_memory"):
             kwargs["pin_memory"] = False
@@ -169,7 +169,7 @@ class _Call:
             return self.operator(*self.args, **self.kwargs)
         if gpu is not None and gpu != HOST and not autograd.is_in_backward():
             refusals.check_dtypes(self.packet, self.args)
-        if gpu != HOST and any(each.requires_grad for each in self.inputs):
+        if gpu != HOST and any(tensor.requires_grad for tensor in self.inputs):
             self.is_known = False  # Weights are random, and skipped rounds would have trained them.
         reused = backward_formulas.result_in_place(self.packet, self.args)
         world.in_kernel = True
@@ -191,13 +191,15 @@ class _Call:
         return results
 
     def _gpu(self) -> int | None:
-        placed = (each for each in self.inputs if each.dim() or each.is_cuda)
-        gpus = {memory_of(each).gpu if isinstance(each, Simulated) else HOST for each in placed if not each.is_meta}
+        placed = (tensor for tensor in self.inputs if tensor.dim() or tensor.is_cuda)
+        gpus = {
+            memory_of(tensor).gpu if isinstance(tensor, Simulated) else HOST for tensor in placed if not tensor.is_meta
+        }
         if len(gpus) > 1 or self.packet is aten.stack:
             refusals.check_devices(self.packet, self.inputs)
         if self.kwargs.get("device") is not None:
             return world.index_of(self.kwargs["device"])
-        return None if any(each.is_meta for each in self.inputs) else max(gpus, default=HOST)
+        return None if any(tensor.is_meta for tensor in self.inputs) else max(gpus, default=HOST)
 
     def _on(self, device: torch.device, convert: Callable[[Any], Any]) -> Any:
         kwargs = {**self.kwargs, "device": device} if "device" in self.kwargs else self.kwargs
@@ -220,17 +222,13 @@ class _Call:
             return written
         outputs = tensors_in(results)
         world.making = (self.packet.__name__, outputs)
-        if (
-            values is None
-            and not self.traits.is_view
-            and not self.traits.writes
-            and all(is_small(each, gpu) for each in outputs)
-        ):
+        is_new = not self.traits.is_view and not self.traits.writes
+        if values is None and is_new and all(is_small(output, gpu) for output in outputs):
             values = self._small_values(gpu, results)
         if values is not None and gpu == HOST:
             return values
         results = map_tensors(
-            lambda each: each if isinstance(each, Simulated) else simulated(each, gpu),
+            lambda tensor: tensor if isinstance(tensor, Simulated) else simulated(tensor, gpu),
             kernel_temporaries.with_spare_room(self.packet, self.args, results) if gpu != HOST else results,
         )
         for output, value in zip(tensors_in(results), tensors_in(values), strict=False):
@@ -241,17 +239,17 @@ class _Call:
         return results
 
     def _unknown_shapes(self) -> Any:
-        if self.packet is aten.index and all(each is None or value_of(each) is not None for each in self.args[1]):
-            spread = (value_of(each).nonzero().unbind(1) if guesses.is_mask(each) else [each] for each in self.args[1])
+        if self.packet is aten.index and all(index is None or value_of(index) is not None for index in self.args[1]):
+            spread = (
+                value_of(index).nonzero().unbind(1) if guesses.is_mask(index) else [index] for index in self.args[1]
+            )
             return self.operator(
                 _as_meta(self.args[0]), map_tensors(_as_meta, [part for parts in spread for part in parts])
             )
         if self.packet is aten.masked_select and (mask := value_of(self.args[1])) is not None:
             count = int(mask.sum()) * torch.broadcast_shapes(mask.shape, self.args[0].shape).numel() // mask.numel()
             return torch.empty(count, dtype=self.args[0].dtype, device=META)
-        if (
-            self.packet is aten.bincount and (indices := value_of(self.args[0])) is not None
-        ):  # Only the weights are not.
+        if self.packet is aten.bincount and (indices := value_of(self.args[0])) is not None:  # But not the weights.
             return meta_like(self.operator(indices, None, *self.args[2:])).to(self.args[1].dtype)
         if self.kwargs.get("output_size") is not None:
             return self._on(META, _as_meta)
@@ -274,12 +272,8 @@ class _Call:
                 ) from None
             results = self._compute()
         if writes:
-            if (
-                "out" not in self.kwargs
-                and self.inputs
-                and (results is None or results is self.args[0])
-                and self.packet is not aten.resize_
-            ):
+            keeps_its_shape = "out" not in self.kwargs and self.packet is not aten.resize_
+            if keeps_its_shape and self.inputs and (results is None or results is self.args[0]):
                 _shapes[key] = None
             return results
         results = kernel_temporaries.as_on_a_gpu(self.packet, self.args, results)
@@ -288,15 +282,18 @@ class _Call:
         return map_tensors(meta_like, results)  # A fresh storage of just the right size.
 
     def _is_for_each(self) -> bool:
-        lengths = {len(each) for each in self.args if isinstance(each, list)}
-        has_tensor = any(isinstance(each, torch.Tensor) for each in self.args)
+        lengths = {len(argument) for argument in self.args if isinstance(argument, list)}
+        has_tensor = any(isinstance(argument, torch.Tensor) for argument in self.args)
         return self.packet.__name__.startswith("_foreach") and len(lengths) == 1 and not has_tensor
 
     def _for_each_form(self) -> Any:
         """An optimizer's lists have hundreds of weights, but only a few shapes."""
-        forms = list(zip(*(_describe(each) for each in self.args if isinstance(each, list)), strict=True))
+        forms = list(zip(*(_describe(argument) for argument in self.args if isinstance(argument, list)), strict=True))
         places = {form: at for at, form in enumerate(forms)}
-        args = [[each[at] for at in places.values()] if isinstance(each, list) else each for each in self.args]
+        args = [
+            [argument[at] for at in places.values()] if isinstance(argument, list) else argument
+            for argument in self.args
+        ]
         results = self.operator(*map_tensors(_as_meta, args), **map_tensors(_as_meta, self.kwargs))
         if results is None:
             return None
@@ -309,7 +306,7 @@ class _Call:
     def _write(self) -> Any:
         """The one tensor that was written, if there is just one."""
         written = self.written()
-        pretend = [each for each in written if isinstance(each, Simulated)]
+        pretend = [tensor for tensor in written if isinstance(tensor, Simulated)]
         for tensor in pretend:
             if (storage := tensor.untyped_storage()).nbytes() > memory_of(tensor).size:
                 setattr(storage, SIMULATED, Memory(memory_of(tensor).gpu, storage.nbytes()))
@@ -323,7 +320,7 @@ class _Call:
 
     def _small_values(self, gpu: int, results: Any) -> Any:
         """Indices, masks and counters steer a program, so work them out where that is cheap."""
-        if self.is_known and (gpu == HOST or sum(each.numel() for each in self.inputs) < _MOST_INPUTS_TO_COMPUTE):
+        if self.is_known and (gpu == HOST or sum(tensor.numel() for tensor in self.inputs) < _MOST_INPUTS_TO_COMPUTE):
             with suppress(NotImplementedError):
                 return self._compute()
         answer = _WELL_BEHAVED.get(self.packet)

@@ -58,8 +58,8 @@ def _sequence(plain: Callable[..., Any], gates: int, *args: Any) -> Any:
     states = list(state) if isinstance(state, tuple | list) else [state]
     if torch.is_autocast_enabled("cuda"):
         x = cast(x, torch.half)
-        states = [cast(each, torch.half) for each in states]
-        weights = [cast(each, torch.half) for each in weights]
+        states = [cast(state, torch.half) for state in states]
+        weights = [cast(weight, torch.half) for weight in weights]
     refusals.require_one_device("rnn", [x, *states, *weights])
     refusals.require_one_dtype("rnn", [x, *states, *weights])
     is_transposed = not is_packed and args[-1]
@@ -79,7 +79,7 @@ class _Sequence(torch.autograd.Function):
         output = steps.new_empty(*steps.shape[:-1], width)
         if is_transposed:
             output = output.transpose_(0, 1)
-        last = [torch.empty_like(each) for each in rest[:states]]
+        last = [torch.empty_like(state) for state in rest[:states]]
         ctx.save_for_backward(x, output, x.new_empty(reserve, dtype=torch.uint8), *rest)
         ctx.is_transposed, ctx.states = is_transposed, states
         return output, *last
@@ -89,13 +89,13 @@ class _Sequence(torch.autograd.Function):
     def backward(ctx: Any, gradient: Any, *_: Any) -> Any:
         x, output, _reserve, *rest = ctx.saved_tensors
         steps, *compact = (
-            (each.transpose(0, 1) if ctx.is_transposed else each).contiguous() for each in (x, gradient, output)
+            (tensor.transpose(0, 1) if ctx.is_transposed else tensor).contiguous() for tensor in (x, gradient, output)
         )
         inputs = torch.empty_like(steps)
-        states = [torch.empty_like(each) for each in rest[: ctx.states]]
+        states = [torch.empty_like(state) for state in rest[: ctx.states]]
         weights = rest[ctx.states :]
         del compact[0]
-        flat = x.new_empty(sum(each.numel() for each in weights))
+        flat = x.new_empty(sum(weight.numel() for weight in weights))
         return (
             inputs.transpose(0, 1) if ctx.is_transposed else inputs,
             *[None] * 4,

@@ -28,7 +28,7 @@ _JOINS = {aten.cat, aten.stack}
 
 def check_dtypes(packet: Any, args: Any) -> None:
     given = (args[at] for at in _ONE_DTYPE.get(packet, ()) if at < len(args))
-    require_one_dtype(packet.__name__, [each for each in given if isinstance(each, torch.Tensor)])
+    require_one_dtype(packet.__name__, [tensor for tensor in given if isinstance(tensor, torch.Tensor)])
     is_refused = packet in _NEED_FLOATS and not (args[0].is_floating_point() or args[0].is_complex())
     if packet in (aten.nll_loss_forward, aten.nll_loss2d_forward) and args[1].dtype not in (torch.long, torch.uint8):
         raise RuntimeError(f"The target of `{packet.__name__}` must be int64, but it is {args[1].dtype}")
@@ -39,7 +39,7 @@ def check_dtypes(packet: Any, args: Any) -> None:
 
 
 def require_one_dtype(name: str, tensors: Any) -> None:
-    if len(dtypes := dict.fromkeys(each.dtype for each in tensors)) > 1:
+    if len(dtypes := dict.fromkeys(tensor.dtype for tensor in tensors)) > 1:
         raise RuntimeError(f"Expected the tensors of `{name}` to have the same dtype, but found {list(dtypes)}")
 
 
@@ -48,11 +48,13 @@ def check_devices(packet: Any, inputs: list[Any]) -> None:
     if packet in _COPIES or "foreach" in packet.__name__:
         return
     if packet in _INDEXING:
-        inputs = [inputs[0], *(each for each in inputs[1:] if each.is_cuda and each.dim())]
-    placed = [each for each in inputs if (each.dim() or each.is_cuda or packet in _JOINS) and not each.is_meta]
+        inputs = [inputs[0], *(tensor for tensor in inputs[1:] if tensor.is_cuda and tensor.dim())]
+    placed = [
+        tensor for tensor in inputs if (tensor.dim() or tensor.is_cuda or packet in _JOINS) and not tensor.is_meta
+    ]
     require_one_device(packet.__name__, placed)
 
 
 def require_one_device(name: str, tensors: Any) -> None:
-    if len(devices := sorted({str(each.device) for each in tensors})) > 1:
+    if len(devices := sorted({str(tensor.device) for tensor in tensors})) > 1:
         raise RuntimeError(f"Expected all tensors to be on the same device, but found {' and '.join(devices)} ({name})")

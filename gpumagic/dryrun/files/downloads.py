@@ -69,7 +69,7 @@ def _branch_names(overlay: Overlay, path: str) -> list[str]:
     repository, is_snapshot, _ = path.rpartition(f"{os.sep}snapshots{os.sep}")
     folder = overlay.real(os.path.join(repository, "refs")) if is_snapshot else None
     stand_in = Path(overlay.stand_in(folder or ""))
-    return [os.path.join(folder, each.relative_to(stand_in)) for each in stand_in.rglob("*")] if folder else []
+    return [os.path.join(folder, file.relative_to(stand_in)) for file in stand_in.rglob("*")] if folder else []
 
 
 def _published(overlay: Overlay, is_for_cache: Any, download: Callable[..., Any]) -> Callable[..., Any]:
@@ -83,9 +83,13 @@ def _published(overlay: Overlay, is_for_cache: Any, download: Callable[..., Any]
         with overlay.direct():
             made += _branch_names(overlay, os.fspath(path or ""))
             files = [Download(overlay.stand_in(real), real, overlay.links.get(real)) for real in dict.fromkeys(made)]
-            files = [each for each in files if wanted and os.path.isfile(each.stand_in) and ".lock" not in each.real]
+            files = [
+                download
+                for download in files
+                if wanted and os.path.isfile(download.stand_in) and ".lock" not in download.real
+            ]
             if files:
-                notebook_process.run(_publish, sorted(files, key=lambda each: each.link is not None))
+                notebook_process.run(_publish, sorted(files, key=lambda file: file.link is not None))
             real = overlay.real(path, follow=False)
             # Native code will read the path that this returns.
             return overlay.for_reading(real) if real and not os.path.exists(real) else path

@@ -46,8 +46,8 @@ def instead_of(overlay: Overlay, download: Callable[..., Any]) -> Callable[..., 
 def _written(overlay: Overlay, path: Path, header: Any) -> str:
     """In the overlay, where the libraries look for it, and from where it never reaches the user's cache."""
     entries = {
-        name: {"dtype": each.dtype, "shape": each.shape, "data_offsets": each.data_offsets}
-        for name, each in header.tensors.items()
+        name: {"dtype": tensor.dtype, "shape": tensor.shape, "data_offsets": tensor.data_offsets}
+        for name, tensor in header.tensors.items()
     }
     path.parent.mkdir(parents=True, exist_ok=True)
     with overlay.direct():
@@ -70,4 +70,4 @@ def _write(path: str | Path, entries: dict[str, Any], metadata: object) -> None:
     text += b" " * (-len(text) % 8)
     with open(path, "wb") as file:
         file.write(struct.pack("<Q", len(text)) + text)
-        file.truncate(file.tell() + max((each["data_offsets"][1] for each in entries.values()), default=0))
+        file.truncate(file.tell() + max((entry["data_offsets"][1] for entry in entries.values()), default=0))

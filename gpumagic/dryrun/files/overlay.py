@@ -109,7 +109,7 @@ class Overlay:
 
     def entries(self, real: str) -> list[os.DirEntry[str]]:
         found = {entry.name: entry for entry in os.scandir(self.for_reading(real))}
-        found = {name: each for name, each in found.items() if not self._is_removed(os.path.join(real, name))}
+        found = {name: entry for name, entry in found.items() if not self._is_removed(os.path.join(real, name))}
         if os.path.isdir(self.stand_in(real)):
             for entry in os.scandir(self.stand_in(real)):
                 if entry.name not in found or not entry.is_dir():

@@ -97,7 +97,12 @@ class _Calls:
         if opener:  # It opens the file itself, and that call is redirected.
             self._overlay.thread.is_direct = False
             return original(file, mode, *args, **kwargs)
-        flags = os.O_TRUNC if "w" in mode else 0 if set(mode).isdisjoint("ax+") else os.O_RDWR
+        if "w" in mode:
+            flags = os.O_TRUNC
+        elif set(mode).isdisjoint("ax+"):
+            flags = 0
+        else:
+            flags = os.O_RDWR
         return original(self._place(file, real, flags), mode, *args, **kwargs)
 
     def os_open(self, original: Any, file: Any, real: str, flags: int, *args: Any, **kwargs: Any) -> Any:
@@ -114,7 +119,7 @@ class _Calls:
         if isinstance(file, bytes):
             return original(file)
         given = {entry.name: entry for entry in os.scandir(file)} if os.path.isdir(file) else {}  # As it was spelt.
-        entries = [given.get(each.name, each) if os.path.dirname(each.path) == real else each for each in entries]
+        entries = [given.get(entry.name, entry) if os.path.dirname(entry.path) == real else entry for entry in entries]
         return [entry.name for entry in entries] if original.__name__ == "listdir" else _Entries(entries)
 
     def mkdir(self, original: Any, file: Any, real: str, *_: Any, **__: Any) -> None:
@@ -126,11 +131,11 @@ class _Calls:
             raise OSError(errno.ENOTEMPTY, os.strerror(errno.ENOTEMPTY), file)
         if name == "rmtree" and not os.path.lexists(found) and (kwargs.get("ignore_errors") or any(args[:1])):
             return
-        # The cell can go on in its working folder.
-        for path in (
-            [os.path.join(real, each.name) for each in self._overlay.entries(real)] if real == os.getcwd() else [real]
-        ):
-            self._overlay.remove(path)
+        if real == os.getcwd():  # The cell can go on in its working folder.
+            for entry in self._overlay.entries(real):
+                self._overlay.remove(os.path.join(real, entry.name))
+        else:
+            self._overlay.remove(real)
         if found == real:
             note_skipped(self._overlay, f"`{name}` of", file)
 
@@ -198,7 +203,7 @@ def install(overlay: Overlay, may_start_programs: bool) -> None:
 def _replace_everywhere(new: dict[Any, Any]) -> None:
     """Libraries that are already imported have their own references, as NumPy does to `open`."""
     by_id = {id(original): replacement for original, replacement in new.items()}
-    tables = [each for each in gc.get_referrers(*new) if type(each) is dict and each is not new]
+    tables = [referrer for referrer in gc.get_referrers(*new) if type(referrer) is dict and referrer is not new]
     for table in tables:
         # The import system uses `posix` itself. The other two are classes, and our own wrappers.
         if table.get("__name__") not in ("posix", "nt") and "__module__" not in table and "__wrapped__" not in table:
@@ -206,7 +211,10 @@ def _replace_everywhere(new: dict[Any, Any]) -> None:
     for ability in (os.supports_dir_fd, os.supports_fd, os.supports_follow_symlinks, os.supports_effective_ids):
         ability.update([new[function] for function in ability if function in new])
     if accessor := getattr(pathlib, "_normal_accessor", None):  # Python 3.10's is a class.
-        replace(accessor, **{name: by_id[id(each)] for name, each in vars(type(accessor)).items() if id(each) in by_id})
+        replace(
+            accessor,
+            **{name: by_id[id(function)] for name, function in vars(type(accessor)).items() if id(function) in by_id},
+        )
 
 
 def _audit(overlay: Overlay, may_start_programs: bool, event: str, args: tuple[Any, ...]) -> None:

@@ -17,13 +17,13 @@ UNKNOWN = object()
 
 class _Assignment(NamedTuple):
     part: int
-    names: tuple[str, ...]
+    names: Sequence[str]
     value: CodeType | None
 
 
 class _Branch(NamedTuple):
     part: int
-    names: tuple[str, ...]
+    names: Sequence[str]
     value: CodeType | None
     blocks: tuple[list[Any], list[Any]]
 
@@ -46,7 +46,7 @@ class Body:
         changed += [node.targets[0] for node in inside if isinstance(node, ast.Assign) and _feeds_itself(node)]
         self.counters = sorted({node.id for node in changed if isinstance(node, ast.Name)})
         inner = (node for node in inside if isinstance(node, ast.For | ast.While))
-        self.inner_counters = {name for node in inner for name in _stored(node)} & set(self.counters)
+        self.inner_counters = {name for node in inner for name in stored_names(node)} & set(self.counters)
         targets = [node for node in ast.walk(loop) if _is_target(node)]
         self.targets = {ast.unparse(node): _compiled(node) for node in targets}
         """The variables and attributes that a round sets."""
@@ -66,7 +66,9 @@ class Body:
         values: dict[str, Any] = {}
         parts: set[int] = set()
         branches = tuple(_follow(self._parts, ChainMap(values, variables), parts))  # type: ignore[arg-type]
-        return Outlook(branches, {name: each for name, each in values.items() if each is not UNKNOWN}, frozenset(parts))
+        return Outlook(
+            branches, {name: value for name, value in values.items() if value is not UNKNOWN}, frozenset(parts)
+        )
 
 
 def list_added_to(node: ast.AST) -> ast.expr | None:
@@ -78,7 +80,7 @@ def evaluated(code: CodeType | None, variables: Mapping[str, Any]) -> Any:
     if code is None:
         return UNKNOWN
     given = {name: variables[name] for name in code.co_names if name in variables}
-    if any(each is UNKNOWN for each in given.values()):
+    if any(value is UNKNOWN for value in given.values()):
         return UNKNOWN
     try:
         return eval(code, {"__builtins__": __builtins__}, given)
@@ -90,12 +92,8 @@ def _is_target(node: ast.AST) -> bool:
     return isinstance(node, ast.Name | ast.Attribute) and isinstance(node.ctx, ast.Store)
 
 
-def _stored(node: ast.AST) -> tuple[str, ...]:
-    return tuple(stored_names(node))
-
-
 def _read(node: ast.expr) -> set[str]:
-    return {ast.unparse(each) for each in ast.walk(node) if isinstance(each, ast.Name | ast.Attribute)}
+    return {ast.unparse(inner) for inner in ast.walk(node) if isinstance(inner, ast.Name | ast.Attribute)}
 
 
 def _feeds_itself(node: ast.Assign) -> bool:
@@ -104,8 +102,8 @@ def _feeds_itself(node: ast.Assign) -> bool:
 
 def _compiled(value: ast.AST) -> CodeType | None:
     """None if evaluating it might do something."""
-    calls = (each for each in ast.walk(value) if isinstance(each, ast.Call | ast.NamedExpr | ast.Await | ast.Yield))
-    if any(getattr(getattr(each, "func", None), "id", "") not in _PURE for each in calls):
+    calls = (node for node in ast.walk(value) if isinstance(node, ast.Call | ast.NamedExpr | ast.Await | ast.Yield))
+    if any(getattr(getattr(node, "func", None), "id", "") not in _PURE for node in calls):
         return None
     return compile(ast.unparse(value), "<ahead>", "eval")
 
@@ -115,13 +113,13 @@ def _parts(block: Sequence[ast.stmt]) -> list[Any]:
     for node in block:
         if isinstance(node, ast.If):
             blocks = (_parts(node.body), _parts(node.orelse))
-            found.append(_Branch(id(node.test), _stored(node), _compiled(node.test), blocks))
+            found.append(_Branch(id(node.test), stored_names(node), _compiled(node.test), blocks))
         elif isinstance(node, ast.With | ast.Try):
             found += _parts(node.body)
         elif isinstance(node, ast.For | ast.While):
-            found.append(_Assignment(0, _stored(node), None))
+            found.append(_Assignment(0, stored_names(node), None))
         else:
-            tests = (each.test for each in ast.walk(node) if isinstance(each, ast.IfExp))
+            tests = (inner.test for inner in ast.walk(node) if isinstance(inner, ast.IfExp))
             found += [_Branch(id(test), (), _compiled(test), ([], [])) for test in tests]
             found.append(_assignment(node))
     return found
@@ -130,9 +128,9 @@ def _parts(block: Sequence[ast.stmt]) -> list[Any]:
 def _assignment(node: ast.stmt) -> _Assignment:
     if isinstance(node, ast.AugAssign) and isinstance(node.target, ast.Name):
         return _Assignment(id(node.value), (node.target.id,), _compiled(ast.BinOp(node.target, node.op, node.value)))
-    if isinstance(node, ast.Assign) and all(isinstance(each, ast.Name) for each in node.targets):
-        return _Assignment(id(node.value), _stored(node), _compiled(node.value))
-    return _Assignment(0, _stored(node), None)
+    if isinstance(node, ast.Assign) and all(isinstance(target, ast.Name) for target in node.targets):
+        return _Assignment(id(node.value), stored_names(node), _compiled(node.value))
+    return _Assignment(0, stored_names(node), None)
 
 
 def _follow(parts: list[Any], variables: ChainMap[str, Any], known: set[int]) -> Iterator[bool | None]:

@@ -50,14 +50,14 @@ class _Search:
     def _departures(self, result: Result) -> list[Course]:
         """One for each side that was not taken. A course that changed nothing leads only to what is new on it."""
         self._guessed |= {name: met.words for name, met in result.conditions.items() if met.is_guess}
-        alike = [each for each in self._results if (each.sizes, each.peak) == (result.sizes, result.peak)]
-        old = {name for each in alike for name in each.conditions}
+        alike = [earlier for earlier in self._results if (earlier.sizes, earlier.peak) == (result.sizes, result.peak)]
+        old = {name for earlier in alike for name in earlier.conditions}
         sides, found = dict(result.course.sides), []
         for name, condition in result.conditions.items():
             if name in self._guessed and name not in sides and name not in old:
                 untaken = [side for side in (True, False) if (not side) in condition.outcomes]
                 found += [replace(result.course, sides=sides | {name: side}) for side in untaken]
-        tried = [each.course.sides for each in self._results]
+        tried = [earlier.course.sides for earlier in self._results]
         return [course for course in found if course.sides not in tried]
 
     def _try_other_guesses(self, result: Result) -> None:
@@ -72,7 +72,7 @@ class _Search:
         others = (
             self._run(replace(self._trial, course=course, explain=False, is_numbered=False)) for course in courses
         )
-        other = next((each for each in others if each.trace), None)
+        other = next((outcome for outcome in others if outcome.trace), None)
         if other is None or other.has_run_out or other.sizes != result.sizes or other.peak > 1.01 * result.peak:
             self._doubts[f"the values that were guessed on {listing(list(result.guesses))} set no size"] = None
         if other:
@@ -94,12 +94,14 @@ class _Search:
 
     def worst(self) -> Result:
         """A side that raises the user's own error ends there on a GPU too, as does one that only leaves work out."""
-        finished = [each for each in self._results if each.trace]
+        finished = [result for result in self._results if result.trace]
         if not finished:
             return self._results[0]
-        worst = max(finished, key=lambda each: (each.has_run_out, not each.is_complete, each.peak))
-        doubts = [doubt for each in finished for doubt in each.assumptions] + list(self._doubts)
-        doubts += [words for each in finished for name, words in each.unforeseen.items() if name not in self._guessed]
+        worst = max(finished, key=lambda result: (result.has_run_out, not result.is_complete, result.peak))
+        doubts = [doubt for result in finished for doubt in result.assumptions] + list(self._doubts)
+        doubts += [
+            words for result in finished for name, words in result.unforeseen.items() if name not in self._guessed
+        ]
         for result in self._results:
             name, side = next(reversed(result.course.sides.items()), ("", False))
             if result.trace is None and side and not result.was_raised:
@@ -109,5 +111,5 @@ class _Search:
             taken = [f"{self._guessed[name]} {str(side).lower()}" for name, side in worst.course.sides.items()]
             which = f" The figures are with {listing(taken)}." if taken else ""
             notices += (f"Simulated both sides of {listing(list(self._guessed.values()))}.{which}",)
-        courses = tuple(each.course for each in self._results)
+        courses = tuple(result.course for result in self._results)
         return replace(worst, notices=notices, assumptions=tuple(dict.fromkeys(doubts)), courses=courses)

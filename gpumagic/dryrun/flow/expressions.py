@@ -69,7 +69,7 @@ def result(number: int, value: Any) -> Any:
     if expression.operands or expression.is_stateful:
         operands = _taken(expression)
         if not isinstance(value, float):
-            world.floats_decide |= world.has_guessed and any(isinstance(each, float) for each in operands)
+            world.floats_decide |= world.has_guessed and any(isinstance(operand, float) for operand in operands)
             _tell(expression, operands, _outline(value))
     return value
 
@@ -83,8 +83,8 @@ def compared(number: int, value: Any) -> Any:
     if (plain := _plain(value)) is None:
         return value
     outcome = bool(plain)
-    if world.has_guessed and not any(isinstance(each, str) for each in operands):
-        world.floats_decide |= any(isinstance(each, float) for each in operands)
+    if world.has_guessed and not any(isinstance(operand, str) for operand in operands):
+        world.floats_decide |= any(isinstance(operand, float) for operand in operands)
         outcome = conditions.decide(expression.name, expression.words, outcome, expression.is_loop_test, operands)
     expression.outcomes.add(outcome)
     _tell(expression, operands, outcome)

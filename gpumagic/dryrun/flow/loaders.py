@@ -168,7 +168,7 @@ def _fetched(history: _History, fetch: Callable[[Any], Any], indices: Any) -> An
 
 def _count(history: _History, batch: Any, indices: Any) -> None:
     history.batches += 1
-    history.bytes += sum(each.nbytes for each in tensors_in(dict(batch) if isinstance(batch, Mapping) else batch))
+    history.bytes += sum(tensor.nbytes for tensor in tensors_in(dict(batch) if isinstance(batch, Mapping) else batch))
     history.read.update(int(index) if isinstance(index, torch.Tensor) else index for index in indices)
 
 
@@ -180,7 +180,7 @@ def _read_on(history: _History, fetch: Callable[[Any], Any], rows: Any) -> None:
             history.assume_the_rest()
             return
         batch = fetch(indices := unread[start : start + size])
-        if not any(each.covers(shapes_of(batch)) for each in history.shapes):
+        if not any(seen.covers(shapes_of(batch)) for seen in history.shapes):
             world.assume(f"the shuffled loader on {history.place} draws none of its larger batches")
             return
         _count(history, batch, indices)

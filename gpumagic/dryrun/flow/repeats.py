@@ -32,17 +32,21 @@ class Shapes(NamedTuple):
 
 def shapes_of(value: Any) -> Shapes:
     """Of the tensors in a batch. Those in an object such as a graph count too."""
-    found = [each for _, each in tensors_in("", value, 4)]
-    inside = (vars(each).values() for each in _objects_in(value)) if not found else ()
-    found += [each for values in inside for _, each in tensors_in("", list(values), 3)]
-    return Shapes(tuple((each.dtype, each.dim()) for each in found), tuple(n for each in found for n in each.shape))
+    found = [tensor for _, tensor in tensors_in("", value, 4)]
+    inside = (vars(holder).values() for holder in _objects_in(value)) if not found else ()
+    found += [tensor for values in inside for _, tensor in tensors_in("", list(values), 3)]
+    return Shapes(
+        tuple((tensor.dtype, tensor.dim()) for tensor in found), tuple(n for tensor in found for n in tensor.shape)
+    )
 
 
 def _objects_in(value: Any) -> list[Any]:
     if type(value) in (list, tuple, dict):
-        return [each for part in (value.values() if type(value) is dict else value[:16]) for each in _objects_in(part)]
+        return [
+            inner for part in (value.values() if type(value) is dict else value[:16]) for inner in _objects_in(part)
+        ]
     own = getattr(value, "__dict__", {})
-    return [value, *(each for each in own.values() if hasattr(each, "__dict__"))] if own else []
+    return [value, *(member for member in own.values() if hasattr(member, "__dict__"))] if own else []
 
 
 def mode_of(model: nn.Module) -> Hashable:
@@ -51,7 +55,7 @@ def mode_of(model: nn.Module) -> Hashable:
 
 
 def trainable(model: nn.Module) -> int:
-    return sum(each.requires_grad for each in model.parameters())
+    return sum(weight.requires_grad for weight in model.parameters())
 
 
 @dataclass
@@ -105,8 +109,8 @@ class Repeats:
             self._place, self.has_skipped = self._place or world.place(), True
             world.skip(self._what, 1, rounds[-1].steps, self._place)
             world.growth_left_out += _growth(rounds)
-            for each in unforeseen:
-                world.unforeseen[each.name] = f"{each.words} goes on as it began, in the rounds that were skipped"
+            for moving in unforeseen:
+                world.unforeseen[moving.name] = f"{moving.words} goes on as it began, in the rounds that were skipped"
             return True
         now = _Round(shapes, world.level(), world.host_bytes, _volume(), world.operators, world.steps.count)
         self._open, self._heard = (rounds, now, is_foreseen, is_whole), set()
@@ -135,7 +139,11 @@ class Repeats:
     def _unforeseen(self) -> list[Expression]:
         """A test whose two sides were both taken has nothing left to show."""
         moving = self._moving - self._settled
-        return [each for each in moving if len(each.outcomes) < 2 and each.name not in world.course.guessed]
+        return [
+            expression
+            for expression in moving
+            if len(expression.outcomes) < 2 and expression.name not in world.course.guessed
+        ]
 
     def growth(self) -> int:
         """Since the round began."""
@@ -148,7 +156,7 @@ class Repeats:
         rounds, now, _, is_whole = self._open
         now.growth, now.volume = self.growth() if growth is None else growth, _volume() - now.volume
         now.operators, now.steps = world.operators - now.operators, world.steps.count - now.steps
-        alike = [each.volume for each in rounds if each.shapes.covers(now.shapes)]
+        alike = [earlier.volume for earlier in rounds if earlier.shapes.covers(now.shapes)]
         self._is_erratic |= is_whole and bool(alike[1:]) and now.volume > max(alike[1:])  # The first also sets up.
         rounds.append(now)
         self._rounds, self._operators, self._open = self._rounds + 1, self._operators + now.operators, None
@@ -160,15 +168,15 @@ class Repeats:
         if self._rounds < _FEWEST_ROUNDS or self._operators < _FEWEST_OPERATORS or len(rounds) < _FEWEST_OF_A_KIND:
             return False
         if world.ignores_growth:
-            return any(each.shapes.covers(shapes) for each in reversed(rounds))
+            return any(earlier.shapes.covers(shapes) for earlier in reversed(rounds))
         if self._is_erratic or world.growth_left_out + _growth(rounds) > _GROWTH_SHARE * world.models[0].capacity:
             return False
         least = world.level() * (1 - _LEVEL_SHARE) - MiB
-        return any(each.level >= least and each.shapes.covers(shapes) for each in reversed(rounds))
+        return any(earlier.level >= least and earlier.shapes.covers(shapes) for earlier in reversed(rounds))
 
 
 def _growth(rounds: list[_Round]) -> int:
-    return max(0, min(each.growth for each in rounds[-3:]))
+    return max(0, min(earlier.growth for earlier in rounds[-3:]))
 
 
 def _volume() -> int:

@@ -60,10 +60,10 @@ def rebuilt(marshalled: bytes) -> CodeType:
     """The code of a function from an earlier cell, compiled again from its source where that can be found."""
     old: CodeType = marshal.loads(marshalled)
     same = (
-        each
-        for each in _all_of(old.co_filename)
-        if (each.co_name, each.co_firstlineno, each.co_freevars) == (old.co_name, old.co_firstlineno, old.co_freevars)
-        and set(old.co_names) <= set(each.co_names)
+        code
+        for code in _all_of(old.co_filename)
+        if (code.co_name, code.co_firstlineno, code.co_freevars) == (old.co_name, old.co_firstlineno, old.co_freevars)
+        and set(old.co_names) <= set(code.co_names)
     )
     return next(same, old) if old.co_name != "<lambda>" else old
 
@@ -113,7 +113,7 @@ class _Rewriter(Watcher):
     def _can_skip_in(self, loop: ast.AST) -> bool:
         """One that yields makes the items for another loop."""
         return self._with_loops and not any(
-            isinstance(each, ast.Yield | ast.YieldFrom | ast.Await) for each in ast.walk(loop)
+            isinstance(node, ast.Yield | ast.YieldFrom | ast.Await) for node in ast.walk(loop)
         )
 
     def _in_rounds(self, node: ast.For, body: Body, known_as: str) -> ast.AST:
@@ -134,7 +134,7 @@ class _Rewriter(Watcher):
     def visit_Assign(self, node: ast.Assign | ast.AnnAssign) -> list[ast.stmt]:
         node.value = node.value and self.visit_part(node.value)
         targets = node.targets if isinstance(node, ast.Assign) else [node.target]
-        stored = {each.id for target in targets for each in ast.walk(target) if isinstance(each, ast.Name)}
+        stored = {inner.id for target in targets for inner in ast.walk(target) if isinstance(inner, ast.Name)}
         paths = [path for path in self._pinned if root_of(path) in stored and self.function == MODULE]
         again = [ast.parse(f"{HELPERS}.pin({path!r}, globals())").body[0] for path in paths]
         for made in (part for statement in again for part in ast.walk(statement)):

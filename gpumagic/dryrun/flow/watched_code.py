@@ -37,7 +37,7 @@ class Watcher(ast.NodeTransformer):
             self._part = outer
 
     def visit_FunctionDef(self, node: ast.FunctionDef | ast.AsyncFunctionDef) -> ast.AST:
-        if not any(re.search("jit|numba|vectorize", ast.unparse(each)) for each in node.decorator_list):
+        if not any(re.search("jit|numba|vectorize", ast.unparse(decorator)) for decorator in node.decorator_list):
             outer, self.function = self.function, node.name
             node.body = self._block(node.body)
             self.function = outer
@@ -51,9 +51,9 @@ class Watcher(ast.NodeTransformer):
     visit_Assert = visit_Raise = visit_JoinedStr = _left_as_it_is
 
     def visit_If(self, node: ast.If | ast.While) -> ast.AST:
-        does_more = [each for each in (*node.body, *node.orelse) if not _only_speaks(each)]
+        does_more = [statement for statement in (*node.body, *node.orelse) if not _only_speaks(statement)]
         if (is_loop := isinstance(node, ast.While)) or does_more:
-            only_leaves = all(isinstance(each, ast.Break) for each in does_more)
+            only_leaves = all(isinstance(statement, ast.Break) for statement in does_more)
             node.test = self._watched_test(node.test, is_loop, not (only_leaves or is_loop))
         node.body, node.orelse = self._block(node.body), self._block(node.orelse)
         return node
@@ -82,10 +82,10 @@ class Watcher(ast.NodeTransformer):
         return node
 
     def visit_Compare(self, node: ast.Compare) -> ast.AST:
-        if any(isinstance(each, ast.Is | ast.IsNot) for each in node.ops):
+        if any(isinstance(operator, ast.Is | ast.IsNot) for operator in node.ops):
             return self.generic_visit(node)
         number = self._register(node)
-        node.left, *node.comparators = (self._operand(number, each) for each in (node.left, *node.comparators))
+        node.left, *node.comparators = (self._operand(number, operand) for operand in (node.left, *node.comparators))
         return _through("compared", number, node)
 
     def visit_BinOp(self, node: ast.BinOp) -> ast.AST:
@@ -109,7 +109,7 @@ class Watcher(ast.NodeTransformer):
         if not (node.args or node.keywords or is_stateful):
             return self.generic_visit(node)
         number = self._register(node, is_stateful=is_stateful)
-        node.func, node.args = self.visit(node.func), [self._operand(number, each) for each in node.args]
+        node.func, node.args = self.visit(node.func), [self._operand(number, argument) for argument in node.args]
         for keyword in node.keywords:
             keyword.value = self._operand(number, keyword.value)
         return _through("result", number, node)
@@ -129,7 +129,7 @@ class Watcher(ast.NodeTransformer):
 
     def _as_test(self, node: ast.expr) -> Any:
         if isinstance(node, ast.BoolOp):
-            node.values = [self._as_test(each) for each in node.values]
+            node.values = [self._as_test(operand) for operand in node.values]
             return node
         if isinstance(node, ast.UnaryOp) and isinstance(node.op, ast.Not):
             node.operand = self._as_test(node.operand)
@@ -164,7 +164,7 @@ def _through(helper: str, number: int, node: ast.expr) -> ast.expr:
 def _is_silent(call: ast.Call) -> bool:
     """It only prints or logs, and has no call among its arguments that could do work."""
     inner = [node for node in ast.walk(call) if isinstance(node, ast.Call)]
-    names = [getattr(each.func, "attr", getattr(each.func, "id", "")) for each in inner]
+    names = [getattr(nested.func, "attr", getattr(nested.func, "id", "")) for nested in inner]
     return names[0] in _SILENT and all(name in _SILENT or name in ("item", "len", "round", "time") for name in names)
 
 

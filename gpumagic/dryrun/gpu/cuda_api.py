@@ -112,7 +112,7 @@ def install(before_peak_reset: Callable[[], None]) -> None:
     )
     own |= dict.fromkeys(silent.split(), lambda *_, **__: None)
     for owner in (torch.cuda, torch.cuda.memory, torch.cuda.random):
-        replace(owner, **{name: each for name, each in (shared | own).items() if hasattr(owner, name)})
+        replace(owner, **{name: function for name, function in (shared | own).items() if hasattr(owner, name)})
     replace(torch.cuda, device=OnDevice, Stream=StreamOrEvent, Event=StreamOrEvent, stream=StreamOrEvent)
     replace(torch, Stream=StreamOrEvent)
     cuda.replace_allocator_settings(_set_allocator)

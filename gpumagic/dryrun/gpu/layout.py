@@ -32,8 +32,6 @@ def copy_segments(segments: Sequence[Segment]) -> None:
 def adopt_workspaces() -> None:
     """What no variable has claimed stays where it is. That includes cuBLAS's workspaces, which need no second one."""
     for (index, _), (_, size) in world.placed.items():
-        is_free = ((index, size, in_backward) for in_backward in (False, True))
-        if size in cuda.workspace_sizes() and (
-            key := next((key for key in is_free if key not in world.workspaces), None)
-        ):
-            world.workspaces[key] = None
+        unclaimed = [key for key in ((index, size, False), (index, size, True)) if key not in world.workspaces]
+        if size in cuda.workspace_sizes() and unclaimed:
+            world.workspaces[unclaimed[0]] = None

@@ -28,7 +28,7 @@ def _scatter(tensor: Any, devices: Sequence[Any], chunk_sizes: Any = None, dim: 
 @as_one_operator
 def _gather(tensors: Sequence[Any], dim: int = 0, destination: Any = None) -> Any:
     shape = list(tensors[0].shape)
-    shape[dim] = sum(each.size(dim) for each in tensors)
+    shape[dim] = sum(tensor.size(dim) for tensor in tensors)
     return tensors[0].new_empty(
         shape, device=shown_device(HOST if destination in (-1, "cpu") else world.gpu_of(destination))
     )
@@ -38,17 +38,12 @@ def _broadcast(tensors: Sequence[Any], devices: Sequence[Any], buffer_size: int 
     """Small tensors travel together, and their copies are views of one block."""
     copies: list[dict[int, Any]] = [{} for _ in devices[1:]]
     for bucket in _buckets(tensors, buffer_size):
-        flat = dispatch.flatten([each.detach() for each in bucket])
+        flat = dispatch.flatten([tensor.detach() for tensor in bucket])
         for device, on_it in zip(devices[1:], copies, strict=True):
-            on_it.update(
-                zip(
-                    map(id, bucket),
-                    (each.detach() for each in dispatch.unflatten(flat.to(device), bucket)),
-                    strict=True,
-                )
-            )
+            views = dispatch.unflatten(flat.to(device), bucket)
+            on_it.update({id(tensor): view.detach() for tensor, view in zip(bucket, views, strict=True)})
         del flat
-    return [list(tensors), *([on_it[id(each)] for each in tensors] for on_it in copies)]
+    return [list(tensors), *([on_it[id(tensor)] for tensor in tensors] for on_it in copies)]
 
 
 def _buckets(tensors: Sequence[Any], limit: int) -> list[list[Any]]:
@@ -62,7 +57,7 @@ def _buckets(tensors: Sequence[Any], limit: int) -> list[list[Any]]:
         if size >= limit:
             full.append(bucket)
         else:
-            filling.update({tensor.dtype: (bucket, size)})
+            filling[tensor.dtype] = (bucket, size)
     return full + [bucket for bucket, _ in filling.values()]
 
 

@@ -33,7 +33,12 @@ def become(weight: torch.Tensor, moved: torch.Tensor, is_parameter: bool = True)
     dispatch.swap_contents(weight, moved)
     moved.__class__ = Simulated if was_simulated else torch.Tensor
     if own in (Simulated, nn.Parameter, torch.Tensor):
-        weight.__class__ = Simulated if is_simulated else nn.Parameter if is_parameter else torch.Tensor
+        if is_simulated:
+            weight.__class__ = Simulated
+        elif is_parameter:
+            weight.__class__ = nn.Parameter
+        else:
+            weight.__class__ = torch.Tensor
         vars(weight).update({"_is_param": True} if is_parameter else {})
     else:
         weight.__class__ = simulated_class(own) if is_simulated else own
@@ -44,7 +49,7 @@ def simulated_class(kind: type) -> type:
     """For a subclass of tensors, or a library's own kind of parameter, such as a quantised one."""
     members = {"plain_class": kind, "__module__": kind.__module__, "__repr__": Simulated.__repr__}
     is_weight = issubclass(kind, nn.Parameter)
-    own = next(vars(each)["__torch_function__"] for each in kind.__mro__ if "__torch_function__" in vars(each))
+    own = next(vars(base)["__torch_function__"] for base in kind.__mro__ if "__torch_function__" in vars(base))
     members["__torch_function__"] = dispatch.NO_TORCH_FUNCTION if is_weight else _as_plain_class(kind, own)
     return type(kind)(kind.__name__, (kind, Simulated), members)
 
@@ -55,7 +60,9 @@ def _as_plain_class(kind: type, own: Any) -> Any:
         return own
 
     def call(_: type, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return own.__func__(kind, function, tuple(getattr(each, "plain_class", each) for each in types), args, kwargs)
+        return own.__func__(
+            kind, function, tuple(getattr(given, "plain_class", given) for given in types), args, kwargs
+        )
 
     return classmethod(call)
 

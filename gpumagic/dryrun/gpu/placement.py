@@ -110,7 +110,7 @@ class _LegacyType(type):
     is_cuda = True
 
     def __call__(cls, *args: Any, device: Any = "cuda") -> Any:
-        is_shape = all(isinstance(each, int) for each in args) or isinstance(args[0], torch.Size)
+        is_shape = all(isinstance(argument, int) for argument in args) or isinstance(args[0], torch.Size)
         if is_shape:
             return torch.empty(*args or (0,), dtype=cls.dtype, device=device)
         return torch.tensor(args[0], dtype=cls.dtype, device=device)
@@ -121,7 +121,7 @@ class _LegacyType(type):
 
 def _legacy_type(tensor: torch.Tensor, dtype: Any = None, *args: Any, **kwargs: Any) -> Any:
     if dtype is None and isinstance(tensor, Simulated):
-        name = next((name for name, each in _LEGACY.items() if each == tensor.dtype), str(tensor.dtype))
+        name = next((name for name, legacy in _LEGACY.items() if legacy == tensor.dtype), str(tensor.dtype))
         return f"torch.cuda.{name}Tensor" if tensor.is_cuda else f"torch.{name}Tensor"
     kind = functools.reduce(getattr, dtype.split(".")[1:], torch) if isinstance(dtype, str) else dtype
     if kind is None or isinstance(kind, torch.dtype):

@@ -70,5 +70,7 @@ class SimulatedMeter(CounterMeter):
 def _origin_of_refused(requested: int) -> Origin | None:
     """In a frame of its own, which is gone before the failure's frames are looked at and kept."""
     operator, results = world.making or ("", [])
-    refused = max((each for each in results if each.nbytes <= requested), key=lambda each: each.nbytes, default=None)
+    refused = max(
+        (tensor for tensor in results if tensor.nbytes <= requested), key=lambda tensor: tensor.nbytes, default=None
+    )
     return None if refused is None else origin_of(operator, refused)

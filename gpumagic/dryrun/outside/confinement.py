@@ -159,7 +159,9 @@ def install_filter(rules: list[Instruction]) -> None:
 
 def _call(function: str, *arguments: int | bytes | None) -> int:
     library = ctypes.CDLL(None, use_errno=True)
-    result: int = library[function](*(ctypes.c_long(each) if isinstance(each, int) else each for each in arguments))
+    result: int = library[function](
+        *(ctypes.c_long(argument) if isinstance(argument, int) else argument for argument in arguments)
+    )
     if result < 0:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     return result

@@ -48,7 +48,7 @@ def install(is_confined: bool) -> None:
 
 def _descends_from(pid: int, ancestor: int) -> bool:
     with suppress(psutil.Error, ValueError):
-        return pid == ancestor or ancestor in (each.pid for each in psutil.Process(pid).parents())
+        return pid == ancestor or ancestor in (process.pid for process in psutil.Process(pid).parents())
     return False
 
 
@@ -94,5 +94,5 @@ def _keep_out_of_shared_memory() -> None:
     contexts.update(dict.fromkeys(contexts, contexts["fork"]))  # Only a fork inherits such a lock, and the simulation.
     replace(vars(multiprocessing.context)["_default_context"], _default_context=contexts["fork"])
     reducers = vars(multiprocessing.reduction.ForkingPickler)["_extra_reducers"]
-    for kind in [each for each in reducers if each.__module__.startswith("torch")]:
+    for kind in [reducer for reducer in reducers if reducer.__module__.startswith("torch")]:
         del reducers[kind]

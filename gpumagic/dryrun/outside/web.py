@@ -45,7 +45,7 @@ class Connection:
         """Call it in the thread that connects. fsspec works in a thread of its own, while the cell's waits."""
         is_helper = threading.current_thread().name == "fsspecIO"
         frame = sys._current_frames()[threading.main_thread().ident or 0] if is_helper else sys._getframe()
-        modules = (f"{each.f_globals.get('__name__')}." for each in call_stack.stack(frame))
+        modules = (f"{caller.f_globals.get('__name__')}." for caller in call_stack.stack(frame))
         self.address = address
         self.is_of_downloader = any(name.startswith(_DOWNLOADERS) for name in modules)
 
@@ -120,7 +120,7 @@ class _Handler(http.server.BaseHTTPRequestHandler):
     def _pass_on(self, url: str, body: bytes) -> None:
         has_any_headers = self.server.is_of_downloader or not world.has_guessed
         headers = {
-            name: each for name, each in self.headers.items() if has_any_headers or name.lower() in _PLAIN_HEADERS
+            name: value for name, value in self.headers.items() if has_any_headers or name.lower() in _PLAIN_HEADERS
         }
         began = time.monotonic()
         with tempfile.TemporaryDirectory() as folder:
@@ -130,7 +130,7 @@ class _Handler(http.server.BaseHTTPRequestHandler):
             if reply is None:  # To the client, the server hangs up.
                 return
             status, reply_headers = reply
-            _redirects.update(urljoin(url, each) for name, each in reply_headers if name.lower() == "location")
+            _redirects.update(urljoin(url, value) for name, value in reply_headers if name.lower() == "location")
             self._begin(status, reply_headers)
             with open(path, "rb") as file:
                 shutil.copyfileobj(file, self.wfile)

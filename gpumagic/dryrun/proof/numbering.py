@@ -65,21 +65,20 @@ def numbered(
     given = dict(zip(named, args, strict=False)) | kwargs
     if not has_simulated:  # Its inputs are not written, or else its results are real too.
         results = run()
-        if unknown := [each for each in tensors_in(results) if _is_unknown(each)]:
+        if unknown := [tensor for tensor in tensors_in(results) if _is_unknown(tensor)]:
             _assign(_of_call(name, given, is_random), unknown, {})
             if name in _COPIES:
                 _inherit(given.get("src", given["self"]), results)
         return results
     number = _of_call(name, given, is_random)
-    before = {id(each): _of_storage(each) for each in written}
+    before = {id(tensor): _of_storage(tensor) for tensor in written}
     results = run()
     # A gradient that was not asked for is None, and keeps its place.
-    places = (
-        [one for each in results for one in tensors_in(each) or [None]]
-        if type(results) is tuple
-        else tensors_in(results)
-    )
-    made = [each for each in places if id(each) not in before]
+    if type(results) is tuple:
+        places = [one for result in results for one in tensors_in(result) or [None]]
+    else:
+        places = tensors_in(results)
+    made = [place for place in places if id(place) not in before]
     _assign(number, [*written, *made], before)
     if name in _COPIES:
         _inherit(given.get("src", given["self"]), results)
@@ -144,9 +143,11 @@ def as_one_operator(function: F) -> F:
         if isinstance(owner, torch.autograd.function.FunctionCtx):
             vars(owner).setdefault("gpumagic_number", number)  # For its backward pass.
         results = function(*args, **kwargs)
-        older = {id(memory_of(each)) for each in given if isinstance(each, Simulated)}
+        older = {id(memory_of(tensor)) for tensor in given if isinstance(tensor, Simulated)}
         made = [
-            each for each in tensors_in(results) if isinstance(each, Simulated) and id(memory_of(each)) not in older
+            tensor
+            for tensor in tensors_in(results)
+            if isinstance(tensor, Simulated) and id(memory_of(tensor)) not in older
         ]
         overwrite(number, made)
         return results
@@ -168,10 +169,12 @@ def _facts(operator: Any) -> tuple[str, list[str], bool]:
 
 
 def _of_call(name: str, given: dict[str, Any], is_random: bool) -> int:
-    if name == "cat" and len(filled := [each for each in given["tensors"] if each.numel()]) == 1:
-        is_a_copy = all(each.dtype == filled[0].dtype for each in given["tensors"])  # As into an empty attention cache.
+    if name == "cat" and len(filled := [tensor for tensor in given["tensors"] if tensor.numel()]) == 1:
+        is_a_copy = all(
+            tensor.dtype == filled[0].dtype for tensor in given["tensors"]
+        )  # As into an empty attention cache.
         if is_a_copy:
-            name, given = ("clone", {"self": filled[0]})
+            name, given = "clone", {"self": filled[0]}
     if name in _COPIES:
         source, like = given.get("src", given["self"]), given["self"]
         dtype = given.get("dtype") or like.dtype
@@ -182,13 +185,10 @@ def _of_call(name: str, given: dict[str, Any], is_random: bool) -> int:
     parts = [_in_words(value) for key, value in given.items() if key not in _NO_EFFECT_ON_VALUES]
     if name in _COMMUTING and len(parts) == 2:
         parts.sort()
-    if is_random and given.get(
-        "dropout_p", 1
-    ):  # The CPU's generator stands for all, and is saved and restored with them.
-        with for_real():
-            parts.append(
-                str(torch.empty((), dtype=torch.long, device="cpu").random_(generator=given.get("generator")).item())
-            )
+    if is_random and given.get("dropout_p", 1):
+        with for_real():  # The CPU's generator stands for all, and is saved and restored with them.
+            draw = torch.empty((), dtype=torch.long, device="cpu").random_(generator=given.get("generator"))
+            parts.append(str(draw.item()))
     return hash((hash(name), *map(hash, parts)))
 
 

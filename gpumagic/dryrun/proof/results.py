@@ -61,8 +61,8 @@ def _note_print(*values: Any, sep: str | None = None, end: str | None = None, fi
 
 def _note_gradients(optimizer: torch.optim.Optimizer, *_: Any) -> None:
     world.work.steps += 1
-    gradients = (each.grad for each in modules.parameters_of(optimizer))
-    numbers = tuple(0 if each is None else numbering.number_of(each) for each in gradients)
+    gradients = (weight.grad for weight in modules.parameters_of(optimizer))
+    numbers = tuple(0 if gradient is None else numbering.number_of(gradient) for gradient in gradients)
     numbering.note_read(hash(numbers), "the gradients of the step")
 
 

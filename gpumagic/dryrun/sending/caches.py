@@ -10,9 +10,9 @@ from gpumagic.retention import object_layout
 def reduce_cache(value: Any) -> tuple[Any, ...] | None:
     if not object_layout.is_cache(type(value)) or value.__module__ != "__main__":
         return None
-    parts = [each for each in object_layout.parts(value) if each is not vars(value) and each is not value.__wrapped__]
-    entries = [entry for each in parts for entry in (each.values() if type(each) is dict else [each])]
-    results = [each for each in entries if not isinstance(each, type) and type(each).__module__ != "functools"]
+    parts = [part for part in object_layout.parts(value) if part is not vars(value) and part is not value.__wrapped__]
+    entries = [entry for part in parts for entry in (part.values() if type(part) is dict else [part])]
+    results = [entry for entry in entries if not isinstance(entry, type) and type(entry).__module__ != "functools"]
     return _rebuild, (value.__wrapped__, value.cache_parameters(), results)
 
 

@@ -102,7 +102,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if reduced := self._reduce(value):
             return reduced
         if issubclass(kind, torch.optim.Optimizer):  # Its own state drops every attribute but three.
-            return object.__new__, (kind,), {name: each for name, each in vars(value).items() if name != "step"}
+            return object.__new__, (kind,), {name: member for name, member in vars(value).items() if name != "step"}
         if issubclass(kind, nn.Module) and "_orig_mod" in vars(value).get("_modules", ()):
             return _same, (value._orig_mod,)
         if issubclass(kind, nn.Module) and nn.utils.parametrize.is_parametrized(value):  # It refuses to be pickled.
@@ -186,10 +186,9 @@ def _rebuild_tensor(storage: Any, geometry: Any, requires_grad: bool, kind: type
     if kind is nn.Parameter:
         tensor = nn.Parameter(tensor, requires_grad)
     else:
-        tensor = (
-            tensor.requires_grad_(requires_grad)
-            if kind is torch.Tensor
-            else dispatch.as_class(kind, tensor, requires_grad)
-        )
+        if kind is torch.Tensor:
+            tensor = tensor.requires_grad_(requires_grad)
+        else:
+            tensor = dispatch.as_class(kind, tensor, requires_grad)
     tensor.grad = gradient
     return tensor

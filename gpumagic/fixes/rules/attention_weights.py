@@ -27,7 +27,7 @@ def not_needed(peak: MemoryPeak) -> Advice:
         return Advice()
     edits = [peak.editor.replace(statement, statement.with_keyword(call, _FLAG, "False")) for statement, call in calls]
     reason = "`nn.MultiheadAttention` built a weight for every pair of positions, and nothing read them."
-    changes = change("no-attention-weights", "none", reason, *edits) if all(_is_unread(*each) for each in calls) else []
+    changes = change("no-attention-weights", "none", reason, *edits) if all(_is_unread(*call) for call in calls) else []
     cause = "By default, `nn.MultiheadAttention` builds a weight for every pair of positions, in order to return them."
     otherwise = f" If you do not need them, pass `{_FLAG}=False` on {calls[0][0].place()}."
     return Advice(changes, cause if changes else cause + otherwise)
@@ -65,13 +65,13 @@ def _call_in(statement: Statement) -> ast.Call | None:
 def _is_unread(statement: Statement, call: ast.Call) -> bool:
     """Whether only the first result is taken, or the second goes to a local variable that nothing reads."""
     node = statement.node
-    firsts = (each for each in ast.walk(node) if isinstance(each, ast.Subscript) and each.value is call)
-    if any(getattr(each.slice, "value", None) == 0 for each in firsts):
+    firsts = (inner for inner in ast.walk(node) if isinstance(inner, ast.Subscript) and inner.value is call)
+    if any(getattr(node.slice, "value", None) == 0 for node in firsts):
         return True
     parts = getattr(node.targets[0], "elts", []) if isinstance(node, ast.Assign) and node.value is call else []
     if len(parts) != 2 or not isinstance(parts[1], ast.Name):
         return False
     if statement.function is None:
         return parts[1].id == "_"
-    names = (each for each in ast.walk(statement.function) if isinstance(each, ast.Name))
-    return not any(each.id == parts[1].id and isinstance(each.ctx, ast.Load) for each in names)
+    names = (node for node in ast.walk(statement.function) if isinstance(node, ast.Name))
+    return not any(node.id == parts[1].id and isinstance(node.ctx, ast.Load) for node in names)

@@ -20,7 +20,7 @@ def unusual_input(peak: MemoryPeak) -> Advice:
     inputs, usual = shapes.inputs_at(peak.evidence, peak.device)
     if not usual or not peak.is_training:
         return Advice()
-    now, before = (each.shape for each in shapes.most_unusual(inputs, usual))
+    now, before = (form.shape for form in shapes.most_unusual(inputs, usual))
     if now[1:] == before[1:]:
         return Advice(
             words=f"This batch has {now[0]:,} rows, and the usual one has {before[0]:,}. Split it, "
@@ -78,7 +78,7 @@ def _sizes(peak: MemoryPeak, share: float | None) -> list[int]:
     batch, failed = peak.batch or 1, peak.evidence.shortage is not None
     share = share or min(1 - peak.evidence.shortfall / max(1, peak.per_batch), 0.5 if failed else 1)
     parts = max(2, math.ceil(1 / max(share, 1 / batch)))
-    return list(dict.fromkeys(math.ceil(batch / each) for each in (parts, parts + 1, 2 * parts, 4 * parts, batch)))
+    return list(dict.fromkeys(math.ceil(batch / count) for count in (parts, parts + 1, 2 * parts, 4 * parts, batch)))
 
 
 def in_pieces(peak: MemoryPeak, share: float | None = None) -> Advice:
@@ -86,7 +86,7 @@ def in_pieces(peak: MemoryPeak, share: float | None = None) -> Advice:
     if peak.is_training is None or (peak.batch or 0) < 2 or not (share or _scales(peak)):
         return Advice()
     batch, sizes, changes = peak.batch or 0, _sizes(peak, share), list[Change]()
-    own = ask(peak, lambda each: (each.accumulate if peak.is_training else each.fewer_rows)(peak, sizes))
+    own = ask(peak, lambda library: (library.accumulate if peak.is_training else library.fewer_rows)(peak, sizes))
     if own is not None and not any(own) and not peak.is_training:
         return own
     # The module's input and its joined output stay whole. A failed run does not show what the pieces would save.
@@ -96,7 +96,8 @@ def in_pieces(peak: MemoryPeak, share: float | None = None) -> Advice:
     fewest = 1 if peak.is_training else ROWS_REHEARSED
     pieces = dict.fromkeys(math.ceil(max(sizes[0] / margin, batch / _MOST_PIECES, fewest)) for margin in margins)
     can_help = fewest <= sizes[0] if has_failed else fewest < batch
-    for modules in _takers_of_rows(peak) if can_help else ():
+    takers = _takers_of_rows(peak) if can_help else ()
+    for modules in takers:
         paths = patterns(peak.modules, modules)
         names = quoted(paths)
         for rows in pieces:
@@ -120,7 +121,7 @@ def in_pieces(peak: MemoryPeak, share: float | None = None) -> Advice:
 
 def within_a_batch(peak: MemoryPeak, rows: int, batch: int) -> str:
     """What a smaller batch changes in this program, where its rows were seen to affect each other."""
-    widths = peak.evidence.layer_widths | {size for each in peak.inputs for size in each.shape[1:]}
+    widths = peak.evidence.layer_widths | {size for form in peak.inputs for size in form.shape[1:]}
     forms, pairs = peak.evidence.activity.forms, (NO_MODULE, (peak.batch, peak.batch))
     if peak.batch not in widths and any((module, form.shape) == pairs for module, form in forms):
         return f"Each row is then compared with {rows - 1:,} others, not {batch - 1:,}."
@@ -149,9 +150,9 @@ def _takers_of_rows(peak: MemoryPeak) -> Iterator[list[int]]:
         if model_call.output and not model_call.output.shape
     }
     level = heavy_parts(NO_MODULE) or [call.module]
-    level = [each for each in level if each not in losses] or level
+    level = [model for model in level if model not in losses] or level
     has_loss = any(form.name == "labels" for form in call.inputs) or losses.issuperset(level)
     for depth in range(_DEPTHS):
         if level and (depth or not has_loss):
             yield level
-        level = [part for each in level for part in heavy_parts(each)]
+        level = [part for module in level for part in heavy_parts(module)]

@@ -20,9 +20,9 @@ def in_pieces(peak: MemoryPeak) -> Advice:
     if (statement := peak.statement) is None:
         return Advice()
     copies = calls_in(statement.node, "to", "cuda", "cpu")
-    copy = next((each for each in copies if _is_from_elsewhere(peak, receiver_of(each))), None)
+    copy = next((call for call in copies if _is_from_elsewhere(peak, receiver_of(call))), None)
     if copy is None:
-        converted = next((each for each in copies if _was_copied_whole(peak, receiver_of(each))), None)
+        converted = next((call for call in copies if _was_copied_whole(peak, receiver_of(call))), None)
         if converted is None:
             return Advice()
         source = statement.code(receiver_of(converted))
@@ -62,7 +62,9 @@ def _is_from_elsewhere(peak: MemoryPeak, source: ast.expr) -> bool:
 
 def _was_copied_whole(peak: MemoryPeak, source: ast.expr) -> bool:
     """Whether a large tensor of the host arrived, and the same line then asked for it in another type."""
-    holding = next((each for each in peak.evidence.census.holdings if as_typed(each.path) == ast.unparse(source)), None)
+    holding = next(
+        (holding for holding in peak.evidence.census.holdings if as_typed(holding.path) == ast.unparse(source)), None
+    )
     if holding is None or holding.kind != "tensor" or peak.site.phase is not None:
         return False
     count = peak.evidence.bytes_by_device(holding.storages)[HOST]
@@ -123,6 +125,6 @@ def _on_the_host(evidence: Evidence, statement: Statement, call: ast.Call) -> tu
 
 def _is_models_state(evidence: Evidence, value: ast.expr) -> bool:
     """An optimizer's is nested."""
-    optimizers = {as_typed(each.path) for each in evidence.census.optimizers}
+    optimizers = {as_typed(optimizer.path) for optimizer in evidence.census.optimizers}
     is_state = isinstance(value, ast.Call) and ast.unparse(value.func).endswith(".state_dict")
     return is_state and ast.unparse(value).partition(".state_dict")[0] not in optimizers

@@ -114,8 +114,12 @@ def nothing_trained(evidence: Evidence, cause: Cause) -> Advice:
     off = next(filter(_switches_autograd_off, evidence.program.statements), None) if reason == "autograd-off" else None
     if off is None:
         return Advice(words=_WHY_IDLE[reason])
-    forced = [each for each in evidence.program.simple if sets_flag(each.node) and each.node.lineno > off.last_line][:1]
-    edits = (editor.remove(each) for each in (off, *forced))
+    forced = [
+        statement
+        for statement in evidence.program.simple
+        if sets_flag(statement.node) and statement.node.lineno > off.last_line
+    ][:1]
+    edits = (editor.remove(statement) for statement in (off, *forced))
     changes = change("autograd-on", "numbers", "Autograd was off, so nothing was trained.", *edits)
     return Advice(
         changes,
@@ -125,6 +129,6 @@ def nothing_trained(evidence: Evidence, cause: Cause) -> Advice:
 
 def _switches_autograd_off(statement: Statement) -> bool:
     node = statement.node
-    calls = [each.context_expr for each in node.items] if isinstance(node, ast.With) else [getattr(node, "value", None)]
-    switches = [each for each in calls if isinstance(each, ast.Call) and ast.unparse(each.func).endswith(_SWITCHES)]
+    calls = [item.context_expr for item in node.items] if isinstance(node, ast.With) else [getattr(node, "value", None)]
+    switches = [call for call in calls if isinstance(call, ast.Call) and ast.unparse(call.func).endswith(_SWITCHES)]
     return len(calls) == 1 and any(not any(getattr(given, "value", True) for given in call.args) for call in switches)

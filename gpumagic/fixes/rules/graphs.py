@@ -13,7 +13,7 @@ from gpumagic.fixes.advice import Advice, change
 from gpumagic.fixes.edits import Editor
 from gpumagic.fixes.memory_peak import MemoryPeak
 from gpumagic.record.census import Holding
-from gpumagic.record.changes import Change, Edit
+from gpumagic.record.changes import Change, Cost, Edit
 from gpumagic.record.names import names_in
 from gpumagic.record.report import HOST
 from gpumagic.record.trace import Call
@@ -41,9 +41,9 @@ def in_no_optimizer(peak: MemoryPeak) -> Advice:
     if call is None or call.training or not (call.with_grad and call.nodes) or peak.site.phase != "forward":
         return Advice()
     path, weights = evidence.modules[call.module].path, evidence.census.weights
-    own = [each for each in weights if each.model == path]
-    is_left_out = any(each.optimized for each in weights) and not any(each.optimized for each in own)
-    if not is_left_out or not any(each.trainable for each in own) or 2 * peak.parts.activations < peak.demand:
+    own = [weight for weight in weights if weight.model == path]
+    is_left_out = any(weight.optimized for weight in weights) and not any(weights.optimized for weights in own)
+    if not is_left_out or not any(weights.trainable for weights in own) or 2 * peak.parts.activations < peak.demand:
         return Advice()
     reason = f"`{path}` is in eval mode and in no optimizer, but its weights have `requires_grad`, so it keeps a graph."
     return Advice(change("freeze", "numbers", reason, peak.editor.command("%freeze", [path])), reason)
@@ -58,7 +58,7 @@ def retained(evidence: Evidence, cause: Cause) -> Advice:
     if is_unused and is_awaited and not evidence.made_here(holding.graphs.storages):
         release = Editor(evidence).written("%gpufree", holding.root)
         return Advice(words=f"It is left from before this run. Release it with {release}, and measure again.")
-    if is_unused and is_awaited and not any(each.keeps_graph for each in evidence.activity.backwards):
+    if is_unused and is_awaited and not any(backward.keeps_graph for backward in evidence.activity.backwards):
         return Advice(
             words=f"Call `backward()` on each part as it is made, and not once on `{name}`. "
             "The gradients add up the same."
@@ -94,29 +94,30 @@ def _without_autograd(evidence: Evidence, calls: Sequence[Call], saves: int | No
     firsts = list({call.stack: call for call in calls[::-1]}.values())
     edits = list(dict.fromkeys(_switch_off(evidence, call) for call in firsts))
     # One loop may cover several of the calls.
-    outer = [
-        each
-        for each in edits
-        if not each
-        or not any(o and o is not each and o.file == each.file and o.first <= each.first <= o.last for o in edits)
-    ]
+    outer = [edit for edit in edits if not any(_is_within(edit, other) for other in edits)]
     names = evidence.modules
     reason = f"`{names[calls[0].module].path}` made autograd graphs that no backward pass used." if calls else ""
     return change("no-grad", "none", reason, *outer, saves=saves)
 
 
+def _is_within(edit: Edit | None, other: Edit | None) -> bool:
+    if edit is None or other is None or edit is other:
+        return False
+    return other.file == edit.file and other.first <= edit.first <= other.last
+
+
 def _switch_off(evidence: Evidence, call: Call) -> Edit | None:
     """Around the most code in which nothing was seen to need a graph."""
     activity, editor = evidence.activity, Editor(evidence)
-    used = [each for each in activity.calls if each.start in activity.used]
+    used = [other for other in activity.calls if other.start in activity.used]
     needed = {
         place
-        for stack in [each.stack for each in used] + [backward.stack for backward in activity.backwards]
+        for stack in [other.stack for other in used] + [backward.stack for backward in activity.backwards]
         for place in stack
     }
     # A graph that waits for its backward pass may be continued on the same line.
     last_backward = max((backward.end for backward in activity.backwards if backward.end < call.start), default=0)
-    is_amid_training = any(last_backward < each.start <= call.end for each in used)
+    is_amid_training = any(last_backward < other.start <= call.end for other in used)
 
     def is_idle(statement: Statement) -> bool:
         lines = range(statement.node.lineno, statement.last_line + 1)
@@ -126,20 +127,15 @@ def _switch_off(evidence: Evidence, call: Call) -> Edit | None:
     statement = None
     for file, line in call.stack:
         if (statement := evidence.program.at(file, line)) and not is_amid_training:
-            around = [evidence.program.of(loop) for loop in statement.loops]
-            if edit := next(
-                filter(
-                    None, (editor.wrap(enclosing, _NO_GRAD) for enclosing in (*around, statement) if is_idle(enclosing))
-                ),
-                None,
-            ):
-                return edit
+            for enclosing in (*map(evidence.program.of, statement.loops), statement):
+                if is_idle(enclosing) and (edit := editor.wrap(enclosing, _NO_GRAD)):
+                    return edit
     if statement is None or (node := _call_node(evidence, statement, call)) is None:
         return None
     if is_idle(statement) and _is_only_the_call(statement, node) and (edit := editor.wrap(statement, _NO_GRAD)):
         return edit
-    on_the_line = (each for each in used if each.stack[-1:] == call.stack[-1:])
-    if any(each.column == call.column if call.column else each.module == call.module for each in on_the_line):
+    on_the_line = (other for other in used if other.stack[-1:] == call.stack[-1:])
+    if any(other.column == call.column if call.column else other.module == call.module for other in on_the_line):
         return None
     return editor.replace(statement, statement.rewritten({node.func: f"torch.no_grad()({statement.code(node.func)})"}))
 
@@ -157,7 +153,7 @@ def _is_only_the_call(statement: Statement, call: ast.Call) -> bool:
     """As in `target = teacher(x).logits.detach()`."""
     value = getattr(statement.node, "value", None) if isinstance(statement.node, ast.Assign) else None
     while value is not call and isinstance(value, ast.Attribute | ast.Subscript | ast.Call):
-        if isinstance(value, ast.Call) and any(names_in(each) for each in value.args):
+        if isinstance(value, ast.Call) and any(names_in(node) for node in value.args):
             return False
         value = value.func if isinstance(value, ast.Call) else value.value
     return value is call
@@ -165,7 +161,7 @@ def _is_only_the_call(statement: Statement, call: ast.Call) -> bool:
 
 def _detached(evidence: Evidence, holding: Holding, saves: int | None, method: str) -> list[Change]:
     editor, reason = Editor(evidence), f"`{holding.path}` kept the autograd graph of every pass."
-    suspects = [each.root for each in evidence.census.holdings if each.attached or each.kind == "model"]
+    suspects = [held.root for held in evidence.census.holdings if held.attached or held.kind == "model"]
     closure = keepers.closure_return(evidence.program) if holding.kind == "optimizer" else None
     found = []
     candidates = [closure] if closure else keepers.find_keepers(evidence, holding)[:3]
@@ -179,15 +175,9 @@ def _detached(evidence: Evidence, holding: Holding, saves: int | None, method: s
             edit = editor.replace(statement, keepers.with_method(keeper, holding, method, suspects))
         # Carried state is the one case in which backward has gone through the older graphs.
         cuts = keeper.feeds_itself and any(backward.keeps_graph for backward in evidence.activity.backwards)
+        cost: Cost = "slower" if "cpu" in method else "none"
         caveat = "Gradients then no longer flow back into earlier passes." if cuts else ""
-        found += change(
-            "detach",
-            "numbers" if cuts else "slower" if "cpu" in method else "none",
-            reason,
-            edit,
-            saves=saves,
-            caveat=caveat,
-        )
+        found += change("detach", "numbers" if cuts else cost, reason, edit, saves=saves, caveat=caveat)
     return found[:1]
 
 
@@ -195,7 +185,7 @@ def _cut_between_steps(evidence: Evidence, holding: Holding, keeper: Keeper) -> 
     """State that is carried from pass to pass is detached after each backward pass."""
     name, program = holding.path.partition(" (in ")[0], evidence.program
     value = f"{name}.detach()" if holding.kind == "tensor" else f"{holding.type_name}(part.detach() for part in {name})"
-    places = [place for each in evidence.activity.backwards[:1] for place in each.stack]
+    places = [place for backward in evidence.activity.backwards[:1] for place in backward.stack]
     after = next((each for place in places if (each := program.at(*place)) and each.loops), None)
     if after is None or (name != holding.path and after.function is not keeper.statement.function):
         after = keeper.statement if name.isidentifier() else None

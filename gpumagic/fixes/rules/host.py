@@ -24,7 +24,7 @@ def retained(evidence: Evidence, cause: Cause) -> Advice:
 
 def growth(evidence: Evidence, cause: Cause) -> Advice:
     if cause.paths:
-        names = listing([f"`{as_typed(each)}`" for each in cause.paths])
+        names = listing([f"`{as_typed(path)}`" for path in cause.paths])
         return Advice(words=f"If that is too much, load {names} in parts, or keep it in a file and use `numpy.memmap`.")
     if cause.details_as(HostGrowth).is_back:
         return Advice(words="If that is too much, do the work of that line in smaller parts.")

@@ -36,9 +36,9 @@ def oversized(evidence: Evidence, cause: Cause) -> Advice:
         smaller = batches.in_pieces(peak) if peak.site.phase else Advice()
         return smaller if any(smaller) else Advice(words=_BY_ROWS)
     floats = {
-        each.path: each.shown_bytes
-        for each in evidence.census.holdings
-        if each.kind == "tensor" and each.is_plain_float
+        holding.path: holding.shown_bytes
+        for holding in evidence.census.holdings
+        if holding.kind == "tensor" and holding.is_plain_float
     }
     edit = Editor(evidence).replace(statement, in_place_form(statement, floats))
     changes = change("in-place", "none", f"{as_opening(statement.place())} held several intermediates at once.", edit)
@@ -48,19 +48,18 @@ def oversized(evidence: Evidence, cause: Cause) -> Advice:
 def known_shapes(peak: MemoryPeak) -> Advice:
     """All pairs of two sets of points, and all pairs of a sequence's positions."""
     statement = peak.statement
-    large = [each for each in (peak.request, *peak.tensors[:1]) if each]
-    large = [each for each in large if 5 * shapes.total_bytes([each]) >= peak.demand]
+    large = [form for form in (peak.request, *peak.tensors[:1]) if form]
+    large = [form for form in large if 5 * shapes.total_bytes([form]) >= peak.demand]
     if (
         statement
         and peak.site.phase != "backward"
         and (operands := _paired_by_shape(peak, statement) or _pairwise_operands(statement))
     ):
         pair = ", ".join(operands)
-        pieces = (
-            f" `gpumagic.chunked.cdist({pair})` and `nearest` also work in blocks."
-            if not _has_graph(peak.evidence)
-            else ""
-        )
+        if not _has_graph(peak.evidence):
+            pieces = f" `gpumagic.chunked.cdist({pair})` and `nearest` also work in blocks."
+        else:
+            pieces = ""
         return Advice(
             words="If these are pairwise distances, "
             f"`torch.cdist({pair})` needs no tensor of all the differences.{pieces}"
@@ -69,22 +68,22 @@ def known_shapes(peak: MemoryPeak) -> Advice:
         return unneeded
     for form in filter(shapes.is_square, large):
         if _is_attention(peak, form):
-            own = ask(peak, lambda each: each.fused_attention(peak)) or Advice()
+            own = ask(peak, lambda library: library.fused_attention(peak)) or Advice()
             words = f"There is a score for every pair of {form.shape[-1]} positions, as in attention."
             is_fused = any(getattr(library, "is_fused", False) for library in library_objects_of(peak))
             is_fused |= any(peak.evidence.program.calls("scaled_dot_product_attention"))
             return Advice() if is_fused else Advice(own.changes, f"{words} {_ATTENTION} {own.words}".strip())
     # Each layer's scores may be small, and all of them large.
     squares = [form for _, form in peak.evidence.activity.forms if shapes.is_square(form)]
-    scores = sum(block.size for block, _ in peak.blocks if any(0 <= block.size - each.bytes <= MiB for each in squares))
-    return (5 * scores >= peak.demand and ask(peak, lambda each: each.fused_attention(peak))) or Advice()
+    scores = sum(block.size for block, _ in peak.blocks if any(0 <= block.size - form.bytes <= MiB for form in squares))
+    return (5 * scores >= peak.demand and ask(peak, lambda library: library.fused_attention(peak))) or Advice()
 
 
 def _is_attention(peak: MemoryPeak, square: Shaped) -> bool:
     """Its side is the length of a sequence of vectors, as that of a square image is not."""
     trace, side = peak.evidence.trace, square.shape[-1]
     forms = [*peak.inputs, *itertools.chain(*trace.scene.operands), *(form for _, form in trace.activity.forms)]
-    is_sequence = any(each.shape.count(side) == 1 and side in each.shape[-3:] and len(each.shape) > 1 for each in forms)
+    is_sequence = any(form.shape.count(side) == 1 and side in form.shape[-3:] and len(form.shape) > 1 for form in forms)
     is_stack = math.prod(square.shape[:-2]) > 1  # A single matrix may as well be of distances.
     return is_sequence and (is_stack or any(peak.evidence.program.calls("softmax")))
 
@@ -95,13 +94,13 @@ def broadcast(peak: MemoryPeak) -> Advice:
     if statement is None or request is None or any(isinstance(node, ast.MatMult) for node in ast.walk(statement.node)):
         return Advice()
     named = {form.name: form for frame in operands for form in frame if form.name in names_in(statement.node)}
-    for a, b in itertools.permutations(named.values(), 2):
-        if a.shape == (*b.shape, 1) and math.prod(request.shape) == math.prod(b.shape) * b.shape[-1] > math.prod(
-            a.shape
-        ):
+    for column, row in itertools.permutations(named.values(), 2):
+        is_column = bool(row.shape) and column.shape == (*row.shape, 1)
+        if is_column and math.prod(request.shape) == math.prod(row.shape) * row.shape[-1] > math.prod(column.shape):
             return Advice(
-                words=f"`{a.name}` has one more dimension than `{b.name}`, so they broadcast, and every element of one "
-                f"meets every element of the other. If they should pair up, use `{a.name}.view_as({b.name})`."
+                words=f"`{column.name}` has one more dimension than `{row.name}`, so they broadcast, and every element "
+                "of one meets every element of the other. If they should pair up, use "
+                f"`{column.name}.view_as({row.name})`."
             )
     return Advice()
 
@@ -126,7 +125,7 @@ def _pairwise_operands(statement: Statement) -> tuple[str, str] | None:
     """The `a` and `b` of `a[:, None] - b[None]`, however the new axes are written."""
     for node in ast.walk(statement.node):
         if isinstance(node, ast.BinOp) and isinstance(node.op, ast.Sub):
-            left, right = (_NEW_AXIS.fullmatch(ast.unparse(each)) for each in (node.left, node.right))
+            left, right = (_NEW_AXIS.fullmatch(ast.unparse(side)) for side in (node.left, node.right))
             if left and right:
                 return left[1], right[1]
     return None
@@ -139,13 +138,13 @@ def outside_a_model(peak: MemoryPeak) -> Advice:
         return Advice()
     if peak.request and shapes.has_all_pairs(peak.request):
         return Advice(words="Work out a slice of those rows at a time, and keep only what you need of each slice.")
-    operators = {type(each.op) for each in ast.walk(statement.node) if isinstance(each, ast.BinOp)}
+    operators = {type(node.op) for node in ast.walk(statement.node) if isinstance(node, ast.BinOp)}
     if peak.is_hopeless and operators and ast.MatMult not in operators:
         return Advice(
             words="That is more than the whole device. Check the shapes of this line's operands: an extra dimension "
             "in one makes them broadcast, so that every element of one meets every element of the other."
         )
-    names_a_device = any(isinstance(each, ast.keyword) and each.arg == "device" for each in ast.walk(statement.node))
+    names_a_device = any(isinstance(node, ast.keyword) and node.arg == "device" for node in ast.walk(statement.node))
     is_a_copy = names_a_device and calls_in(statement.node, "tensor", "as_tensor", "asarray")
     if (is_a_copy or calls_in(statement.node, "to", "cuda")) and not peak.is_building:
         return Advice(words="If this line moves a whole data set, keep that on the CPU, and move one batch at a time.")

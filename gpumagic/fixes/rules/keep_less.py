@@ -35,15 +35,16 @@ def pile(evidence: Evidence, cause: Cause) -> Advice:
             "`(batch for _ in itertools.count() for batch in loader)`."
         )
     if holding.kind == "cache":
-        callers = (each for each in evidence.program.simple if each.loops and name in names_in(each.node))
+        callers = (
+            statement for statement in evidence.program.simple if statement.loops and name in names_in(statement.node)
+        )
         statement = next(callers, None) or evidence.program.in_cell(cause.site and cause.site.line)
         clear = f"{name}.cache_clear()"
         edit = Editor(evidence).insert(statement, clear, "before") if statement and statement.loops else None
-        words = (
-            "Or give the cache a small `maxsize`."
-            if edit
-            else f"Run `{name}.cache_clear()`, and give the cache a small `maxsize`."
-        )
+        if edit:
+            words = "Or give the cache a small `maxsize`."
+        else:
+            words = f"Run `{name}.cache_clear()`, and give the cache a small `maxsize`."
         return Advice(change("clear-cache", "slower", f"`{name}` kept every result.", edit, saves=saves), words)
     if not keepers.find_keepers(evidence, holding) and name != holding.path and holding.kind == "fresh":
         return Advice(
@@ -66,7 +67,7 @@ def joined(evidence: Evidence, cause: Cause) -> Advice:
     if cause.finding.device == HOST:
         return Advice(words="Append the pieces to a list, and call `torch.cat` once after the loop.")
     edit = Editor(evidence).replace(
-        statement, statement.rewritten({each: f"{as_receiver(statement, each)}.cpu()" for each in pieces})
+        statement, statement.rewritten({node: f"{as_receiver(statement, node)}.cpu()" for node in pieces})
     )
     reason = f"`{cause.finding.holder}` was gathered on the GPU."
     return Advice(
@@ -76,7 +77,9 @@ def joined(evidence: Evidence, cause: Cause) -> Advice:
 
 def _with(evidence: Evidence, holding: Holding, method: str) -> Edit | None:
     found = keepers.find_keepers(evidence, holding)
-    edits = (Editor(evidence).replace(each.statement, keepers.with_method(each, holding, method, ())) for each in found)
+    edits = (
+        Editor(evidence).replace(keeper.statement, keepers.with_method(keeper, holding, method, ())) for keeper in found
+    )
     return next(filter(None, edits), None)
 
 
@@ -86,7 +89,7 @@ def _without_the_move(evidence: Evidence, holding: Holding) -> Edit | None:
         value = keeper.values[0]
         if isinstance(value, ast.Call) and isinstance(value.func, ast.Attribute) and len(value.args) <= 1:
             goes_to_gpu = value.func.attr == "to" and not any(
-                getattr(each, "id", "") == "torch" for a in value.args for each in ast.walk(a)
+                getattr(node, "id", "") == "torch" for a in value.args for node in ast.walk(a)
             )
             if value.func.attr == "cuda" or goes_to_gpu:
                 code = keeper.statement.rewritten({value: keeper.statement.code(value.func.value)})

@@ -7,22 +7,22 @@ from gpumagic.fixes.memory_peak import MemoryPeak
 
 
 def own(peak: MemoryPeak) -> Advice:
-    return ask(peak, lambda each: each.first(peak)) or Advice()
+    return ask(peak, lambda library: library.first(peak)) or Advice()
 
 
 def lighter_optimizer(peak: MemoryPeak) -> Advice:
     has_state = peak.parts.optimizer or peak.site.phase == "optimizer"
     if not has_state or 2 * peak.weights < peak.demand:
         return Advice()
-    return ask(peak, lambda each: each.lighter_optimizer(peak)) or Advice()
+    return ask(peak, lambda library: library.lighter_optimizer(peak)) or Advice()
 
 
 def shorter_inputs(peak: MemoryPeak) -> Advice:
     """To the usual length if this batch is longer, and otherwise by halves."""
     inputs, usual = shapes.inputs_at(peak.evidence, peak.device)
-    now, before = (max((f.shape[1] for f in each if f.name == "input_ids"), default=0) for each in (inputs, usual))
+    now, before = (max((f.shape[1] for f in forms if f.name == "input_ids"), default=0) for forms in (inputs, usual))
     if now < thresholds.LONG_SEQUENCE or 2 * peak.per_batch < peak.demand:
         return Advice()
-    lengths = dict.fromkeys(each for each in (now // 2, now // 4, before) if 0 < each < now)
-    found = [ask(peak, lambda each: each.shorter_inputs(peak, length)) or Advice() for length in lengths]  # noqa: B023
+    lengths = dict.fromkeys(length for length in (now // 2, now // 4, before) if 0 < length < now)
+    found = [ask(peak, lambda library: library.shorter_inputs(peak, length)) or Advice() for length in lengths]  # noqa: B023
     return Advice([change for advice in found for change in advice.changes], found[0].words)

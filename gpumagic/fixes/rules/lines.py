@@ -27,8 +27,9 @@ def in_pieces(peak: MemoryPeak) -> Advice:
     fixed, changes = _never_tensors(peak), list[Change]()
     for statement, held in _heavy_statements(peak):
         for expression in _expressions(statement)[:_MOST_EXPRESSIONS]:
-            operands = list(_operands(expression, fixed))
-            for pieces in _PIECES if operands else ():
+            if not (operands := list(_operands(expression, fixed))):
+                continue
+            for pieces in _PIECES:
                 code = statement.rewritten({expression: _call(statement, expression, operands, pieces)})
                 edit = peak.editor.replace(statement, code)
                 reason = f"{as_opening(statement.place())} worked on all rows at once. Now it takes {pieces} pieces."
@@ -46,7 +47,7 @@ def _heavy_statements(peak: MemoryPeak) -> list[tuple[Statement, int]]:
         is_work = category in ("activations", "temporaries", "other") and block.born != BEFORE
         if is_work and block.site and module_of(block) in with_parts:
             found = (program.in_cell(block.site.line), program.at_site(block.site))
-            own = {each.node: each for each in found if each}
+            own = {statement.node: statement for statement in found if statement}
             statements |= own
             held.update(dict.fromkeys(own, block.size))
     # What is rehearsed must not train.
@@ -101,7 +102,7 @@ def _root(node: ast.expr) -> str | None:
 def _call(statement: Statement, expression: ast.expr, operands: list[ast.expr], pieces: int) -> str:
     """Each operand becomes a parameter, which is named after its variable where that hides nothing."""
     parameters: dict[str, str] = {}
-    for operand in sorted(operands, key=lambda each: not isinstance(each, ast.Name)):
+    for operand in sorted(operands, key=lambda node: not isinstance(node, ast.Name)):
         name = _root(operand) or ""
         while name in parameters.values() or (name != _root(operand) and name in names_in(expression)):
             name += "_"

@@ -55,17 +55,14 @@ def _large_tensors(peak: MemoryPeak) -> Iterator[tuple[Statement, str | None, Sh
     if peak.statement and peak.requested >= least and peak.site.phase != "backward":
         yield peak.statement, None, peak.request.shape if peak.request else (), peak.requested
     for group in peak.groups:
-        if group.bytes >= least and (statement := (group.source and program.at(group.source.file, group.source.line))):
+        if group.bytes >= least and group.source and (statement := program.at(group.source.file, group.source.line)):
             yield statement, group.operator, group.shape or (), group.bytes
 
 
 def never_read(peak: MemoryPeak) -> Advice:
     """That may be meant, as with results that are collected for a later cell."""
     for group in peak.groups:
-        if (
-            group.next_read == "never"
-            and group.category == "other"
-            and (group.bytes >= max(peak.evidence.shortfall, _SHARE * peak.demand))
-        ):
+        is_enough = group.bytes >= max(peak.evidence.shortfall, _SHARE * peak.demand)
+        if is_enough and group.next_read == "never" and group.category == "other":
             return Advice(words=f"{size(group.bytes)} is {group.words}. Move it to the CPU, or release it sooner.")
     return Advice()

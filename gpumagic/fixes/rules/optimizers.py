@@ -37,7 +37,12 @@ def _without_foreach(peak: MemoryPeak) -> Edit | None:
     candidates = map(ast.unparse, (owner, *steps[0].args))  # As in `scaler.step(optimizer)`.
     name = next((code for code in candidates if code in paths or code.isidentifier()), None)
     built = next(
-        (each for each in peak.evidence.program.simple if ast.unparse(each.node).startswith(f"{name} = ")), None
+        (
+            statement
+            for statement in peak.evidence.program.simple
+            if ast.unparse(statement.node).startswith(f"{name} = ")
+        ),
+        None,
     )
     statement, call = (built, getattr(built.node, "value", None)) if built else (peak.statement, owner)
     if (
@@ -71,7 +76,9 @@ def state_on_the_host(peak: MemoryPeak) -> Advice:
     if paths and all(map(str.isidentifier, paths)):
         edit = peak.editor.command("%offload", paths)
     else:  # A trainer or a function makes the optimizer, and may not have made it yet.
-        edit = peak.editor.command("%offload", [each for each in trained if root_of(each).isidentifier()], state=True)
+        edit = peak.editor.command(
+            "%offload", [weight for weight in trained if root_of(weight).isidentifier()], state=True
+        )
     changes = change("offload-optimizer", "slower", reason, edit, saves=state + peak.parts.temporaries)
     return Advice(changes, f"The CPU then needs about {size(state)}." if changes else "")
 

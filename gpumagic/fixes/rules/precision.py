@@ -11,8 +11,8 @@ from gpumagic.record.units import size
 
 
 def from_float64(peak: MemoryPeak) -> Advice:
-    wide = [each for each in (*peak.tensors, peak.request) if each and each.dtype == "float64"]
-    if 3 * shapes.total_bytes(wide) < peak.demand and not any(each.dtype == "float64" for each in peak.inputs):
+    wide = [form for form in (*peak.tensors, peak.request) if form and form.dtype == "float64"]
+    if 3 * shapes.total_bytes(wide) < peak.demand and not any(form.dtype == "float64" for form in peak.inputs):
         return Advice()
     return Advice(
         words="These tensors are float64, as NumPy makes them. `.float()` on the data and the model halves them."
@@ -36,7 +36,7 @@ def widened_weights(peak: MemoryPeak) -> Advice:
 def half_weights(peak: MemoryPeak) -> Advice:
     """Only for inference: training in half precision alone loses small updates."""
     is_much = peak.on_gpu and 2 * peak.weights >= peak.demand
-    if is_much and (own := ask(peak, lambda each: each.half_weights(peak))):
+    if is_much and (own := ask(peak, lambda library: library.half_weights(peak))):
         return own
     evidence, wide = peak.evidence, peak.weight_dtypes["float32"]
     lines = sorted(site.line for site in evidence.activity.sites_where("moves") if site.line)
@@ -46,11 +46,10 @@ def half_weights(peak: MemoryPeak) -> Advice:
         return Advice()
     moves = calls_in(statement.node, "to", "cuda") if statement else []
     model = moves[0].func.value if len(moves) == 1 and isinstance(moves[0].func, ast.Attribute) else None
-    code = (
-        statement.rewritten({model: f"{as_receiver(statement, model)}.to(torch.bfloat16)"})
-        if statement and model
-        else None
-    )
+    if statement and model:
+        code = statement.rewritten({model: f"{as_receiver(statement, model)}.to(torch.bfloat16)"})
+    else:
+        code = None
     edit = peak.editor.replace(statement, code) if statement else None
     facts = f"The weights take {'' if moves else 'at least '}{size(wide)} in float32, and half of that in bfloat16."
     changes = change("half-weights", "numbers", facts, edit, saves=wide // 2, caveat="That changes the numbers.")
@@ -63,12 +62,12 @@ def autocast(peak: MemoryPeak) -> Advice:
     call = peak.call
     forms = [form for _, form in peak.evidence.activity.forms]
     statement = peak.evidence.program.at(*call.stack[-1]) if call and call.stack else None
-    is_wide = bool(forms) and not any(each.dtype in ("float16", "bfloat16", "float64") for each in forms)
+    is_wide = bool(forms) and not any(form.dtype in ("float16", "bfloat16", "float64") for form in forms)
     if not peak.on_gpu or statement is None or not is_wide or 2 * peak.per_batch < peak.demand:
         return Advice()
     if peak.evidence.shortage and peak.evidence.shortfall > peak.per_batch / 2:  # Half would not be enough.
         return Advice()
-    if own := ask(peak, lambda each: each.mixed_precision(peak)):
+    if own := ask(peak, lambda library: library.mixed_precision(peak)):
         return own
     edit = peak.editor.wrap(statement, 'with torch.autocast("cuda", dtype=torch.bfloat16):')
     reason = "The activations were float32. With mixed precision most are bfloat16."

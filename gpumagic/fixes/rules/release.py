@@ -17,6 +17,7 @@ from gpumagic.record.changes import Change, Edit
 from gpumagic.record.names import names_in
 from gpumagic.record.units import quoted, size
 
+_IF_DONE = "Do that only if you no longer need it."
 _CURES = {
     "method": "An object stores its own bound method `{}`. Call it by name, or keep a `weakref.WeakMethod`.",
     "closure": "The inner function `{0}` is part of what it refers to. Set `{0} = None` when done, or move it out.",
@@ -47,33 +48,21 @@ def kept_by_ipython(evidence: Evidence, cause: Cause) -> Advice:
 def leftover(evidence: Evidence, cause: Cause) -> Advice:
     editor, name, saves = Editor(evidence), cause.paths[0], cause.finding.bytes
     uses = [
-        each
-        for each in evidence.program.simple
-        if each.in_cell and not each.function and names_in(each.node) & set(cause.paths)
+        statement
+        for statement in evidence.program.simple
+        if statement.in_cell and not statement.function and names_in(statement.node) & set(cause.paths)
     ]
     if not all(map(str.isidentifier, cause.paths)):
         return Advice(words=f"Run {editor.written('%gpufree', name)}.")
     if cause.kind == "loaded-weights" and uses and not uses[-1].loops:
-        return Advice(
-            change(
-                "delete",
-                "variables",
-                f"`{name}` had been loaded into the model.",
-                editor.insert(uses[-1], f"del {name}"),
-                saves=saves,
-                caveat="Do that only if you no longer need it.",
-            )
-        )
+        edit, reason = editor.insert(uses[-1], f"del {name}"), f"`{name}` had been loaded into the model."
+        return Advice(change("delete", "variables", reason, edit, saves=saves, caveat=_IF_DONE))
     if uses:
         return Advice(words=f"Run {editor.written('%gpufree', *cause.paths)} when you no longer need it.")
     edit = editor.at_top(f"{' = '.join(cause.paths)} = None\n{editor.free()}")
-    is_useless = cause.kind == "orphaned-optimizer"
-    caveat = "" if is_useless else "Do that only if you no longer need it."
-    return Advice(
-        change(
-            "delete", "none" if is_useless else "variables", f"Nothing used `{name}`.", edit, saves=saves, caveat=caveat
-        )
-    )
+    if cause.kind == "orphaned-optimizer":
+        return Advice(change("delete", "none", f"Nothing used `{name}`.", edit, saves=saves))
+    return Advice(change("delete", "variables", f"Nothing used `{name}`.", edit, saves=saves, caveat=_IF_DONE))
 
 
 def kept_models(evidence: Evidence, cause: Cause) -> Advice:
@@ -98,12 +87,9 @@ def cycles(evidence: Evidence, cause: Cause) -> Advice:
     changes = change(
         "collect", "slower", "Reference cycles held tensors until the collector ran.", edit, saves=cause.finding.bytes
     )
-    return Advice(
-        changes,
-        f"That is slow, so it is better to have no cycle. {cure}"
-        if changes
-        else f"{cure} Until then, `gc.collect()` frees the memory.",
-    )
+    if changes:
+        return Advice(changes, f"That is slow, so it is better to have no cycle. {cure}")
+    return Advice(words=f"{cure} Until then, `gc.collect()` frees the memory.")
 
 
 def unreachable(evidence: Evidence, cause: Cause) -> Advice:
@@ -113,7 +99,7 @@ def unreachable(evidence: Evidence, cause: Cause) -> Advice:
             words="If the pack hook returns the tensor itself, make it return `tensor.detach()`. "
             "Otherwise the graph is a cycle that is never collected."
         )
-    if any(each.keeps_graph for each in activity.backwards):
+    if any(backward.keeps_graph for backward in activity.backwards):
         return Advice(
             words="If it calls `backward(create_graph=True)`, use `torch.autograd.grad`, "
             "or set each `.grad` to `None` afterwards."
@@ -129,20 +115,18 @@ def unused_variables(peak: MemoryPeak) -> Advice:
         if holding.root.isidentifier() and holding.kind != "fresh":
             by_root[holding.root].append(holding)
     sizes = {
-        root: evidence.bytes_by_device({s for each in held for s in each.reach})[peak.device]
+        root: evidence.bytes_by_device({number for holding in held for number in holding.reach})[peak.device]
         for root, held in by_root.items()
     }
     least, chosen = thresholds.CULPRIT_SHARE * peak.demand, dict[str, None]()
     called = {root_of(module.path) for module in evidence.modules}
-    for root in sorted(
-        (root for root in sizes if sizes[root] >= least and not peak.is_hopeless), key=lambda root: -sizes[root]
-    ):
-        names = [root, *sorted({root_of(alias) for each in by_root[root] for alias in each.aliases})]
+    large = [root for root in sizes if sizes[root] >= least and not peak.is_hopeless]
+    for root in sorted(large, key=lambda root: -sizes[root]):
+        names = [root, *sorted({root_of(alias) for holding in by_root[root] for alias in holding.aliases})]
         if not any(name in called or evidence.program.mentions(name) for name in names):
             chosen |= dict.fromkeys(names)
-            count = evidence.bytes_by_device(
-                evidence.freed_by([each for name in chosen for each in by_root.get(name, ())])
-            )[peak.device]
+            freed = evidence.freed_by([holding for name in chosen for holding in by_root.get(name, ())])
+            count = evidence.bytes_by_device(freed)[peak.device]
             if count >= max(evidence.shortfall, least):
                 edit = peak.editor.at_top(peak.editor.free(*chosen))
                 caveat = f"Do that only if you are done with it: this cell does not use its {size(count)}."
@@ -162,27 +146,22 @@ def carried_over(evidence: Evidence, cause: Cause) -> Advice:
     if carried.gradients >= 0.05 * carried.total:
         reason = "The last step's gradients stayed alive during the next forward pass."
         changes += change("clear-earlier", "none", reason, _cleared(evidence), saves=carried.gradients)
-    changes.sort(key=lambda each: -(each.saves or 0))
+    changes.sort(key=lambda option: -(option.saves or 0))
     needed = 0.25 * carried.total if excess is None else excess
     if changes and (changes[0].saves or 0) >= needed:
         return Advice(changes)
-    if (saves := sum(each.saves or 0 for each in changes)) >= needed and changes[1:]:
-        edits = (edit for each in changes for edit in each.edits)
+    if (saves := sum(option.saves or 0 for option in changes)) >= needed and changes[1:]:
+        edits = (edit for option in changes for edit in option.edits)
         return Advice(
-            change("release-each-step", "none", " ".join(each.reason for each in changes), *edits, saves=saves)
+            change("release-each-step", "none", " ".join(option.reason for option in changes), *edits, saves=saves)
         )
     peak = peak_of(evidence, cause.finding.device)
     if excess is None or peak is None:
         return Advice(words="" if carried.state else "Release it before the next step begins.")
-    per_batch = (
-        sum(block.size for block, kind in first.blocks if kind in ("activations", "temporaries")) if first else 0
-    )
-    if per_batch > excess:
-        excess += peak.parts.parameters  # The gradients of one part stay during the next.
-    smaller = (
-        batches.in_pieces(peak, thresholds.HEADROOM * (1 - excess / per_batch)) if per_batch > excess else Advice()
-    )
-    if smaller.changes or smaller.words:
+    blocks = first.blocks if first else []
+    per_batch = sum(block.size for block, category in blocks if category in ("activations", "temporaries"))
+    excess += peak.parts.parameters  # The gradients of one part stay during the next.
+    if per_batch > excess and any(smaller := batches.in_pieces(peak, thresholds.HEADROOM * (1 - excess / per_batch))):
         return smaller
     return Advice(words=f"A smaller batch cannot make up for it. {optimizers.less_state(peak).words}".strip())
 
@@ -200,7 +179,7 @@ def _cleared(evidence: Evidence) -> Edit | None:
     )
     backward = next((statement for statement, _ in evidence.program.calls("backward")), None)
     on_the_way = filter(None, (evidence.program.at(*place) for place in forward.stack[::-1])) if forward else ()
-    model = next((each for each in on_the_way if backward and each.function is backward.function), None)
+    model = next((statement for statement in on_the_way if backward and statement.function is backward.function), None)
     if model and backward:
         for statement, call in evidence.program.calls("zero_grad"):
             if statement.parents == backward.parents and model.last_line < call.lineno <= backward.node.lineno:

@@ -35,9 +35,9 @@ def of_statements(peak: MemoryPeak) -> Advice:
     if not _is_worth_moving(peak, saved):
         return Advice()
     found = (peak.evidence.program.in_cell(line) for line in sorted(by_line) if 20 * by_line[line] >= saved)
-    statements = {each.node: each for each in found if each and each.is_simple}.values()
+    statements = {statement.node: statement for statement in found if statement and statement.is_simple}.values()
     reason = "What is saved for backward outside the modules now waits on the CPU."
-    edits = (peak.editor.wrap(each, _ON_THE_HOST) for each in statements)
+    edits = (peak.editor.wrap(statement, _ON_THE_HOST) for statement in statements)
     return Advice(change("offload-activations", "slower", reason, *edits, saves=saved))
 
 

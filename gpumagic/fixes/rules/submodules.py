@@ -35,9 +35,9 @@ def recompute(peak: MemoryPeak) -> Advice:
     names = peak.modules
     load = loads(names, [(block, category) for block, category in peak.blocks if category == "activations"])
     blocks = repeated_blocks(names, load) if peak.is_training else []
-    if not blocks or 4 * sum(load[each].saved for each in blocks) < peak.demand:
+    if not blocks or 4 * sum(load[block].saved for block in blocks) < peak.demand:
         return Advice()
-    if _is_the_librarys(peak, blocks[0]) and (own := ask(peak, lambda each: each.recompute(peak))) is not None:
+    if _is_the_librarys(peak, blocks[0]) and (own := ask(peak, lambda library: library.recompute(peak))) is not None:
         return own
     counts, totals = [len(blocks)], [0, *itertools.accumulate(_freed_by_recomputing(peak, load, blocks))]
     if peak.evidence.shortage is None and peak.evidence.is_short(peak.device):  # It is known how much must go.
@@ -46,7 +46,12 @@ def recompute(peak: MemoryPeak) -> Advice:
         counts = [*range(max(1, least), len(blocks), 1 + len(blocks) // 32), len(blocks)]
     changes, whole_list = [], " ".join(patterns(names, blocks))
     for count in counts:
-        which = "They are" if count == len(blocks) else f"The first {count:,} are" if count > 1 else "The first is"
+        if count == len(blocks):
+            which = "They are"
+        elif count > 1:
+            which = f"The first {count:,} are"
+        else:
+            which = "The first is"
         reason = f"{plural(len(blocks), 'block')} kept their activations for backward. {which} now recomputed."
         edit = peak.editor.command("%recompute", patterns(names, blocks[:count]))
         changes += change("recompute", "slower", reason, edit, saves=totals[count], target=whole_list)
@@ -64,9 +69,9 @@ def _is_the_librarys(peak: MemoryPeak, module: int) -> bool:
     """Whether a library's own checkpointing reaches it."""
     names = peak.modules
     return any(
-        library_object.has_layer(names[each].kind)
+        library_object.has_layer(names[above].kind)
         for library_object in library_objects_of(peak)
-        for each in lineage(names, module)
+        for above in lineage(names, module)
     )
 
 
@@ -123,7 +128,7 @@ def idle_weights(peak: MemoryPeak) -> Advice:
     owned = owned_weights(evidence)
     sizes |= {names[at].path: owned[at].weights for at in parts_of(names, NO_MODULE) if names[at].path not in learning}
     large = [path for path, count in sizes.items() if 20 * count >= peak.demand]
-    if 5 * sum(sizes[each] for each in large) < peak.demand:
+    if 5 * sum(sizes[path] for path in large) < peak.demand:
         return Advice()
     called = [at for at in parts_of(names, NO_MODULE) if names[at].path in large]
     parts = [part for at in called for part in parts_of(names, at)]
@@ -141,23 +146,22 @@ def idle_weights(peak: MemoryPeak) -> Advice:
 def offload_weights(peak: MemoryPeak) -> Advice:
     """Ever larger parts, short of most of the model: that would be training on the CPU."""
     evidence, names = peak.evidence, peak.modules
-    if peak.on_gpu and 3 * peak.weights >= peak.demand and (own := ask(peak, lambda each: each.offload_weights(peak))):
+    if (
+        peak.on_gpu
+        and 3 * peak.weights >= peak.demand
+        and (own := ask(peak, lambda library: library.offload_weights(peak)))
+    ):
         return own
     if not peak.on_gpu or peak.call is None or 2 * peak.weights < peak.demand:
         return Advice()
     load, root = loads(names, peak.blocks), peak.call.module
-    parts = [
-        m
-        for m in load
-        if root in lineage(names, m) and 0 < load[m].weights < 0.8 * load[root].weights and _can_move(peak, m)
-    ]
-    enough = sorted((m for m in parts if load[m].weights >= evidence.shortfall), key=lambda m: load[m].weights)
-    chosen = (
-        [enough[0], enough[-1]]
-        if enough and evidence.shortage is None
-        else sorted(parts, key=lambda m: -load[m].weights)[:1]
-    )
-    return Advice([each for module in dict.fromkeys(chosen) for each in _offloaded(peak, module).changes])
+    inside = [part for part in load if root in lineage(names, part) and _can_move(peak, part)]
+    weights = {part: load[part].weights for part in inside if 0 < load[part].weights < 0.8 * load[root].weights}
+    enough = sorted((part for part in weights if weights[part] >= evidence.shortfall), key=weights.__getitem__)
+    chosen = sorted(weights, key=lambda part: -weights[part])[:1]
+    if enough and evidence.shortage is None:
+        chosen = [enough[0], enough[-1]]
+    return Advice([option for module in dict.fromkeys(chosen) for option in _offloaded(peak, module).changes])
 
 
 def _offloaded(peak: MemoryPeak, module: int) -> Advice:
@@ -169,7 +173,7 @@ def _offloaded(peak: MemoryPeak, module: int) -> Advice:
 def _can_move(peak: MemoryPeak, module: int) -> bool:
     names = peak.modules
     is_ours = peak.on_gpu and not any(library.places_the_model for library in library_objects_of(peak))
-    return is_ours and not any(names[each].kind in _PARALLEL for each in lineage(names, module))
+    return is_ours and not any(names[above].kind in _PARALLEL for above in lineage(names, module))
 
 
 def about_weights(peak: MemoryPeak, cause: Cause) -> str:
@@ -191,7 +195,7 @@ def logits_in_pieces(peak: MemoryPeak) -> Advice:
     """Where a last layer has a number for each of many classes, and a loss makes about three tensors of that size."""
     activity, weights = peak.evidence.activity, peak.weight_shapes
     classes = max((max(shape) for shape in weights if len(shape) == 2), default=0)
-    seen = [(peak.site.module, peak.request), *activity.forms, *((NO_MODULE, each) for each in peak.tensors)]
+    seen = [(peak.site.module, peak.request), *activity.forms, *((NO_MODULE, form) for form in peak.tensors)]
     logits = [
         (module, form)
         for module, form in seen
@@ -202,12 +206,14 @@ def logits_in_pieces(peak: MemoryPeak) -> Advice:
         return Advice()
     makers = [module for module, _ in logits if module != NO_MODULE and owned_weights(peak.evidence)[module].weights]
     heads = [module for module, _ in logits if module != NO_MODULE and activity.modules[module].kind == "Linear"]
-    module = max(heads or makers or [peak.call.module], key=lambda each: len(list(lineage(activity.modules, each))))
+    module = max(
+        heads or makers or [peak.call.module], key=lambda candidate: len(list(lineage(activity.modules, candidate)))
+    )
     is_last = is_head(activity.modules, owned_weights(peak.evidence), module)
     is_last |= peak.call.output is not None and peak.call.output.shape[-1:] == (classes,)
     if not is_last or peak.call.stage == "generation":
         return Advice()
-    if own := ask(peak, lambda each: each.loss_in_pieces(peak)):
+    if own := ask(peak, lambda library: library.loss_in_pieces(peak)):
         return own
     path, count, changes = activity.modules[module].path, in_float32 // (4 * classes), list[Change]()
     for rows in dict.fromkeys(1 << max(0, (count // pieces).bit_length() - 1) for pieces in (16, 64)):
