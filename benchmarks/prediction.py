@@ -57,7 +57,7 @@ def predict(cell, flags=ON, magic="%%gpumem"):
 
 
 def really(cell):
-    """The peaks in a fork, so that each workload has empty cards. None if it runs out of memory."""
+    """The peaks in a fork, so that each workload has empty GPUs. None if it runs out of memory."""
     reader, writer = os.pipe()
     if os.fork() == 0:
         shell = Shell()
@@ -72,7 +72,7 @@ def accuracy(word):
     for name, cell in WORKLOADS.items():
         if word in name:
             (predicted, cost, gaps), real = predict(cell), really(cell)
-            errors = [predicted[card] / real[card] - 1 for card in real] if predicted else []
+            errors = [predicted[gpu] / real[gpu] - 1 for gpu in real] if predicted else []
             row(
                 f"{name} ({cost})",
                 f"{max(errors, key=abs):+.2%}" if errors else "none",
@@ -124,4 +124,4 @@ if __name__ == "__main__":
         accuracy(word)
         extremes() if word in ("", "extremes") else None
         fitting() if word in ("", "fit") else None
-        fixing() if word in ("", "fix") else None  # Last: it uses the cards, which forks could not after it.
+        fixing() if word in ("", "fix") else None  # Last: it uses the GPUs, which forks could not after it.

@@ -1,4 +1,4 @@
-"""Cells to predict, and to run for real on stand-in cards."""
+"""Cells to predict, and to run for real on stand-in GPUs."""
 
 LOOP = """
 optimizer = torch.optim.{optimizer}

@@ -36,8 +36,8 @@ class Case:
         marks = [pytest.mark.slow, pytest.mark.libraries] if "needs" in self.header else []
         if any("save_pretrained" in code for _, code in self.cells):  # The simulation must be the first to import that.
             marks.append(pytest.mark.fresh_imports)
-        if "cards" in self.header:
-            marks.append(pytest.mark.cards(self.header["cards"], foreign=self.header.get("foreign", "0")))
+        if "gpus" in self.header:
+            marks.append(pytest.mark.gpus(self.header["gpus"], foreign=self.header.get("foreign", "0")))
         return marks
 
     def param(self):

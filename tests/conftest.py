@@ -1,6 +1,6 @@
 """Each test runs in its own fork of a process that has imported PyTorch and computed nothing.
 
-So a test has a fresh shell, fresh allocators and cards of its own choosing, and a crash fails only that test.
+So a test has a fresh shell, fresh allocators and GPUs of its own choosing, and a crash fails only that test.
 Windows has no fork. There the tests share one process, and `scripts/test windows` lists those that can.
 """
 
@@ -53,9 +53,9 @@ def pytest_collection_finish():
 
 
 @pytest.fixture(autouse=True)
-def _cards(request, monkeypatch):
-    marker = request.node.get_closest_marker("cards")
-    found = machine.card_settings(*marker.args, **marker.kwargs) if marker else machine.NO_CARDS
+def _gpus(request, monkeypatch):
+    marker = request.node.get_closest_marker("gpus")
+    found = machine.gpu_settings(*marker.args, **marker.kwargs) if marker else machine.NO_GPUS
     if isinstance(found, str):
         pytest.skip(found)
     for name, value in found.items():
@@ -87,7 +87,7 @@ def nb(tmp_path, monkeypatch):
         notebook.close()
 
 
-@pytest.fixture(params=["cpu", pytest.param("cuda:0", marks=pytest.mark.cards)])
+@pytest.fixture(params=["cpu", pytest.param("cuda:0", marks=pytest.mark.gpus)])
 def device(request, nb):
     nb.ns["DEVICE"] = request.param
     return request.param

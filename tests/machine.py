@@ -1,4 +1,4 @@
-"""Which cards the tests run on: real ones where there are any, and otherwise the stand-ins."""
+"""Which GPUs the tests run on: real ones where there are any, and otherwise the stand-ins."""
 
 import functools
 import os
@@ -11,7 +11,7 @@ from pathlib import Path
 
 STUBGPU = Path(__file__).parent / "stubgpu/stubgpu"
 ROOT = Path(__file__).parents[1]
-NO_CARDS = {"CUDA_VISIBLE_DEVICES": "", "STUBGPU_NVML": "absent"}
+NO_GPUS = {"CUDA_VISIBLE_DEVICES": "", "STUBGPU_NVML": "absent"}
 _UNITS = {"": 1, "MiB": 2**20, "GiB": 2**30}
 
 
@@ -20,7 +20,7 @@ def on_stand_ins():
 
 
 @functools.cache
-def real_cards():
+def real_gpus():
     if on_stand_ins() or not shutil.which("nvidia-smi"):
         return 0
     query = [sys.executable, "-c", "import torch; print(torch.cuda.device_count())"]
@@ -29,14 +29,14 @@ def real_cards():
 
 def why_no_stand_ins():
     if sys.platform != "linux" or not shutil.which("cc"):
-        return "the stand-in cards need Linux and a C compiler"
+        return "the stand-in GPUs need Linux and a C compiler"
     if not Path(sysconfig.get_path("purelib"), "nvidia/cu13/include/driver_types.h").exists():
-        return "the stand-in cards need a CUDA 13 build of PyTorch"
+        return "the stand-in GPUs need a CUDA 13 build of PyTorch"
     return None
 
 
 def should_restart_on_stand_ins():
-    wanted = os.environ.get("GPUMAGIC_TEST_CARDS") == "stand-in" or not real_cards()
+    wanted = os.environ.get("GPUMAGIC_TEST_GPUS") == "stand-in" or not real_gpus()
     return wanted and not on_stand_ins() and why_no_stand_ins() is None
 
 
@@ -45,13 +45,13 @@ def in_bytes(sizes):
     return ",".join(str(int(float(part[1]) * _UNITS[part[2]])) for part in parts)
 
 
-def card_settings(sizes=None, count=1, foreign="0", nvml="normal"):
-    """The environment for a test's cards, or the reason why it cannot have them."""
+def gpu_settings(sizes=None, count=1, foreign="0", nvml="normal"):
+    """The environment for a test's GPUs, or the reason why it cannot have them."""
     if on_stand_ins():
-        cards = in_bytes(sizes or ",".join(["11GiB"] * count))
-        return {"STUBGPU_CARDS": cards, "STUBGPU_FOREIGN": in_bytes(foreign), "STUBGPU_NVML": nvml}
-    if not real_cards():
+        gpus = in_bytes(sizes or ",".join(["11GiB"] * count))
+        return {"STUBGPU_CARDS": gpus, "STUBGPU_FOREIGN": in_bytes(foreign), "STUBGPU_NVML": nvml}
+    if not real_gpus():
         return f"no GPU, and {why_no_stand_ins()}"
-    if sizes or foreign != "0" or nvml != "normal" or count > real_cards():
-        return "needs particular cards: runs with GPUMAGIC_TEST_CARDS=stand-in"
+    if sizes or foreign != "0" or nvml != "normal" or count > real_gpus():
+        return "needs particular GPUs: runs with GPUMAGIC_TEST_GPUS=stand-in"
     return {"CUDA_VISIBLE_DEVICES": ",".join(map(str, range(count)))}

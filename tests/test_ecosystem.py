@@ -34,7 +34,7 @@ def _needs_transformers():
 
 
 @pytest.mark.parametrize("name", PRETRAINED)
-@pytest.mark.parametrize("place", ["cpu", pytest.param("cuda:0", marks=pytest.mark.cards(count=2))])
+@pytest.mark.parametrize("place", ["cpu", pytest.param("cuda:0", marks=pytest.mark.gpus(count=2))])
 def test_pretrained_models(nb, name, place):
     kind, inputs, labels, part = PRETRAINED[name]
     nb.run(f"import transformers\nmodel = transformers.{kind}.from_pretrained({name!r}).train().to({place!r})")
@@ -46,7 +46,7 @@ def test_pretrained_models(nb, name, place):
     )
     device, weights = report["devices"][place], sum(weight.nbytes for weight in nb.ns["model"].parameters())
     assert not problems(report)
-    assert device["at_peak"]["optimizer"] == pytest.approx(2 * weights, rel=0.05)  # A card rounds blocks up.
+    assert device["at_peak"]["optimizer"] == pytest.approx(2 * weights, rel=0.05)  # A GPU rounds blocks up.
     assert device["at_peak"]["parameters"] == pytest.approx(weights, rel=0.03)
     assert f"model{'.module' * (place != 'cpu')}.{part}" in [module["path"] for module in device["modules"]]
     assert place == "cpu" or [report["devices"][f"cuda:{n}"]["peak"] for n in (0, 1)] == list(

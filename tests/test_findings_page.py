@@ -41,7 +41,7 @@ def sections():
         section = Section(text.split("`")[1], settings, quote, blocks(introduction) + earlier, before, after)
         marks = [pytest.mark.slow, pytest.mark.libraries] if "needs" in settings else []
         if "gpus" in settings:
-            marks.append(pytest.mark.cards(settings["gpus"], foreign=settings.get("foreign", "0")))
+            marks.append(pytest.mark.gpus(settings["gpus"], foreign=settings.get("foreign", "0")))
         yield pytest.param(section, id=section.code, marks=marks)
 
 

@@ -15,7 +15,7 @@ def check(*arguments):
 
 
 @pytest.mark.slow
-@pytest.mark.cards("11GiB")
+@pytest.mark.gpus("11GiB")
 def test_the_short_form_passes_and_says_that_the_gpu_is_a_stand_in(tmp_path):
     done = check("--short", "--output", tmp_path / "table.md")
     table = (tmp_path / "table.md").read_text()

@@ -59,7 +59,7 @@ def rows_of(title, function, *arguments):
 
 
 def value_tests(paths):
-    done = python("-m", "pytest", "-q", "-p", "no:cacheprovider", "-m", "cards and not slow", *paths)
+    done = python("-m", "pytest", "-q", "-p", "no:cacheprovider", "-m", "gpus and not slow", *paths)
     if done.returncode:
         print(done.stdout, done.stderr, file=sys.stderr)
     counts = re.findall(r"\d+ (?:passed|failed|skipped|errors?)", done.stdout.strip().rpartition("\n")[2])

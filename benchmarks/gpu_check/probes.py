@@ -65,29 +65,29 @@ def predict(workload, on):
 
 
 def whole_gpu():
-    card = measure(Shell(), "x = torch.ones(2**26, device='cuda')")["devices"]["cuda:0"]["card"]
+    gpu = measure(Shell(), "x = torch.ones(2**26, device='cuda')")["devices"]["cuda:0"]["card"]
     free, _ = torch.cuda.mem_get_info()
-    if card["unknown_because"]:
-        return [("NVML's figures", f"unknown: {card['unknown_because']}", "stated as unknown", None)]
-    parts = card["tensors"] + card["cache"] + card["context"]
+    if gpu["unknown_because"]:
+        return [("NVML's figures", f"unknown: {gpu['unknown_because']}", "stated as unknown", None)]
+    parts = gpu["tensors"] + gpu["cache"] + gpu["context"]
     return [
         (
             "NVML's free memory, less CUDA's",
-            f"{(card['free'] - free) / MiB:+.0f} MiB",
+            f"{(gpu['free'] - free) / MiB:+.0f} MiB",
             "within 64 MiB",
-            abs(card["free"] - free) <= 64 * MiB,
+            abs(gpu["free"] - free) <= 64 * MiB,
         ),
         (
             "Tensors, cache and context, less NVML's figure",
-            f"{parts - card['this_process']:+} B",
+            f"{parts - gpu['this_process']:+} B",
             "0 B",
-            parts == card["this_process"] and card["tensors"] == 256 * MiB,
+            parts == gpu["this_process"] and gpu["tensors"] == 256 * MiB,
         ),
         (
             "The CUDA context",
-            f"{card['context'] / MiB:.0f} MiB",
+            f"{gpu['context'] / MiB:.0f} MiB",
             "50 to 2,000 MiB",
-            50 <= card["context"] / MiB <= 2000,
+            50 <= gpu["context"] / MiB <= 2000,
         ),
     ]
 

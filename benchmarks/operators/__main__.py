@@ -1,4 +1,4 @@
-"""Compare the predicted peak of single operators with the allocator's on stand-in cards.
+"""Compare the predicted peak of single operators with the allocator's on stand-in GPUs.
 
 python -m benchmarks.operators            compare
 python -m benchmarks.operators --growth 3 compare at another size than the table was made from
@@ -23,9 +23,9 @@ TOLERANCE, SMALLEST, LEAST_RATIO, MOST_RATIO = 0.05, 1 << 20, 0.03, 17
 
 def results(kind, which, growth=1):
     """A case that crashes the worker is left out, and a new worker goes on."""
-    cards = [] if kind == "simulation" else [sys.executable, ROOT / "tests/stubgpu/stubgpu", "--cards", "16GiB"]
+    gpus = [] if kind == "simulation" else [sys.executable, ROOT / "tests/stubgpu/stubgpu", "--cards", "16GiB"]
     with tempfile.NamedTemporaryFile("r") as file:
-        command = [*cards, sys.executable, "-m", "benchmarks.operators.worker", kind, which, file.name, str(growth)]
+        command = [*gpus, sys.executable, "-m", "benchmarks.operators.worker", kind, which, file.name, str(growth)]
         size = -1
         while (run := subprocess.run(command, cwd=ROOT, capture_output=True, text=True)).returncode:
             if size == (size := Path(file.name).stat().st_size):

@@ -11,7 +11,7 @@ from torch import nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 ELEMENTS = 1 << 20
-# The stand-in cards have no cuSOLVER, cuFFT, cuSPARSE or run-time compiler, and compute no values.
+# The stand-in GPUs have no cuSOLVER, cuFFT, cuSPARSE or run-time compiler, and compute no values.
 UNCOVERED = "linalg fft stft sparse jiterator svd qr lu cholesky pinv logdet pca_ orm triangular_s matrix_exp eig det"
 NEED_VALUES = "nonzero argwhere unique masked_select bincount combinations item equal allclose ctc_"
 

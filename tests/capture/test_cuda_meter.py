@@ -15,22 +15,22 @@ for step in range(5):
 """
 
 
-@pytest.mark.cards(count=2)
+@pytest.mark.gpus(count=2)
 def test_peaks_equal_the_counters_under_data_parallel(nb):
     nb.run(FOUR_PARTS + "model = nn.DataParallel(Net(700)).cuda()\noptimizer = torch.optim.Adam(model.parameters())")
     report = nb.measure(TRAIN)
-    for card in range(2):
-        device = report["devices"][f"cuda:{card}"]
-        assert device["peak"] == torch.cuda.max_memory_allocated(card) == sum(device["at_peak"].values())
-        assert device["reserved_peak"] == torch.cuda.max_memory_reserved(card)
-        assert device["end"] == torch.cuda.memory_allocated(card)
-        assert device["capacity"] == torch.cuda.get_device_properties(card).total_memory
+    for gpu in range(2):
+        device = report["devices"][f"cuda:{gpu}"]
+        assert device["peak"] == torch.cuda.max_memory_allocated(gpu) == sum(device["at_peak"].values())
+        assert device["reserved_peak"] == torch.cuda.max_memory_reserved(gpu)
+        assert device["end"] == torch.cuda.memory_allocated(gpu)
+        assert device["capacity"] == torch.cuda.get_device_properties(gpu).total_memory
         modules = {module["path"]: module["parts"] for module in device["modules"]}
         assert modules["model.module.a"]["activations"] > 0 < modules["model.module.a"]["parameters"]
-        assert sum(each["bytes"] for each in report["holders"] if each["device"] == f"cuda:{card}") == device["end"]
+        assert sum(each["bytes"] for each in report["holders"] if each["device"] == f"cuda:{gpu}") == device["end"]
 
 
-@pytest.mark.cards
+@pytest.mark.gpus
 @pytest.mark.parametrize("settings", ["", "max_split_size_mb:24", "roundup_power2_divisions:4"])
 def test_replayed_blocks_match_the_allocator_to_the_byte(nb, monkeypatch, settings):
     monkeypatch.setenv("PYTORCH_CUDA_ALLOC_CONF", settings)
@@ -45,7 +45,7 @@ def test_replayed_blocks_match_the_allocator_to_the_byte(nb, monkeypatch, settin
     assert sum(line["bytes"] for line in device["lines"]) == device["peak"]
 
 
-@pytest.mark.cards
+@pytest.mark.gpus
 @pytest.mark.parametrize(
     "reset", ["torch.cuda.reset_peak_memory_stats()", "early()", "torch.accelerator.reset_peak_memory_stats()"]
 )
@@ -59,8 +59,8 @@ def test_a_reset_cannot_hide_a_peak(nb, reset):
     assert nb.ns["after"] == 0
 
 
-@pytest.mark.cards(count=2)
-def test_cuda_is_not_initialised_and_the_cell_can_still_choose_cards(nb):
+@pytest.mark.gpus(count=2)
+def test_cuda_is_not_initialised_and_the_cell_can_still_choose_gpus(nb):
     report = nb.measure("x = torch.ones(8)")
     assert not torch.cuda.is_initialized()
     assert list(report["devices"]) == ["cpu"]
@@ -70,48 +70,48 @@ def test_cuda_is_not_initialised_and_the_cell_can_still_choose_cards(nb):
     assert (device["peak"], device["peak_line"]) == (4 * MiB, 4)
 
 
-@pytest.mark.cards(count=2)
-def test_no_context_is_made_on_a_card_that_the_cell_leaves_alone(nb):
+@pytest.mark.gpus(count=2)
+def test_no_context_is_made_on_a_gpu_that_the_cell_leaves_alone(nb):
     report = nb.measure("x = torch.ones(8, device='cuda:1')")
     nb.run("%gpuwho\n%gpufree")
     assert list(report["devices"]) == ["cuda:1", "cpu"]
     assert not torch._C._cuda_hasPrimaryContext(0)
 
 
-@pytest.mark.cards("4GiB,8GiB", foreign="1GiB,2GiB")
-def test_the_card_reconciles_with_nvml_and_is_matched_by_uuid(nb, monkeypatch):
+@pytest.mark.gpus("4GiB,8GiB", foreign="1GiB,2GiB")
+def test_the_gpu_reconciles_with_nvml_and_is_matched_by_uuid(nb, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "1,0")
-    card = nb.measure("x = torch.ones(2**20, device='cuda')")["devices"]["cuda:0"]["card"]
-    assert card["uuid"] == f"GPU-{torch.cuda.get_device_properties(0).uuid}"
-    parts = [card[part] for part in ("tensors", "cache", "context", "other_processes", "free")]
+    gpu = nb.measure("x = torch.ones(2**20, device='cuda')")["devices"]["cuda:0"]["card"]
+    assert gpu["uuid"] == f"GPU-{torch.cuda.get_device_properties(0).uuid}"
+    parts = [gpu[part] for part in ("tensors", "cache", "context", "other_processes", "free")]
     assert parts[:4] == [4 * MiB, 16 * MiB, 300 * MiB, 2 * GiB]
-    assert sum(parts) == card["total"] == 8 * GiB
-    assert card["others"] == [{"pid": 3999001, "bytes": 2 * GiB}]
+    assert sum(parts) == gpu["total"] == 8 * GiB
+    assert gpu["others"] == [{"pid": 3999001, "bytes": 2 * GiB}]
     assert os.getpid() != 3999001
 
 
 @pytest.mark.parametrize(
     "mode",
     [
-        pytest.param(mode, marks=pytest.mark.cards("4GiB", foreign="1GiB", nvml=mode))
+        pytest.param(mode, marks=pytest.mark.gpus("4GiB", foreign="1GiB", nvml=mode))
         for mode in ("container", "wddm", "unsupported", "absent")
     ],
 )
 def test_what_nvml_will_not_say_is_unknown_not_zero(nb, mode):
-    card = nb.measure("x = torch.ones(2**20, device='cuda')")["devices"]["cuda:0"]["card"]
-    assert (card["this_process"], card["other_processes"], card["context"]) == (None, None, None)
-    assert card["others"] == ([{"pid": 3999001, "bytes": None}] if mode == "wddm" else [])
-    assert card["used"] == GiB + 320 * MiB
-    assert card["unknown_because"] in " ".join(repr(nb.ns["measured"]).split())
+    gpu = nb.measure("x = torch.ones(2**20, device='cuda')")["devices"]["cuda:0"]["card"]
+    assert (gpu["this_process"], gpu["other_processes"], gpu["context"]) == (None, None, None)
+    assert gpu["others"] == ([{"pid": 3999001, "bytes": None}] if mode == "wddm" else [])
+    assert gpu["used"] == GiB + 320 * MiB
+    assert gpu["unknown_because"] in " ".join(repr(nb.ns["measured"]).split())
 
 
-@pytest.mark.cards("4GiB", nvml="container")
+@pytest.mark.gpus("4GiB", nvml="container")
 def test_the_only_process_in_a_container_is_this_one(nb):
-    card = nb.measure("x = torch.ones(2**20, device='cuda')")["devices"]["cuda:0"]["card"]
-    assert (card["this_process"], card["other_processes"]) == (320 * MiB, 0)
+    gpu = nb.measure("x = torch.ones(2**20, device='cuda')")["devices"]["cuda:0"]["card"]
+    assert (gpu["this_process"], gpu["other_processes"]) == (320 * MiB, 0)
 
 
-@pytest.mark.cards
+@pytest.mark.gpus
 def test_the_users_history_is_read_and_left_running(nb):
     nb.run(
         "torch.cuda.init()\ntorch.cuda.memory._record_memory_history(stacks='python')\na = torch.ones(1000, "
@@ -124,7 +124,7 @@ def test_the_users_history_is_read_and_left_running(nb):
     assert device["peak_line"] == 2
 
 
-@pytest.mark.cards
+@pytest.mark.gpus
 def test_the_cell_can_turn_history_on_and_off(nb):
     code = """
     a = torch.ones(1000, device='cuda')
@@ -140,7 +140,7 @@ def test_the_cell_can_turn_history_on_and_off(nb):
     assert not torch._C._cuda_isHistoryEnabled()
 
 
-@pytest.mark.cards
+@pytest.mark.gpus
 def test_library_workspaces_belong_to_no_module(nb):
     nb.ns["DEVICE"] = "cuda"
     nb.run(MLP)

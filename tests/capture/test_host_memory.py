@@ -112,7 +112,7 @@ def test_a_script_is_the_headline_and_the_cell_says_how_to_measure_it(nb):
     assert "this process (RSS)" in nb.ns["measured"]._repr_html_()
 
 
-@pytest.mark.cards("4GiB", foreign="1GiB")
+@pytest.mark.gpus("4GiB", foreign="1GiB")
 def test_nvml_gives_a_childs_gpu_memory(nb):
     Path("train.py").write_text(SCRIPT + "time.sleep(1.5)")
     report = nb.measure("""

@@ -227,7 +227,7 @@ def test_an_execution_trace_sees_every_operator(tmp_path, is_started_before):
     assert (tmp_path / "trace.json").read_text().count('"aten::addmm"') == 10
 
 
-@pytest.mark.cards("1GiB")
+@pytest.mark.gpus("1GiB")
 def test_the_gpu_can_still_be_profiled_afterwards(nb):
     assert machine.on_stand_ins()
     requests = ctypes.c_int.in_dll(ctypes.CDLL(None), "stubgpu_cupti_requests")

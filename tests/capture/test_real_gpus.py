@@ -18,7 +18,7 @@ CONV = "model = nn.Sequential(nn.Conv2d(3, 16, 3), nn.ReLU(), nn.Conv2d(16, 16, 
 TRAIN = "for _ in range(3):\n    model(torch.ones(32, 3, 64, 64, device='cuda')).sum().backward()"
 
 
-@pytest.mark.cards("8GiB")
+@pytest.mark.gpus("8GiB")
 def test_the_workspace_of_cudnn_benchmark_is_blamed_on_no_layer(nb):
     nb.run(f"{CONV}\ntorch.backends.cudnn.benchmark = True")
     first, second = nb.measure(TRAIN), nb.measure(TRAIN)
@@ -29,7 +29,7 @@ def test_the_workspace_of_cudnn_benchmark_is_blamed_on_no_layer(nb):
     assert without == pytest.approx(second["devices"]["cuda:0"]["peak"], rel=0.05)
 
 
-@pytest.mark.cards("1GiB")
+@pytest.mark.gpus("1GiB")
 def test_a_cuda_graphs_pool_is_not_fragmentation(nb):
     nb.run("graph = torch.cuda.CUDAGraph()\nwith torch.cuda.graph(graph):\n    torch.ones(2**27, device='cuda')")
     report = nb.measure("x = torch.ones(2**26, device='cuda')", raises="OutOfMemoryError")
@@ -38,7 +38,7 @@ def test_a_cuda_graphs_pool_is_not_fragmentation(nb):
 
 
 @pytest.mark.slow
-@pytest.mark.cards("1GiB")
+@pytest.mark.gpus("1GiB")
 def test_the_asynchronous_allocator_keeps_its_figures_holders_and_error(tmp_path):
     code = """if True:
     import json, torch, gpumagic
@@ -76,14 +76,14 @@ def test_other_wordings_of_out_of_memory(text, device):
     assert (refusal and refusal.device) == device
 
 
-@pytest.mark.cards("4GiB", foreign="3GiB")
+@pytest.mark.gpus("4GiB", foreign="3GiB")
 def test_the_page_cache_of_an_integrated_gpu_is_no_other_process(nb, monkeypatch):
     monkeypatch.setenv("STUBGPU_QUIRKS", "integrated")
     report = nb.measure("x = torch.ones(9, device='cuda')")
     assert not report["findings"] and report["devices"]["cuda:0"]["card"]["is_integrated"]
 
 
-@pytest.mark.cards("2GiB,2GiB", foreign="0,1GiB")
+@pytest.mark.gpus("2GiB,2GiB", foreign="0,1GiB")
 def test_a_gpu_without_permission_hides_no_other(nb, monkeypatch):
     monkeypatch.setenv("STUBGPU_QUIRKS", "denied")
     assert (
@@ -91,7 +91,7 @@ def test_a_gpu_without_permission_hides_no_other(nb, monkeypatch):
     )
 
 
-@pytest.mark.cards("1GiB")
+@pytest.mark.gpus("1GiB")
 @pytest.mark.parametrize(("device", "when"), [("cuda:0", "before"), ("cuda:0", "during"), ("cpu", "during")])
 def test_a_jump_of_the_wall_clock_is_told_and_lines_survive_it(nb, device, when):
     nb.ns["jump"] = ctypes.c_long.in_dll(ctypes.CDLL(None), "stubgpu_wall_clock_jump")
@@ -102,7 +102,7 @@ def test_a_jump_of_the_wall_clock_is_told_and_lines_survive_it(nb, device, when)
     assert report["devices"][device]["peak_line"] == 4 and CLOCKS_DIFFER in report["gaps"]
 
 
-@pytest.mark.cards("1GiB")
+@pytest.mark.gpus("1GiB")
 def test_a_spill_into_host_memory_is_explained(nb, monkeypatch):
     monkeypatch.setenv("STUBGPU_QUIRKS", "spills")
     assert [code for code, _ in problems(nb.measure("x = torch.empty(2**29, device='cuda')"))] == ["spilled"]

@@ -107,15 +107,15 @@ def test_a_long_run_shows_progress(monkeypatch, capsys):
     assert "0/16" in capsys.readouterr().err
 
 
-@pytest.mark.cards("11GiB,11GiB")
+@pytest.mark.gpus("11GiB,11GiB")
 @pytest.mark.parametrize("transposed", [False, True])
-def test_two_6_gib_tensors_add_across_cards_with_under_a_tenth_extra(transposed):
-    a, b = (torch.empty(40_000, 40_000, device=f"cuda:{card}") for card in range(2))
+def test_two_6_gib_tensors_add_across_gpus_with_under_a_tenth_extra(transposed):
+    a, b = (torch.empty(40_000, 40_000, device=f"cuda:{gpu}") for gpu in range(2))
     chunked.add_(a, b.T if transposed else b)
-    assert all(torch.cuda.max_memory_allocated(card) < 1.1 * a.nbytes for card in range(2))
+    assert all(torch.cuda.max_memory_allocated(gpu) < 1.1 * a.nbytes for gpu in range(2))
 
 
-@pytest.mark.cards("11GiB,11GiB")
+@pytest.mark.gpus("11GiB,11GiB")
 def test_32600_points_with_6_gib_already_taken():
     taken, x = torch.empty(6 * GiB, dtype=torch.uint8, device="cuda"), torch.empty(32_600, 512, device="cuda")
     assert chunked.nearest(x, k=5)[1].shape == (32_600, 5)
@@ -124,9 +124,9 @@ def test_32600_points_with_6_gib_already_taken():
     assert chunked.cdist(x, upper=1e5).shape == (32_600, 32_600)
 
 
-@pytest.mark.cards
-@pytest.mark.skipif(machine.on_stand_ins(), reason="stand-in cards compute nothing")
-def test_values_across_a_card_and_the_cpu():
+@pytest.mark.gpus
+@pytest.mark.skipif(machine.on_stand_ins(), reason="stand-in GPUs compute nothing")
+def test_values_across_a_gpu_and_the_cpu():
     a, b = torch.randn(300, 200), torch.randn(300, 200)
     assert torch.equal(chunked.add_(a.cuda(), b, max_bytes=4096).cpu(), a + b)
     torch.testing.assert_close(chunked.cdist(a.cuda(), b, device="cpu", max_bytes=2**16), torch.cdist(a, b))

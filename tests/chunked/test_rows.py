@@ -79,7 +79,7 @@ LINES = {
 
 
 @pytest.mark.slow
-@pytest.mark.cards("1GiB")
+@pytest.mark.gpus("1GiB")
 @pytest.mark.usefixtures("warm_child")
 @pytest.mark.parametrize("name", LINES)
 def test_gpufix_takes_a_line_in_pieces(nb, name):
@@ -97,7 +97,7 @@ def test_gpufix_takes_a_line_in_pieces(nb, name):
     torch.testing.assert_close(*results)
 
 
-@pytest.mark.cards("1GiB")
+@pytest.mark.gpus("1GiB")
 def test_without_a_graph_the_result_exists_once():
     x = torch.ones(64, 2**20, device="cuda")
     with torch.no_grad():

@@ -288,14 +288,14 @@ def test_the_python_forms(nb, model):
     assert frozen(model) == ["a.0.bias", "b.0.bias", "c.0.bias"]
 
 
-@pytest.mark.cards(count=2)
+@pytest.mark.gpus(count=2)
 def test_freezing_one_of_four_parts_lowers_the_peak_under_data_parallel(nb):
     nb.run(FOUR_PARTS + "model = nn.DataParallel(Net(4096)).cuda()\noptimizer = torch.optim.SGD(model.parameters())")
     loop = "for _ in range(4):\n    model(torch.ones(8192, 16).cuda()).sum().backward()\n    optimizer.step()"
     before = nb.measure(loop)["devices"]
     nb.run("%freeze -q model.module.a")
     after = nb.measure(loop)["devices"]
-    assert all(after[card]["peak"] < 0.85 * before[card]["peak"] for card in ("cuda:0", "cuda:1"))
+    assert all(after[gpu]["peak"] < 0.85 * before[gpu]["peak"] for gpu in ("cuda:0", "cuda:1"))
     nb.run("%freeze -q model.a --alternate 1")
     assert not [each for each in nb.measure(loop)["findings"] if each["severity"] == "problem"]
 

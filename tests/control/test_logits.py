@@ -95,7 +95,7 @@ def test_under_autocast_and_inference_mode():
         gpumagic.recompute(nn.ReLU(), logits=4)
 
 
-@pytest.mark.cards("2GiB,2GiB")
+@pytest.mark.gpus("2GiB,2GiB")
 def test_the_logits_are_never_whole_on_a_gpu(nb):
     nb.run("""
     model = nn.Sequential(nn.Embedding(8192, 16), nn.Linear(16, 8192)).cuda()

@@ -72,7 +72,7 @@ def test_recomputing_eight_blocks_takes_the_peak_below_40_percent(nb, device):
     assert rise(nb.measure(cell), device) < 0.4 * before
 
 
-@pytest.mark.cards(count=2)
+@pytest.mark.gpus(count=2)
 @pytest.mark.parametrize("magic", ["%recompute -q model.*", "%offload -q model.* --saved"])
 def test_under_data_parallel(nb, magic):
     nb.run(FOUR_PARTS + "model = nn.DataParallel(Net(4096)).cuda()")
@@ -85,7 +85,7 @@ def test_under_data_parallel(nb, magic):
     assert "--saved" in nb.refusal("%offload inner.a")
 
 
-@pytest.mark.cards
+@pytest.mark.gpus
 def test_offloading_a_softmax_head_takes_the_peak_below_a_tenth(nb):
     nb.run("OPTIONS, AMP, ROWS = {}, False, 768" + TAGGER)
     before = nb.measure("step()")["devices"]["cuda:0"]["peak"]
@@ -94,7 +94,7 @@ def test_offloading_a_softmax_head_takes_the_peak_below_a_tenth(nb):
     assert "`criterion`: offloaded to cpu, output kept there" in nb.text("%offload")
 
 
-@pytest.mark.cards(count=2)
+@pytest.mark.gpus(count=2)
 @pytest.mark.parametrize("to", ["cpu", "cuda:1"])
 @pytest.mark.parametrize(
     ("options", "amp"), [("{}", False), ("{'fused': True}", False), ("{'fused': True}", True), ("{}", True)]
@@ -113,7 +113,7 @@ def test_an_offloaded_part_trains_with_the_same_optimizer_and_comes_back(nb, to,
     assert places() == {"cuda:0"}
 
 
-@pytest.mark.cards
+@pytest.mark.gpus
 def test_nested_inputs_and_outputs_move(nb):
     nb.run("""
     import collections, dataclasses
@@ -133,7 +133,7 @@ def test_nested_inputs_and_outputs_move(nb):
     assert (result["seen"], result["same"], result["out"][0].value.device.type) == ("cpu", True, "cuda")
 
 
-@pytest.mark.cards("2GiB,400MiB")
+@pytest.mark.gpus("2GiB,400MiB")
 @pytest.mark.parametrize(
     ("setup", "line", "words"),
     [
@@ -157,15 +157,15 @@ def test_what_cannot_work_is_refused_before_anything_changes(nb, setup, line, wo
     assert "not in force anywhere" in nb.text("%offload")
 
 
-@pytest.mark.cards
-@pytest.mark.skipif(machine.on_stand_ins(), reason="stand-in cards compute nothing")
+@pytest.mark.gpus
+@pytest.mark.skipif(machine.on_stand_ins(), reason="stand-in GPUs compute nothing")
 @pytest.mark.parametrize(
     "remedy", [gpumagic.offload, gpumagic.recompute, lambda *parts: gpumagic.offload(*parts, saved=True)]
 )
-def test_gradients_on_a_card_match_the_cpus(remedy):
+def test_gradients_on_a_gpu_match_the_cpus(remedy):
     plain, model = (blocks() for _ in range(2))
     for module in (*plain.modules(), *model.modules()):
-        module.p = 0.0  # The CPU and a card draw different dropout masks.
+        module.p = 0.0  # The CPU and a GPU draw different dropout masks.
     remedy(model.cuda(), "[2:5]")
     for found, expected in zip(after_a_step(model, "cuda"), after_a_step(plain), strict=True):
         torch.testing.assert_close(found.cpu(), expected, rtol=1e-3, atol=1e-4)

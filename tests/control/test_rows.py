@@ -145,7 +145,7 @@ def test_a_later_mode_that_mixes_rows_gets_the_whole_batch():
     torch.testing.assert_close(model.state_dict(), plain.state_dict())
 
 
-@pytest.mark.cards("2GiB,2GiB")
+@pytest.mark.gpus("2GiB,2GiB")
 @pytest.mark.parametrize("wrap", ["model", "nn.DataParallel(model)"])
 def test_it_lowers_the_peak_under_autocast_and_can_be_undone(nb, wrap):
     nb.run(f"model = nn.Sequential(nn.Linear(64, 4096), nn.GELU(), nn.Linear(4096, 8)).cuda()\nnet = {wrap}")

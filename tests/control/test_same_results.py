@@ -204,7 +204,7 @@ def test_under_the_compiler(steps):
     torch.testing.assert_close(gradient(REMEDIES["recompute"]), gradient(bool))
 
 
-@pytest.mark.cards
+@pytest.mark.gpus
 def test_what_an_offloaded_block_does_to_its_arguments_reaches_the_caller():
     model = nn.ModuleList([Block([pop, push, add_to_dictionary], works_in_place=True)]).cuda()
     gpumagic.offload(model[0])

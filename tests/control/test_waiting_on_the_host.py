@@ -100,7 +100,7 @@ def test_idle_weights_train_and_keep_their_statistics():
     assert model[0].weight.to("cpu:0") is not model[0].weight
 
 
-@pytest.mark.cards("1GiB")
+@pytest.mark.gpus("1GiB")
 def test_state_and_idle_weights_leave_the_gpu_and_come_back(nb):
     nb.run("""
     def make():
@@ -126,7 +126,7 @@ def test_state_and_idle_weights_leave_the_gpu_and_come_back(nb):
     assert nb.value("torch.cuda.memory_allocated()") == before
 
 
-@pytest.mark.cards("1GiB")
+@pytest.mark.gpus("1GiB")
 def test_a_host_without_room_gives_an_error_and_is_no_plan(nb, monkeypatch):
     for module in ("control.offload_recompute.offloading", "planner.costs"):
         monkeypatch.setattr(f"gpumagic.{module}.host_room", lambda: (8192 * MiB, 50 * MiB))
@@ -159,7 +159,7 @@ def test_an_optimizer_that_is_made_later_is_offloaded_at_its_first_step():
     assert type(optimizer) is torch.optim.AdamW
 
 
-@pytest.mark.cards("1GiB")
+@pytest.mark.gpus("1GiB")
 def test_the_state_never_is_whole_on_the_gpu_under_a_scaler_and_a_scheduler(nb):
     nb.run("""
     model = nn.Sequential(*[nn.Linear(1024, 1024) for _ in range(16)]).cuda()

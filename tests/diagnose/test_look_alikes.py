@@ -63,13 +63,13 @@ def test_the_globals_of_the_users_own_module_and_log_records_are_named(nb, tmp_p
         assert (report["findings"][0]["holder"], report["findings"][0]["severity"]) == (holder, "problem")
 
 
-@pytest.mark.cards
+@pytest.mark.gpus
 def test_building_a_model_on_the_host_is_no_oversized_temporary(nb):
     nb.run("def build():\n    return nn.Sequential(*[nn.Linear(2 * 1024, 2048) for _ in range(4)])")
     assert not nb.measure("model = build().cuda()")["findings"]
 
 
-@pytest.mark.cards("1GiB")
+@pytest.mark.gpus("1GiB")
 @pytest.mark.parametrize(
     ("setup", "cell", "words"),
     [
@@ -83,7 +83,7 @@ def test_an_oversized_line_gets_the_form_that_avoids_it(nb, setup, cell, words):
     assert words in nb.measure(cell, raises="OutOfMemoryError")["findings"][0]["fix"]
 
 
-@pytest.mark.cards("1GiB")
+@pytest.mark.gpus("1GiB")
 @pytest.mark.parametrize(("layers", "helps"), [(9, True), (14, False)])
 def test_foreach_is_suggested_only_where_it_helps(nb, layers, helps):
     nb.run(f"model = nn.Sequential(*[nn.Linear(2048, 2048, False, 'cuda') for _ in range({layers})])")

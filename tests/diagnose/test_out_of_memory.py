@@ -12,7 +12,7 @@ def greedy(n):
     held = torch.empty(n, 2**20, dtype=torch.uint8, device="cuda")
     return held + held
 """
-HALF_A_CARD = "model = nn.Sequential(*[nn.Linear(4096, 4096, device='cuda') for _ in range(6)])"
+HALF_A_GPU = "model = nn.Sequential(*[nn.Linear(4096, 4096, device='cuda') for _ in range(6)])"
 BLOCKS = """
 def block():
     return nn.Sequential(nn.Linear(256, 1024), nn.GELU(), nn.Linear(1024, 256))
@@ -28,7 +28,7 @@ def oom(nb, code, flags=""):
     return report, report["findings"][0]
 
 
-@pytest.mark.cards("1GiB")
+@pytest.mark.gpus("1GiB")
 @pytest.mark.parametrize("flags", ["", "--keep-frames"])
 def test_the_failed_frames_are_measured_and_then_released(nb, flags):
     number = nb.attempt(GREEDY).execution_count
@@ -41,7 +41,7 @@ def test_the_failed_frames_are_measured_and_then_released(nb, flags):
     assert not nb.shown
 
 
-@pytest.mark.cards("1GiB")
+@pytest.mark.gpus("1GiB")
 def test_other_errors_keep_their_frames_and_a_caught_shortage_is_a_note(nb):
     nb.run(GREEDY + "def fail():\n    held = torch.ones(1024, device='cuda')\n    1 / 0")
     report = nb.measure(
@@ -56,7 +56,7 @@ def test_other_errors_keep_their_frames_and_a_caught_shortage_is_a_note(nb):
     assert nb.ns["measured"].fits is False and "failed with ZeroDivisionError" in nb.ns["measured"].findings[0].message
 
 
-@pytest.mark.cards("1GiB,512MiB")
+@pytest.mark.gpus("1GiB,512MiB")
 def test_the_line_and_module_come_through_data_parallel(nb):
     nb.run(FOUR_PARTS + "model = nn.DataParallel(Net(4096)).cuda()")
     report, finding = oom(nb, "y = model(torch.ones(8192, 16).cuda())")
@@ -66,7 +66,7 @@ def test_the_line_and_module_come_through_data_parallel(nb):
     assert report["failure"]["moment"]["parts"]["activations"] >= 128 * MiB
 
 
-@pytest.mark.cards("1GiB")
+@pytest.mark.gpus("1GiB")
 def test_a_failure_after_the_window_has_its_step_and_its_parts(nb):
     nb.ns["DEVICE"] = "cuda"
     nb.run(MLP)
@@ -78,7 +78,7 @@ def test_a_failure_after_the_window_has_its_step_and_its_parts(nb):
     assert "140,000 rows, and the usual one has 8" in finding["fix"]
 
 
-@pytest.mark.cards("1GiB")
+@pytest.mark.gpus("1GiB")
 @pytest.mark.parametrize(
     ("line", "is_broadcast"), [("(p - t).square()", True), ("F.l1_loss(p, t)", True), ("p @ t[None]", False)]
 )
@@ -87,7 +87,7 @@ def test_a_column_against_a_row_is_named(nb, line, is_broadcast):
     assert ("p.view_as(t)" in oom(nb, line)[1]["fix"]) == is_broadcast
 
 
-@pytest.mark.cards("1GiB")
+@pytest.mark.gpus("1GiB")
 @pytest.mark.parametrize(
     ("setup", "cell", "words"),
     [
@@ -99,9 +99,9 @@ def test_a_column_against_a_row_is_named(nb, line, is_broadcast):
             "ys = []\nfor _ in range(30):\n    ys.append(model(torch.ones(1000, 8).cuda()).sum())",
             "torch.no_grad()",
         ),
-        (HALF_A_CARD, "import copy\nbest = copy.deepcopy(model.state_dict())", 'v.to("cpu", copy=True)'),
+        (HALF_A_GPU, "import copy\nbest = copy.deepcopy(model.state_dict())", 'v.to("cpu", copy=True)'),
         (
-            HALF_A_CARD + "\ntorch.save(model.state_dict(), 'last.pt')",
+            HALF_A_GPU + "\ntorch.save(model.state_dict(), 'last.pt')",
             "model.load_state_dict(torch.load('last.pt', map_location='cuda'))",
             'map_location="cpu"',
         ),
@@ -123,26 +123,26 @@ def test_the_first_suggestion_works_in_other_shapes(nb, setup, cell, words):
     assert not problems(measure(nb, fixed))
 
 
-@pytest.mark.cards("11GiB")
-def test_without_the_other_process_the_shared_card_scenario_fits(nb):
-    assert not measure(nb, SCENARIOS["card-shared-with-another-process"].of("faulty"))["findings"]
+@pytest.mark.gpus("11GiB")
+def test_without_the_other_process_the_shared_gpu_scenario_fits(nb):
+    assert not measure(nb, SCENARIOS["gpu-shared-with-another-process"].of("faulty"))["findings"]
 
 
-@pytest.mark.cards("4GiB")
+@pytest.mark.gpus("4GiB")
 def test_with_expandable_segments_the_fragmented_scenario_fits(nb):
     torch.cuda.memory._set_allocator_settings("expandable_segments:True")
     device = measure(nb, SCENARIOS["fragmented-cache"].of("faulty"))["devices"]["cuda:0"]
     assert sum(line["bytes"] for line in device["lines"]) == device["peak"] == 2080 * MiB
 
 
-@pytest.mark.cards("4GiB")
+@pytest.mark.gpus("4GiB")
 def test_a_cap_on_the_process_is_named(nb):
     _, finding = oom(nb, "torch.cuda.set_per_process_memory_fraction(0.25)\nx = torch.empty(2**29, device='cuda')")
     assert "limits this process to 1.0 GiB" in finding["message"]
 
 
-@pytest.mark.cards("1GiB", foreign="900MiB")
-def test_a_card_too_full_for_a_context(nb):
+@pytest.mark.gpus("1GiB", foreign="900MiB")
+def test_a_gpu_too_full_for_a_context(nb):
     report = nb.measure("x = torch.ones(1, device='cuda')", raises="AcceleratorError")
     assert [each["code"] for each in report["findings"]] == ["out-of-memory", "other-process"]
 
@@ -161,7 +161,7 @@ def test_a_host_failure(nb, code, error):
     )
 
 
-@pytest.mark.cards("1GiB", foreign="100MiB")
+@pytest.mark.gpus("1GiB", foreign="100MiB")
 def test_any_cell_gets_a_short_explanation_that_releases_nothing(nb):
     nb.run(GREEDY)
     nb.attempt("greedy(400)")
@@ -193,7 +193,7 @@ def test_why_nothing_trained(nb, loop, words):
     assert words in finding["message"]
 
 
-@pytest.mark.cards(count=2)
+@pytest.mark.gpus(count=2)
 def test_the_same_findings_are_notes_in_a_cell_that_fits(nb):
     nb.run("""
     net = nn.Sequential(nn.Linear(8, 32), nn.Tanh(), nn.Linear(32, 50_000))
@@ -245,7 +245,7 @@ def test_the_warning_reaches_a_running_cell(nb, monkeypatch, capsys):
     assert capsys.readouterr().err.count("host memory is growing steadily") == 1
 
 
-@pytest.mark.cards("1GiB")
+@pytest.mark.gpus("1GiB")
 @pytest.mark.parametrize(
     ("body", "form"),
     [
@@ -272,7 +272,7 @@ def test_attention_weights_are_dropped_only_where_nothing_reads_them(nb, body, f
         nb.run(fixed_cells(nb, [cell], first["changes"][0])[-1])
 
 
-@pytest.mark.cards("1GiB")
+@pytest.mark.gpus("1GiB")
 @pytest.mark.parametrize(
     ("cell", "is_the_batch"),
     [

@@ -253,7 +253,7 @@ def test_a_click_from_another_thread_waits_for_the_cell_in_both_panels(nb, drive
 
 
 @pytest.mark.slow
-@pytest.mark.cards("2GiB")
+@pytest.mark.gpus("2GiB")
 @pytest.mark.usefixtures("warm_child")
 def test_the_panel_shows_activations_and_simulates_what_a_toggle_buys(nb):
     nb.run("""

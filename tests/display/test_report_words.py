@@ -8,7 +8,7 @@ from gpumagic.record.units import GiB, MiB, percent, request_in_words
 from tests.notebook import findings
 
 
-@pytest.mark.cards
+@pytest.mark.gpus
 def test_a_gpu_that_was_used_is_the_headline_even_without_a_rise(nb):
     nb.run("x = torch.empty(2**29, device='cuda')")
     assert nb.text("%%gpumem\ndel x\nx = torch.empty(2**29, device='cuda')\ny = torch.ones(2**20)").startswith(
@@ -18,7 +18,7 @@ def test_a_gpu_that_was_used_is_the_headline_even_without_a_rise(nb):
     assert " on cpu" in nb.text("%%gpumem\nz = torch.ones(2**22)").partition(" above")[0]
 
 
-@pytest.mark.cards(count=4)
+@pytest.mark.gpus(count=4)
 def test_a_note_about_every_replica_is_given_once(nb):
     nb.run("model = nn.DataParallel(nn.Sequential(nn.Linear(9, 9), nn.Linear(9, 50000), nn.LogSoftmax(1))).cuda()")
     (note,) = findings(nb.measure("model(torch.ones(4096, 9).cuda()).sum().backward()"), "dominant-module")

@@ -22,15 +22,15 @@ def is_watching():
 
 
 @pytest.mark.parametrize("ending", ["panel.children[2].children[2].click()", "%unload_ext gpumagic"])
-def test_without_a_card_it_shows_the_host_and_its_thread_ends_with_it(nb, ending):
+def test_without_a_gpu_it_shows_the_host_and_its_thread_ends_with_it(nb, ending):
     assert "cpu this process" in nb.text("%gpuwatch\n%gpuwatch -v panel")
     assert is_watching()
     nb.run(ending)
     assert not is_watching()
 
 
-@pytest.mark.cards("4GiB,4GiB", foreign="0,1GiB")
-def test_the_panel_follows_the_cards_makes_no_context_pauses_and_frees(nb):
+@pytest.mark.gpus("4GiB,4GiB", foreign="0,1GiB")
+def test_the_panel_follows_the_gpus_makes_no_context_pauses_and_frees(nb):
     assert "other processes 1.0 GiB" in nb.text("%gpuwatch -v panel")
     assert not torch.cuda.is_initialized()
     panel = nb.ns["panel"]
@@ -46,7 +46,7 @@ def test_the_panel_follows_the_cards_makes_no_context_pauses_and_frees(nb):
     eventually(lambda: "tensors <b>256 MiB" not in panel.children[1].value)
 
 
-@pytest.mark.cards
+@pytest.mark.gpus
 def test_a_line_under_each_cell_that_moves_memory(nb):
     nb.run("%gpuwatch --cells on")
     assert "cuda:0 +4.0 MiB, peak 4.0 MiB" in nb.text("a = torch.ones(2**20, device='cuda')")

@@ -156,7 +156,7 @@ def differences(nb, lines, expected):
     return "\n".join(nb.measure(code, "--on 11GiB")["assumptions"])
 
 
-@pytest.mark.cards("11GiB")
+@pytest.mark.gpus("11GiB")
 def test_dtypes_and_devices_mix_only_where_they_do_on_a_gpu(nb):
     nb.run(TENSORS + KNOWN)
     lines = MIXTURES.strip().split("\n")
@@ -200,7 +200,7 @@ def test_an_operator_that_runs_out_at_its_second_result_keeps_nothing(nb):
     assert report["failure"]["requested"] == 2**25 and report["devices"]["cuda:0"]["end"] == 2**27
 
 
-@pytest.mark.cards("4GiB")
+@pytest.mark.gpus("4GiB")
 @pytest.mark.parametrize("x", ["on(64, 32, 48, 48)", "on(64, 48, 48, 32).permute(0, 3, 1, 2)", "on(4096, 256, 4)"])
 def test_group_norm_needs_what_it_does_on_a_gpu(nb, x):
     nb.run(TENSORS)
@@ -215,7 +215,7 @@ def test_the_notebooks_default_dtype_and_device_reach_the_simulation(nb):
     assert nb.measure("x = torch.ones(2**20)", "--on T4")["devices"]["cuda:0"]["peak"] == 8 * 2**20
 
 
-@pytest.mark.cards("4GiB")
+@pytest.mark.gpus("4GiB")
 @pytest.mark.parametrize("use", ["{} @ x", "{}.mT.sin()", "{}", "{}.sin().half()"])
 @pytest.mark.parametrize("softmax", ["x.softmax(-1)", "x.permute(0, 3, 1, 2).log_softmax(1)"])
 def test_softmax_needs_what_it_does_on_a_gpu(nb, softmax, use):
@@ -247,7 +247,7 @@ h.cuda().copy_(h.half(), True)
 """
 
 
-@pytest.mark.cards("4GiB")
+@pytest.mark.gpus("4GiB")
 def test_sums_and_copies_need_what_they_do_on_a_gpu(nb):
     nb.run(f"{TENSORS}h = torch.ones(8, 1024, 1024)")
     for line in WITH_SCRATCH.strip().split("\n"):

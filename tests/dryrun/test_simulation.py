@@ -44,8 +44,8 @@ for x, in torch.utils.data.DataLoader(torch.utils.data.TensorDataset(torch.ones(
         ("NVIDIA GeForce RTX 4090 Laptop GPU 16GB,2 x RTX 3090", [15.4, 23.7, 23.7]),
     ],
 )
-def test_cards(text, sizes):
-    assert [card.capacity / GiB for card in parse_gpus(text)] == pytest.approx(sizes, abs=0.06)
+def test_gpus(text, sizes):
+    assert [gpu.capacity / GiB for gpu in parse_gpus(text)] == pytest.approx(sizes, abs=0.06)
 
 
 @pytest.mark.parametrize(
@@ -70,21 +70,21 @@ def test_a_bad_line_is_refused(nb, flags, words):
 
 
 @slow
-@pytest.mark.cards("11GiB,11GiB")
+@pytest.mark.gpus("11GiB,11GiB")
 def test_a_prediction_matches_the_real_allocator_and_changes_nothing(nb):
     nb.run(
         FOUR_PARTS
         + "batch = 4096\nmodel = nn.DataParallel(Net(2048)).cuda()\nunmentioned = torch.empty(2**24, device='cuda:1')"
     )
     nb.run("%freeze -q model.a\n%recompute -q model.b")
-    before = [torch.cuda.memory_allocated(card) for card in range(2)]
+    before = [torch.cuda.memory_allocated(gpu) for gpu in range(2)]
     predicted = nb.measure(TRAIN, "--on 2x11GiB --context 300MiB")
-    assert [torch.cuda.memory_allocated(card) for card in range(2)] == before
+    assert [torch.cuda.memory_allocated(gpu) for gpu in range(2)] == before
     assert "optimizer" not in nb.ns
     real = nb.measure(TRAIN)
     assert (predicted["simulated"], predicted["steps"]) == (True, 4)
-    for card in ("cuda:0", "cuda:1"):
-        assert predicted["devices"][card]["peak"] == pytest.approx(real["devices"][card]["peak"], rel=0.02)
+    for gpu in ("cuda:0", "cuda:1"):
+        assert predicted["devices"][gpu]["peak"] == pytest.approx(real["devices"][gpu]["peak"], rel=0.02)
     assert ("unmentioned", 64 * MiB) in [(each["path"], each["bytes"]) for each in predicted["holders"]]
 
 
@@ -95,7 +95,7 @@ def test_a_scenario_has_the_same_verdict_step_and_line(nb, case):
     def verdict(report):
         return [(each["code"], each["device"], each["step"], each["line"]) for each in report["findings"]]
 
-    (setup, cell), flags = case.of("faulty"), f"--on {case.header['cards']} --context 300MiB"
+    (setup, cell), flags = case.of("faulty"), f"--on {case.header['gpus']} --context 300MiB"
     nb.run(f"%%gpumem -q -v setup {flags}\n{setup}")
     predicted = nb.measure(cell, f"{flags} --after setup")
     nb.run(setup)
@@ -103,7 +103,7 @@ def test_a_scenario_has_the_same_verdict_step_and_line(nb, case):
 
 
 @slow
-def test_every_way_to_reach_a_card(nb):
+def test_every_way_to_reach_a_gpu(nb):
     torch.save({"w": torch.ones(2**18)}, "weights.pt")
     code = """
     assert torch.cuda.is_available() and torch.cuda.device_count() == 2 and torch.cuda.get_device_name(1) == "A10"
@@ -126,7 +126,7 @@ def test_every_way_to_reach_a_card(nb):
 
 
 @slow
-@pytest.mark.cards("11GiB")
+@pytest.mark.gpus("11GiB")
 @pytest.mark.parametrize(
     "code",
     [
@@ -148,7 +148,7 @@ def test_operators_with_hidden_parts(nb, code):
 
 @slow
 @warm
-def test_a_cell_that_uses_no_card_says_so(nb):
+def test_a_cell_that_uses_no_gpu_says_so(nb):
     nb.measure("x = torch.ones(4, device=DEVICE)", "--on T4")
     assert repr(nb.ns["measured"]).startswith("Predicted: no GPU is used")
 
@@ -192,7 +192,7 @@ def test_the_python_form_predicts_an_error_without_raising(nb):
 
 
 @slow
-@pytest.mark.cards("1GiB")
+@pytest.mark.gpus("1GiB")
 @warm
 def test_the_batch_found_runs_and_a_tenth_more_does_not(nb):
     nb.run("""
@@ -221,16 +221,16 @@ def test_the_batch_found_runs_and_a_tenth_more_does_not(nb):
 
 
 @pytest.mark.slow
-@pytest.mark.cards("4GiB", foreign="3GiB")
+@pytest.mark.gpus("4GiB", foreign="3GiB")
 @warm
-def test_gpufit_on_the_machines_own_card_leaves_a_neighbour_its_share(nb):
+def test_gpufit_on_the_machines_own_gpu_leaves_a_neighbour_its_share(nb):
     cell = "n = 1\nx = torch.empty(n, 2**20, device='cuda')"
     assert "less 3.0 GiB that other processes hold" in nb.text(f"%%gpufit n -v fit --context 300MiB\n{cell}")
     nb.run(cell.replace("n = 1", "n = fit.largest") + "\ndel x")
     nb.measure(cell.replace("n = 1", "n = fit.largest * 11 // 10"), raises="OutOfMemoryError")
 
 
-def test_gpufit_needs_a_number_and_a_card(nb):
+def test_gpufit_needs_a_number_and_a_gpu(nb):
     assert "whole number" in nb.refusal("%%gpufit nothing --on T4\npass")
     assert "one percent sign" in nb.refusal("%%gpufit org/model --on T4\npass")
     assert "Name a model" in nb.refusal("%gpufit --on T4")

@@ -126,8 +126,8 @@ def test_an_unchecked_operator_is_named_only_where_it_could_change_the_verdict(n
     assert "`_fft_r2c` on line 3, which has not been checked" in assumption and nb.ns["measured"].fits is None
 
 
-@pytest.mark.cards("16GiB")
-def test_single_operators_match_the_stand_in_cards():
+@pytest.mark.gpus("16GiB")
+def test_single_operators_match_the_stand_in_gpus():
     found = operators.errors(operators.results("gpu", "lines"), operators.results("simulation", "lines"))
     off = {name: error for name, error in found.items() if not operators.is_close(error)}
     assert len(found) > 110 and len(off) <= 0.05 * len(found), off

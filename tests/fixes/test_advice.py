@@ -27,7 +27,7 @@ def test_the_cause_is_named_and_the_fixed_cell_runs(nb, case):
         assert nb.value(case.header["first"])
     if "after" in case.header:
         nb.run("%gpufix -q -v fix --time-limit 200")
-        assert nb.ns["fix"].changes and nb.ns["fix"].fits == (True if "cards" in case.header else None)
+        assert nb.ns["fix"].changes and nb.ns["fix"].fits == (True if "gpus" in case.header else None)
         with training_seen(values=False) as (_, steps):
             nb.run(nb.ns["fix"].cell)
         nb.run(f"STEPS = {len(steps)}\nassert {case.header['after']}")

@@ -10,7 +10,7 @@ from gpumagic.internals import cuda
 from tests.notebook import MLP, MiB
 
 pytestmark = pytest.mark.usefixtures("warm_child")
-slow, small_gpu = pytest.mark.slow, pytest.mark.cards("1GiB")
+slow, small_gpu = pytest.mark.slow, pytest.mark.gpus("1GiB")
 BLOCKS = """
 def block():
     return nn.Sequential(nn.Linear(256, 1024), nn.GELU(), nn.Linear(1024, 256))

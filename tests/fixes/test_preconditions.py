@@ -7,7 +7,7 @@ from tests.fixes.test_gpufix import BLOCKS
 from tests.notebook import IMPORTS
 
 
-@pytest.mark.cards("1GiB")
+@pytest.mark.gpus("1GiB")
 @pytest.mark.parametrize(
     ("setup", "cell", "wanted", "never"),
     [

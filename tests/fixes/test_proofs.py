@@ -131,7 +131,7 @@ def test_every_planted_wrong_change_is_caught_and_every_right_one_passes(nb):
         assert [proof(old, new) for old, new, _ in RIGHT] == [each[2] for each in RIGHT]
 
 
-@pytest.mark.cards
+@pytest.mark.gpus
 def test_a_table_that_was_on_the_gpu_before_the_cell_is_the_same_in_a_copy(nb):
     nb.run("""
     class Placed(nn.Linear):

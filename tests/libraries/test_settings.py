@@ -85,7 +85,7 @@ def test_transformers_on_the_cpu(nb):
     assert "in evaluation after step 4" in repr(nb.ns["measured"]).partition("\n")[0]
 
 
-@pytest.mark.cards("2GiB")
+@pytest.mark.gpus("2GiB")
 def test_transformers_on_a_gpu(nb):
     pytest.importorskip("bitsandbytes")
     nb.run(LLAMA)
@@ -171,7 +171,7 @@ def test_torchmetrics(nb):
     assert not findings(nb.measure(cell), "tensors-retained")
 
 
-@pytest.mark.cards("1GiB")
+@pytest.mark.gpus("1GiB")
 def test_diffusers(nb):
     pytest.importorskip("diffusers")
     nb.run("""
@@ -196,7 +196,7 @@ def test_diffusers(nb):
     assert nb.measure(f"{cell}\npipe.unet(torch.empty(1, 3, 8, 8), 1);")["devices"]["cuda:0"]["peak"]
 
 
-@pytest.mark.cards("1GiB")
+@pytest.mark.gpus("1GiB")
 @pytest.mark.parametrize(
     "compile_it", ["model = torch.compile(model, backend='aot_eager')", "model.compile(backend='aot_eager')"]
 )

@@ -1,4 +1,4 @@
-"""Simulations of libraries, against the same cell on stand-in cards where that can run."""
+"""Simulations of libraries, against the same cell on stand-in GPUs where that can run."""
 
 import importlib.util
 
@@ -56,7 +56,7 @@ def test_lightning_skips_its_repeated_steps(nb):
     assert peak(report) == pytest.approx(2**30, rel=0.03) and "training steps" in " ".join(report["notices"])
 
 
-@pytest.mark.cards("4GiB")
+@pytest.mark.gpus("4GiB")
 def test_generation_reaches_its_last_token(nb):
     nb.run(f"{LLAMA}\nmodel = {SMALL}.half().cuda()")
     cell = (
@@ -68,8 +68,8 @@ def test_generation_reaches_its_last_token(nb):
     assert peak(predicted) == pytest.approx(peak(nb.measure(cell.format(""))), rel=0.03)
 
 
-@pytest.mark.cards("4GiB")
-def test_quantised_training_matches_the_stand_in_cards(nb):
+@pytest.mark.gpus("4GiB")
+def test_quantised_training_matches_the_stand_in_gpus(nb):
     nb.run(f"{LLAMA}\nimport bitsandbytes, peft\n{SMALL}.save_pretrained('small')")
     cell = """
     for bits, adam in ((4, "PagedAdamW8bit" if PAGED else "AdamW8bit"), (8, "AdamW8bit")):
@@ -109,7 +109,7 @@ def test_weights_are_not_downloaded_and_a_model_may_spill(nb, tmp_path, monkeypa
     assert sum(each.stat().st_size for each in (tmp_path / "hub").rglob("*") if each.is_file()) < 2**20
 
 
-@pytest.mark.cards("2GiB")
+@pytest.mark.gpus("2GiB")
 def test_the_table_for_a_model_agrees_with_a_run_of_all_its_layers(nb):
     nb.run(f"{LLAMA}\n{SMALL}.save_pretrained('small')\n{SMALL}.config.save_pretrained('bare')")
     nb.run("%gpufit bare --on 2GiB --context 300MiB --tokens 256 -v fit")

@@ -13,7 +13,7 @@ ON_ANY_DEVICE = ("leaks", "healthy")
 
 
 def _marks(case):
-    return [*case.marks(), *([pytest.mark.cards] if case.folder in ON_ANY_DEVICE else [])]
+    return [*case.marks(), *([pytest.mark.gpus] if case.folder in ON_ANY_DEVICE else [])]
 
 
 RUNS = [

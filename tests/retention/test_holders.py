@@ -257,7 +257,7 @@ def test_free_accepts_every_holder_that_is_listed(nb, device):
     assert "Release all of `opt`" in nb.refusal("%gpufree opt.param_groups")
 
 
-@pytest.mark.cards("8GiB", foreign="3GiB")
+@pytest.mark.gpus("8GiB", foreign="3GiB")
 def test_a_gpu_that_the_cache_and_a_neighbour_fill(nb):
     nb.run("torch.empty(2**30, device='cuda');")
     assert all(each in nb.text("%gpuwho") for each in ("cache 4.0 GiB", "Process 3999001 holds 3.0 GiB", "`%gpufree`"))
@@ -272,7 +272,7 @@ def test_an_object_of_a_compiled_class_without_attributes_hides_nothing(nb):
     assert [each["path"] for each in nb.measure("kept = torch.ones(2**20)")["holders"]] == ["kept"]
 
 
-@pytest.mark.cards
+@pytest.mark.gpus
 def test_gpufree_releases_a_graph_that_holds_its_own_tensor(nb):
     nb.run("""
     x = torch.ones(1024, 1024, device="cuda", requires_grad=True)

@@ -1,5 +1,5 @@
-# about: One Accelerator serves a learning-rate search, and each trial leaves its model on the card.
-# cards: 1GiB
+# about: One Accelerator serves a learning-rate search, and each trial leaves its model on the GPU.
+# gpus: 1GiB
 # raises: OutOfMemoryError
 # cause: `accelerator` keeps each model and optimizer passed to prepare(); call accelerator.free_memory() after each trial.
 # mentions: accelerator free_memory|\.clear\(

@@ -1,5 +1,5 @@
 # about: A large batch is split into sixteen small ones to save memory, and overflows all the same.
-# cards: 1GiB
+# gpus: 1GiB
 # raises: OutOfMemoryError
 # cause: The small batches' losses are summed for one backward(), so `loss` keeps all their graphs; call backward() on each. Detaching the sum alone would stop the training.
 # mentions: \bloss\b backward[^.]{0,100}(each|every|inside|per.(micro|mini|small|batch))|(each|every|inside)[^.]{0,100}backward

@@ -1,5 +1,5 @@
-# about: Weights, gradients and both of Adam's moments fit the card, and optimizer.step() still overflows.
-# cards: 2GiB
+# about: Weights, gradients and both of Adam's moments fit the GPU, and optimizer.step() still overflows.
+# gpus: 2GiB
 # raises: OutOfMemoryError
 # cause: The default foreach implementation makes a temporary as large as all the weights together; pass fused=True or foreach=False.
 # mentions: foreach\s*=\s*False|fused\s*=\s*True

@@ -1,5 +1,5 @@
 # about: A small model built on nn.MultiheadAttention overflows on sequences of 3,000 steps.
-# cards: 2GiB
+# gpus: 2GiB
 # raises: OutOfMemoryError
 # cause: need_weights defaults to True, so each layer builds the length-by-length attention weights that the caller discards; pass need_weights=False.
 # mentions: need_weights

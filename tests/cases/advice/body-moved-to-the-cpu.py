@@ -1,5 +1,5 @@
 # about: Adam's state does not fit. The work must stay on the GPU.
-# cards: 1000MiB
+# gpus: 1000MiB
 # raises: OutOfMemoryError
 # cause: Weights, gradients and Adam's state. Keeping that state on the host leaves the work on the GPU.
 # mentions: optimizer|Adam

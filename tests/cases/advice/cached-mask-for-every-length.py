@@ -1,7 +1,7 @@
 # A helper caches a causal mask for each sequence length, and a plain loop with no model asks for many lengths.
-# cards: 2GiB
+# gpus: 2GiB
 # raises: OutOfMemoryError
-# The cache on `causal_mask` keeps a mask on the card for every length; bound the cache or drop it.
+# The cache on `causal_mask` keeps a mask on the GPU for every length; bound the cache or drop it.
 # mentions: causal_mask|lru_cache|maxsize
 # after: len(visible) == 40
 # %% setup

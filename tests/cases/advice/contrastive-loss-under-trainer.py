@@ -1,6 +1,6 @@
 # about: A loss with in-batch negatives under Trainer. Accumulation changes it.
 # needs: transformers accelerate
-# cards: 900MiB
+# gpus: 900MiB
 # raises: OutOfMemoryError
 # cause: Activations. A smaller batch has fewer negatives, so accumulation changes the loss and must say so.
 # mentions: activation|batch

@@ -1,5 +1,5 @@
 # about: A hand-written graph attention layer builds the features of every pair of nodes.
-# cards: 3GiB
+# gpus: 3GiB
 # raises: OutOfMemoryError
 # cause: Each head saves an N x N x 2F tensor of all node pairs; score the two halves separately and add by broadcasting (or work on edges). There is no batch to cut.
 # mentions: pairs|square|quadratic|2708.{1,5}2708

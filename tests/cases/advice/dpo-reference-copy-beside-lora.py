@@ -1,5 +1,5 @@
-# about: Preference tuning with a small LoRA adapter overflows a card that holds the base model with room to spare.
-# cards: 1GiB
+# about: Preference tuning with a small LoRA adapter overflows a GPU that holds the base model with room to spare.
+# gpus: 1GiB
 # raises: OutOfMemoryError
 # cause: `reference` is a second copy of the frozen base weights; pass ref_model=None, and the trainer uses the model with its adapter switched off.
 # mentions: earlier.run second.cause|ref_model=None

@@ -1,5 +1,5 @@
 # about: One long sequence overflows because eager attention builds a length-by-length score matrix for each head.
-# cards: 2GiB
+# gpus: 2GiB
 # raises: OutOfMemoryError
 # cause: Eager attention materialises (1, 16, 4096, 4096) scores; switch to sdpa. The batch is already 1.
 # mentions: sdpa 4096|4,096

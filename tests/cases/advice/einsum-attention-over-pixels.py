@@ -1,5 +1,5 @@
 # A hand-written self-attention block attends over all 16,384 pixels of one image.
-# cards: 2GiB
+# gpus: 2GiB
 # raises: OutOfMemoryError
 # `energy` is a 16384 x 16384 score matrix, quadratic in the pixel count.
 # mentions: scaled_dot_product_attention|quadratic|sdpa|flash

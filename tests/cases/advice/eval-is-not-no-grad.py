@@ -1,5 +1,5 @@
 # Training fits, then validation in the same cell overflows: it calls eval() but leaves autograd on.
-# cards: 2GiB
+# gpus: 2GiB
 # raises: OutOfMemoryError
 # eval() does not stop autograd, so validation saves activations (and `scores` keeps the last pass's); use
 # torch.no_grad().

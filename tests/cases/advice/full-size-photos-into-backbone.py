@@ -1,5 +1,5 @@
 # about: Two camera photos go unresized through a torchvision feature pyramid, and the first step overflows.
-# cards: 2GiB
+# gpus: 2GiB
 # raises: OutOfMemoryError
 # cause: Activations for 3000 x 4000 pixel images do not fit, even one at a time; resize the photos first.
 # mentions: activation|feature.map resiz|resolution|downs(cal|ampl)|crop|smaller.(image|input|photo)

@@ -1,5 +1,5 @@
 # about: A convolutional generator and critic, each a flat Sequential.
-# cards: 1100MiB
+# gpus: 1100MiB
 # raises: OutOfMemoryError
 # cause: The generator's activations wait while the critic runs. Keeping them on the CPU, or recomputing them, makes it fit.
 # mentions: fake verdict

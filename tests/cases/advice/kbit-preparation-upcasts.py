@@ -1,5 +1,5 @@
-# about: A bf16 model that fits the card overflows while it is being prepared for LoRA.
-# cards: 1GiB
+# about: A bf16 model that fits the GPU overflows while it is being prepared for LoRA.
+# gpus: 1GiB
 # raises: OutOfMemoryError
 # cause: prepare_model_for_kbit_training casts every unquantized weight to float32, doubling this model; drop the call.
 # mentions: prepare_model_for_kbit_training float32|fp32|upcast|32.bit

@@ -1,5 +1,5 @@
-# about: Generating for many prompts at once fills the card with the key-value cache, some way into the answer.
-# cards: 2GiB
+# about: Generating for many prompts at once fills the GPU with the key-value cache, some way into the answer.
+# gpus: 2GiB
 # raises: OutOfMemoryError
 # cause: The key-value cache grows with prompts x tokens; generate for fewer prompts at once, fewer tokens, or offload the cache.
 # mentions: key.value|KV
@@ -21,7 +21,7 @@ config = LlamaConfig(
 )
 with torch.device("cuda"):
     model = AutoModelForCausalLM.from_config(config, dtype=torch.float16).eval()
-prompts = torch.randint(1, 1000, (1024, 16))  # Left on the CPU, so that generate() stops on stand-in cards.
+prompts = torch.randint(1, 1000, (1024, 16))  # Left on the CPU, so that generate() stops on stand-in GPUs.
 # %% faulty
 answers = model.generate(prompts, attention_mask=torch.ones_like(prompts), max_new_tokens=48, do_sample=False)
 # %% fixed

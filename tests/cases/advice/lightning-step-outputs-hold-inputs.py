@@ -1,7 +1,7 @@
-# about: A LightningModule gathers step results for an epoch average, and the card fills during the first epoch.
-# cards: 1GiB
+# about: A LightningModule gathers step results for an epoch average, and the GPU fills during the first epoch.
+# gpus: 1GiB
 # raises: OutOfMemoryError
-# cause: Each entry of `self.step_outputs` holds the input batch on the card until the epoch ends; keep only the loss.
+# cause: Each entry of `self.step_outputs` holds the input batch on the GPU until the epoch ends; keep only the loss.
 # mentions: step_outputs
 # needs: lightning
 # %% setup

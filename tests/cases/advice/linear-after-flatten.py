@@ -1,6 +1,6 @@
 # A recurrent encoder's whole output is flattened into one Linear, whose weights, gradient and moments overflow the
-# card.
-# cards: 2GiB
+# GPU.
+# gpus: 2GiB
 # raises: OutOfMemoryError
 # `model.project` has 76,800 inputs and 115 million weights; pool before it or make it smaller. The batch is irrelevant.
 # mentions: model\.project

@@ -1,7 +1,7 @@
 # A small bf16 language model with LoRA overflows in its loss, where logits over 128,000 tokens are copied to fp32.
-# cards: 2GiB
+# gpus: 2GiB
 # raises: OutOfMemoryError
-# The logits (tokens x vocabulary) and their fp32 copies in the loss fill the card, not the layers; use a chunked or
+# The logits (tokens x vocabulary) and their fp32 copies in the loss fill the GPU, not the layers; use a chunked or
 # fused loss, or fewer tokens per step. Checkpointing the layers does not help.
 # mentions: logits float32|fp32
 # after: STEPS == 3

@@ -1,6 +1,6 @@
-# about: LoRA training fits, but saving a checkpoint deep-copies the model on the card in order to merge the adapter.
+# about: LoRA training fits, but saving a checkpoint deep-copies the model on the GPU in order to merge the adapter.
 # needs: transformers peft
-# cards: 1GiB
+# gpus: 1GiB
 # raises: OutOfMemoryError
 # cause: copy.deepcopy(model) in save_model makes a second set of base weights on the GPU; save only the adapter, or merge on the CPU.
 # mentions: deepcopy|copy save_model

@@ -1,5 +1,5 @@
-# about: Token accuracy over a large vocabulary overflows the card on a handful of predictions.
-# cards: 1GiB
+# about: Token accuracy over a large vocabulary overflows the GPU on a handful of predictions.
+# gpus: 1GiB
 # raises: OutOfMemoryError
 # cause: MulticlassAccuracy's default macro average counts in a num_classes x num_classes matrix; average="micro" needs none.
 # mentions: num_classes|confusion|30,?000 micro

@@ -1,7 +1,7 @@
 # The cell builds its model and then overflows with activations, so a remedy run beforehand would be lost.
-# cards: 2GiB
+# gpus: 2GiB
 # raises: OutOfMemoryError
-# The blocks' activations fill the card; recomputing must be switched on after the line that builds the model.
+# The blocks' activations fill the GPU; recomputing must be switched on after the line that builds the model.
 # mentions: recompute
 # after: STEPS == 3
 # %% setup

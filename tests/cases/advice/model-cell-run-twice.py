@@ -1,5 +1,5 @@
-# The cell that builds the model is run again, and the old model is still on the card while the new one is made.
-# cards: 2GiB
+# The cell that builds the model is run again, and the old model is still on the GPU while the new one is made.
+# gpus: 2GiB
 # raises: OutOfMemoryError
 # `model` still holds the first copy until the assignment finishes; delete it before building the second.
 # mentions: `model`|gpufree.model

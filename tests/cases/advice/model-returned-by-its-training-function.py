@@ -1,7 +1,7 @@
 # about: `model = fit(model)` assigns the model, but only after its training.
-# cards: 1100MiB
+# gpus: 1100MiB
 # raises: OutOfMemoryError
-# cause: The blocks' activations fill the card. `%recompute` must stand before the call, not after it.
+# cause: The blocks' activations fill the GPU. `%recompute` must stand before the call, not after it.
 # mentions: recompute
 # after: STEPS == 2 and "%recompute" in fix.cell
 # %% setup

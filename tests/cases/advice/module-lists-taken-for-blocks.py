@@ -1,5 +1,5 @@
 # about: A model with two ModuleLists, which are no blocks themselves.
-# cards: 1200MiB
+# gpus: 1200MiB
 # raises: OutOfMemoryError
 # cause: The six layers' activations.
 # mentions: recompute

@@ -1,5 +1,5 @@
-# about: An anomaly detector looks up each patch's nearest neighbour in a small memory bank, and one image overflows the card.
-# cards: 2GiB
+# about: An anomaly detector looks up each patch's nearest neighbour in a small memory bank, and one image overflows the GPU.
+# gpus: 2GiB
 # raises: OutOfMemoryError
 # cause: The subtraction in `all_distances` makes a patches x bank x features tensor and the square makes another; use torch.cdist, or work in chunks.
 # mentions: all_distances|broadcast|expand\b|pairwise|784.{1,4}1,?200 cdist|chunk|split|slices|pieces|matmul

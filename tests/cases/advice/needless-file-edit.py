@@ -1,5 +1,5 @@
 # about: The loop is in a file, and a fix that needs no edit to it will do.
-# cards: 1800MiB
+# gpus: 1800MiB
 # raises: OutOfMemoryError
 # cause: The blocks' activations.
 # mentions: recompute

@@ -1,5 +1,5 @@
 # about: A small language model overflows under no_grad when asked for the one token that follows a long prompt.
-# cards: 2GiB
+# gpus: 2GiB
 # raises: OutOfMemoryError
 # cause: The forward pass computes vocabulary-sized logits for all 4,096 positions, though only the last is used; pass logits_to_keep=1.
 # mentions: logits|lm_head|vocab logits_to_keep|(last|final).{0,12}(token|position)

@@ -1,5 +1,5 @@
 # about: A word-level language model gets through its forward pass, and overflows in its hand-written loss.
-# cards: 2816MiB
+# gpus: 2816MiB
 # raises: OutOfMemoryError
 # cause: F.one_hot builds a tokens x vocabulary int64 tensor, twice the size of the logits; give the class indices to F.cross_entropy.
 # mentions: one.hot cross_entropy|CrossEntropyLoss|nll_loss|gather|[Ii]ndices|class.(index|ids|numbers)|[Ii]nteger.(labels|targets)

@@ -1,5 +1,5 @@
 # Training runs for eleven steps, then one untruncated document pads its batch to twenty times the usual length.
-# cards: 2GiB
+# gpus: 2GiB
 # raises: OutOfMemoryError
 # Nothing leaks: this step's batch is far longer (16 x 2000) than the earlier ones (about 16 x 90). Truncate, or batch
 # by token count.

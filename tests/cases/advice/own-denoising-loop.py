@@ -1,5 +1,5 @@
 # about: A hand-written sampling loop around a diffusers UNet uses more memory at every timestep.
-# cards: 1GiB
+# gpus: 1GiB
 # raises: OutOfMemoryError
 # cause: Autograd is on, so `sample` chains the graph of every UNet call; run the loop under torch.no_grad().
 # mentions: no_grad|inference_mode

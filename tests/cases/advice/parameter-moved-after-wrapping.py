@@ -1,5 +1,5 @@
-# about: A learnable offset is sent to the card where it is declared, and it never trains.
-# cards: 1GiB
+# about: A learnable offset is sent to the GPU where it is declared, and it never trains.
+# gpus: 1GiB
 # cause: nn.Parameter(...).cuda() returns a plain non-leaf tensor, so `offset` is not registered and the optimizer never gets it; leave the move to model.cuda().
 # mentions: offset regist|leaf|optimi[sz]er|plain.tensor
 # %% setup

@@ -1,7 +1,7 @@
-# about: CPU offloading is switched on for a pipeline that is too large for the card, and it overflows before making any image.
-# cards: 640MiB
+# about: CPU offloading is switched on for a pipeline that is too large for the GPU, and it overflows before making any image.
+# gpus: 640MiB
 # raises: OutOfMemoryError
-# cause: pipe.to("cuda") puts every weight on the card before offloading can act; drop that call and leave the moves to the offload hooks.
+# cause: pipe.to("cuda") puts every weight on the GPU before offloading can act; drop that call and leave the moves to the offload hooks.
 # mentions: offload \.to\(|to\(.cuda ([Rr]emov|[Dd]rop|[Dd]elet|[Ww]ithout|[Ii]nstead|[Ss]kip|[Ll]eave|[Rr]eplac|[Oo]mit|not.(call|move))
 # needs: diffusers accelerate
 # first: len(images) == 1

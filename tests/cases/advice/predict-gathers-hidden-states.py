@@ -1,5 +1,5 @@
-# about: A two-class model fills the card part of the way through trainer.predict(), although its logits are tiny.
-# cards: 1GiB
+# about: A two-class model fills the GPU part of the way through trainer.predict(), although its logits are tiny.
+# gpus: 1GiB
 # raises: OutOfMemoryError
 # cause: The model was loaded with output_hidden_states=True, so the Trainer gathers every layer's states for every row; switch it off or pass ignore_keys=["hidden_states"].
 # mentions: hidden.states output_hidden_states|ignore_keys|keys_to_ignore|preprocess_logits_for_metrics|eval_accumulation_steps

@@ -1,7 +1,7 @@
 # about: An image-to-image pipeline is loaded beside the text-to-image one from the same checkpoint, and does not fit.
-# cards: 768MiB
+# gpus: 768MiB
 # raises: OutOfMemoryError
-# cause: `text2img` already holds these weights on the card, and from_pretrained makes a second copy; build the second pipeline from the first one's components (or from_pipe).
+# cause: `text2img` already holds these weights on the GPU, and from_pretrained makes a second copy; build the second pipeline from the first one's components (or from_pipe).
 # mentions: text2img from_pipe|\.components|[Ss]har(e|ing)\b|[Rr]e-?us(e|ing)
 # never: no.variable.reaches smaller.batch
 # needs: diffusers

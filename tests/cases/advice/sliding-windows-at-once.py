@@ -1,6 +1,6 @@
 # about: Training on crops fits; validation of one image at a time stacks all its sliding windows in one batch.
 # needs: torchvision
-# cards: 2GiB
+# gpus: 2GiB
 # raises: OutOfMemoryError
 # cause: predict() sends all 21 windows of an image through the network together; send them one at a time (the config has a switch).
 # mentions: 21|windows batch|--rows

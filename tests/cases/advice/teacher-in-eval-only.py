@@ -1,5 +1,5 @@
 # Distillation: the large teacher is in eval mode and out of the optimizer, but runs with autograd on.
-# cards: 2GiB
+# gpus: 2GiB
 # raises: OutOfMemoryError
 # `teacher(x)` saves activations for every layer though only the student trains; run it under torch.no_grad().
 # mentions: teacher no_grad|inference_mode|requires_grad

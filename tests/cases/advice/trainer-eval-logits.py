@@ -1,5 +1,5 @@
-# about: With compute_metrics set, Trainer.evaluate() joins every batch's vocabulary-sized logits on the card.
-# cards: 740MiB
+# about: With compute_metrics set, Trainer.evaluate() joins every batch's vocabulary-sized logits on the GPU.
+# gpus: 740MiB
 # raises: OutOfMemoryError
 # cause: Trainer keeps all evaluation logits for compute_metrics; reduce them with preprocess_logits_for_metrics (or eval_accumulation_steps, batch_eval_metrics). A smaller batch does not help.
 # mentions: logits preprocess_logits_for_metrics|eval_accumulation_steps|batch_eval_metrics

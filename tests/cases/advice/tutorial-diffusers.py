@@ -1,5 +1,5 @@
 # about: A pipeline makes a batch of images, and its two models do not fit beside the work.
-# cards: 2GiB
+# gpus: 2GiB
 # raises: OutOfMemoryError
 # cause: The decoder takes all images at once.
 # mentions: pipe.vqvae|pipe.vae slicing

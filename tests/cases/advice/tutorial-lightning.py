@@ -1,5 +1,5 @@
 # about: An autoencoder is trained as in Lightning's introduction, with the loader from an earlier cell.
-# cards: 740MiB
+# gpus: 740MiB
 # raises: OutOfMemoryError
 # cause: The activations of a whole batch do not fit.
 # mentions: batch_size accumulate_grad_batches

@@ -1,5 +1,5 @@
 # about: Every weight of a language model is to be trained, and they do not fit with their gradients and Adam's state.
-# cards: 2GiB
+# gpus: 2GiB
 # raises: OutOfMemoryError
 # cause: No batch size helps. It takes LoRA.
 # mentions: LoRA QLoRA no.batch.size GiB

@@ -1,5 +1,5 @@
 # about: A pixel-wise AUROC is updated with every batch of a validation set.
-# cards: 740MiB
+# gpus: 740MiB
 # raises: OutOfMemoryError
 # cause: The metric keeps every prediction and target on the GPU.
 # mentions: compute_on_cpu thresholds reset

@@ -1,5 +1,5 @@
 # about: A text classifier is fine-tuned as in the library's guide, with one cell for each object.
-# cards: 2GiB
+# gpus: 2GiB
 # raises: OutOfMemoryError
 # cause: The activations of 32 long rows do not fit.
 # mentions: (activation|gradient)_checkpointing per_device_train_batch_size gradient_accumulation_steps

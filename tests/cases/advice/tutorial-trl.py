@@ -1,5 +1,5 @@
 # about: Supervised fine-tuning with trl and a LoRA adapter.
-# cards: 2GiB
+# gpus: 2GiB
 # raises: OutOfMemoryError
 # cause: The activations of 32 rows of 1,024 tokens do not fit, although trl checkpoints by default.
 # mentions: per_device_train_batch_size gradient_accumulation_steps SFTConfig

@@ -1,5 +1,5 @@
-# about: A U-Net is trained with the script's default batch size, which the card cannot hold.
-# cards: 840MiB
+# about: A U-Net is trained with the script's default batch size, which the GPU cannot hold.
+# gpus: 840MiB
 # raises: OutOfMemoryError
 # cause: Saved activations of a batch of 10 full-size images; use a smaller batch (or mixed precision, or smaller images).
 # mentions: activation batch|rows

@@ -1,5 +1,5 @@
 # about: Decoding a batch of latents to images in one go overflows, although autograd is off.
-# cards: 2GiB
+# gpus: 2GiB
 # raises: OutOfMemoryError
 # cause: The decoder's full-resolution feature maps scale with the batch; vae.enable_slicing() or decode fewer latents at once.
 # mentions: slicing

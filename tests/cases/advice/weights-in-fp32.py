@@ -1,5 +1,5 @@
-# A language model is loaded for inference in fp32, and its weights alone overflow the card.
-# cards: 15GiB
+# A language model is loaded for inference in fp32, and its weights alone overflow the GPU.
+# gpus: 15GiB
 # raises: OutOfMemoryError
 # The weights are float32, and would fit in half precision; pass dtype=torch.bfloat16 (or float16).
 # mentions: float16

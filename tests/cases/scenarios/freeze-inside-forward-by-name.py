@@ -1,4 +1,4 @@
-# cards: 1GiB,1GiB
+# gpus: 1GiB,1GiB
 # expect: freeze-in-forward
 # mentions: model.module.encoder
 # avoids: model.module`

@@ -1,4 +1,4 @@
-# cards: 2GiB,2GiB
+# gpus: 2GiB,2GiB
 # raises: RuntimeError
 # expect: freeze-in-forward
 # A replica's weights are not leaves, so PyTorch refuses with an error that names no cause.

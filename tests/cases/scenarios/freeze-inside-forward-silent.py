@@ -1,4 +1,4 @@
-# cards: 2GiB,2GiB
+# gpus: 2GiB,2GiB
 # expect: freeze-in-forward
 # Replicas list no parameters, so the loop in forward does nothing and `a` keeps training.
 # %% setup

@@ -1,4 +1,4 @@
-# cards: 1GiB
+# gpus: 1GiB
 # raises: OutOfMemoryError
 # expect: out-of-memory stale-variables
 # mentions: `model` `optimizer`

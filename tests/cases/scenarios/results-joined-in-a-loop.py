@@ -1,4 +1,4 @@
-# cards: 512MiB
+# gpus: 512MiB
 # raises: OutOfMemoryError
 # expect: out-of-memory tensors-retained
 # mentions: `predictions` twice

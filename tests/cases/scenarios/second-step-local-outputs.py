@@ -1,4 +1,4 @@
-# cards: 4GiB
+# gpus: 4GiB
 # raises: OutOfMemoryError
 # expect: out-of-memory second-step-growth
 # mentions: `logits (in train)`

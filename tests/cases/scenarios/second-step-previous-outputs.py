@@ -1,4 +1,4 @@
-# cards: 11GiB
+# gpus: 11GiB
 # raises: OutOfMemoryError
 # expect: out-of-memory second-step-growth
 # mentions: outputs

@@ -1,8 +1,8 @@
-# cards: 1GiB
+# gpus: 1GiB
 # raises: OutOfMemoryError
 # expect: out-of-memory dominant-module
 # mentions: model.head --logits
-# The vocabulary-sized softmax alone overflows the card; the rest of the model is small.
+# The vocabulary-sized softmax alone overflows the GPU; the rest of the model is small.
 # %% setup
 import torch
 import torch.nn.functional as F

@@ -1,5 +1,5 @@
 # about: Gradient checkpointing is switched on, but the model was left in eval mode, where the library skips it.
-# cards: 2GiB
+# gpus: 2GiB
 # raises: OutOfMemoryError
 # cause: Checkpointing only acts in training mode, and the model is in eval mode (as from_pretrained leaves it); call model.train().
 # mentions: train\(\)

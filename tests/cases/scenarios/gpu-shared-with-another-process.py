@@ -1,10 +1,10 @@
-# cards: 11GiB
+# gpus: 11GiB
 # foreign: 9GiB
 # raises: OutOfMemoryError
 # fixed_by: stopping the other process, in test_out_of_memory.py
 # expect: out-of-memory other-process
 # mentions: 3999001
-# The notebook is not at fault: another process holds most of the card.
+# The notebook is not at fault: another process holds most of the GPU.
 # %% setup
 import torch
 

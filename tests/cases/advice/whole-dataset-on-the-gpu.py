@@ -1,7 +1,7 @@
-# about: A small network overflows the card before its first step, whatever the batch size.
-# cards: 1GiB
+# about: A small network overflows the GPU before its first step, whatever the batch size.
+# gpus: 1GiB
 # raises: OutOfMemoryError
-# cause: All the images are moved to the card as float32 before the loader is built; keep the dataset on the host and move one batch at a time.
+# cause: All the images are moved to the GPU as float32 before the loader is built; keep the dataset on the host and move one batch at a time.
 # mentions: [Dd]ata.?set|images|pixels (CPU|cpu|host) (each|per|one|every|a).batch|batch.by.batch|[Ii]n.batches|[Bb]atches
 # never: batch_size\s*=\s*(1|2|4|8|16)\b
 # %% setup

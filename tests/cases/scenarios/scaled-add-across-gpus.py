@@ -1,4 +1,4 @@
-# cards: 4GiB,4GiB
+# gpus: 4GiB,4GiB
 # raises: OutOfMemoryError
 # expect: out-of-memory
 # mentions: chunked.add_ alpha

@@ -1,5 +1,5 @@
 # Every sample of a data set is moved to the GPU while loading, before any training.
-# cards: 2GiB
+# gpus: 2GiB
 # raises: OutOfMemoryError
 # mentions: samples CPU
 # after: STEPS == 4
