@@ -37,11 +37,8 @@ def _in_the_cells_thread(draw: Callable[[], None]) -> None:
         frames = list(call_stack.stack(sys._getframe(2)))
         inner = list(takewhile(lambda frame: not user_code.is_user_file(frame.f_code.co_filename), frames))
         packages = {str(frame.f_globals.get("__name__")).partition(".")[0] for frame in inner}
-        if (
-            len(inner) < len(frames)
-            and packages.isdisjoint(_SENDERS)
-            and not call_stack.is_importing_or_compiling(frames[0])
-        ):
+        is_in_the_cell = len(inner) < len(frames)
+        if is_in_the_cell and packages.isdisjoint(_SENDERS) and not call_stack.is_importing_or_compiling(frames[0]):
             draw()
 
     main_thread_calls.request(when_safe)

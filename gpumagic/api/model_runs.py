@@ -127,11 +127,9 @@ def _verdict(before: Report, after: Report) -> str:
         if old != new:
             return f"It fits, and the peak goes from {was} to {now} ({signed(new - old)})."
         return f"It fits, and the peak stays at {now}."
-    earlier = {True: f"its peak was {size(old)}", False: "it ran out of memory", None: "its peak is not known"}[
-        before.fits
-    ]
+    earlier = {True: f"its peak was {size(old)}", False: "it ran out of memory", None: "its peak is not known"}
     present = f"Now it fits, with a peak of {size(new)}" if after.fits else "Now it does not fit"
-    return f"{present}. In the state that it ran in, {earlier}."
+    return f"{present}. In the state that it ran in, {earlier[before.fits]}."
 
 
 class ModelRuns:

@@ -93,6 +93,7 @@ class WatchedHost:
         self._rooms.append((now, left))
         then, left_then = self._rooms[0]
         number = self._code.source(text.file).cell
+        large = [child.children for child in self._watch.children() if child.children.is_large]
         return Progress(
             name=f"`{PurePath(text.file).name}`" if number is None else f"cell {number}",
             seconds=now - self._began,
@@ -106,9 +107,7 @@ class WatchedHost:
             rising=self._source(self._watch.rising_site),
             tensors=recording.peaks(),
             growing=self._growing,
-            children=tuple(child.children for child in self._watch.children() if child.children.is_large)[
-                :_MOST_LISTED
-            ],
+            children=tuple(large[:_MOST_LISTED]),
         )
 
     def _source(self, site: Site | None) -> Source | None:

@@ -193,9 +193,8 @@ def _match(target: Target, step: PathStep) -> list[Target]:
     if issubclass(type(target.value), dict):
         return [member for key, member in found if key == step]
     is_numbered = bool(found) and all(str(key).isdecimal() for key, _ in found)  # As a scripted Sequential is.
-    if not (
-        is_numbered or issubclass(type(target.value), nn.Sequential | nn.ModuleList | nn.ParameterList | list | tuple)
-    ):
+    is_a_sequence = issubclass(type(target.value), nn.Sequential | nn.ModuleList | nn.ParameterList | list | tuple)
+    if not (is_numbered or is_a_sequence):
         return []
     ordered = [member for _, member in found]
     if isinstance(step, slice):

@@ -11,7 +11,7 @@ import asttokens
 
 from gpumagic.diagnose.shares import line_in, source_at
 from gpumagic.record.cell_syntax import parse
-from gpumagic.record.names import names_in, stored_names
+from gpumagic.record.names import names_in, parameter_names, stored_names
 from gpumagic.record.report import Source
 from gpumagic.record.trace import Site, SourceFile, Trace
 
@@ -148,6 +148,10 @@ class Program:
     def in_cell(self, line: int | None) -> Statement | None:
         return self.at(self._trace.cell.file, line)
 
+    def assigning(self, name: str) -> list[Statement]:
+        """The measured cell's."""
+        return [statement for statement in self.simple if statement.in_cell and name in stored_names(statement.node)]
+
     def mentions(self, name: str) -> bool:
         return any(statement.in_cell or statement.is_simple for statement in self._by_name.get(name, ()))
 
@@ -165,9 +169,7 @@ class Program:
         return not is_conditional and not any(self._reads_global(node, name, first) for node in read_in if node)
 
     def _reads_global(self, function: ast.FunctionDef, name: str, before: Statement) -> bool:
-        own = {argument.arg for argument in ast.walk(function) if isinstance(argument, ast.arg)} | set(
-            stored_names(function)
-        )
+        own = {*parameter_names(function), *stored_names(function)}
         lines = range(function.lineno, (function.end_lineno or 0) + 1)
         ran = (site.line for site in self._trace.activity.sites if site.file_line in lines and site.line)
         is_local = name in own and not any(isinstance(node, ast.Global) for node in ast.walk(function))

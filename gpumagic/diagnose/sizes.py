@@ -118,9 +118,8 @@ class _Reader:
         """A size that most of the memory has twice, and that is neither a square image's side nor a layer's width."""
         widths = self._evidence.layer_widths
         image = self._input.shape[-2:] if self._input and len(self._input.shape) > 3 else (0, 1)
-        for size in {
-            size for shape, _ in self._seen for size in shape if size >= _LEAST_PAIRS and shape.count(size) > 1
-        }:
+        repeated = {size for shape, _ in self._seen for size in shape if size >= _LEAST_PAIRS and shape.count(size) > 1}
+        for size in repeated:
             is_side = image[0] == image[1] and (image[0] % size == 0 or size % image[0] == 0)
             if not is_side and size not in widths and self._has_most(lambda shape: shape.count(size) > 1):  # noqa: B023
                 return size

@@ -127,9 +127,8 @@ class FreezeTree(Shown):
             found.append(
                 f"The activations, and what trained, are those of {self.run.name}, in the state that it ran in.{again}"
             )
-        if schedules.running and any(
-            id(part.reference()) in one.ids for one in schedules.running for part in self.model.parts
-        ):
+        parts = self.model.parts
+        if any(id(part.reference()) in schedule.ids for schedule in schedules.running for part in parts):
             found.append("A schedule is running. The lines below give the present state, without the schedule.")
         return found
 

@@ -177,12 +177,8 @@ class Outline:
             inherited = f" {size(old)} was there before the cell began." if is_much else ""
             return "It asked" + self.out_of_memory.message.partition(". It asked")[2] + inherited
         facts = []
-        if (
-            self.main
-            and not self.host_verdict
-            and (rise := (self.main.device.peak or 0) - (self.main.device.start or 0))
-            and self.main.device.start
-        ):
+        device = self.main.device if self.main and not self.host_verdict else None
+        if device and device.start and (rise := (device.peak or 0) - device.start):
             facts.append(f"{size(rise)} above the start")
         if record.step_kind and record.steps is not None:
             facts.append(plural(record.steps, *_STEP_NOUNS[record.step_kind]))

@@ -29,9 +29,8 @@ def rows(weights: Sequence[Weight]) -> list[tuple[str, ...]]:
     alike: defaultdict[tuple[object, ...], list[Weight]] = defaultdict(list)
     for weight in weights:
         if weight.reason != "constant":
-            alike[
-                weight.reason, weight.is_buffer, weight.rate if weight.changed is not False else None, weight.source
-            ].append(weight)
+            rate = weight.rate if weight.changed is not False else None
+            alike[weight.reason, weight.is_buffer, rate, weight.source].append(weight)
     found = []
     for group in list(alike.values())[:_MOST_ROWS]:
         own = [weight.path for weight in group]

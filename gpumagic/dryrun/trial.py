@@ -177,10 +177,8 @@ def _unwind_operators(error: BaseException | None) -> None:
     frames = [frame for cause in call_stack.causes(error) for frame, _ in call_stack.frames_of(cause)]
     for frame in frames:
         file = frame.f_code.co_filename
-        if (user_code.is_own_file(file, "dryrun") or file.endswith(_IN_AN_OPERATOR)) and file not in (
-            __file__,
-            scene.__file__,
-        ):
+        is_in_an_operator = user_code.is_own_file(file, "dryrun") or file.endswith(_IN_AN_OPERATOR)
+        if is_in_an_operator and file not in (__file__, scene.__file__):
             frame.clear()
             call_stack.read_locals(frame)
 

@@ -186,7 +186,7 @@ def _further_settings(options: Sequence[Advice], best: Advice) -> list[str]:
     settings = [change for change in firsts.values() if change.edits[0].form == "pass" or change.kind == "accumulate"]
     others = [change for change in settings[::-1] if change.kind not in [one.kind for one in best.changes[:1]]]
     replaced = [edit for change in best.changes[:1] for edit in change.edits if edit.form == "replace"]
-    others = [change for change in others if not any(overlap(one, two) for one in change.edits for two in replaced)]
+    others = [change for change in others if not overlap(change.edits, replaced)]
     openings = ("If that is not enough, ", "Or ")
     sentences = zip(openings, map(sentence, others), strict=False)
     return [opening + as_continuation(words) for opening, words in sentences]

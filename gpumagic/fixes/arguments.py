@@ -9,7 +9,7 @@ from gpumagic.diagnose.evidence import Evidence
 from gpumagic.diagnose.program import Patch, Statement, all_calls
 from gpumagic.fixes.edits import Editor
 from gpumagic.record.changes import Edit
-from gpumagic.record.names import reads, stored_names
+from gpumagic.record.names import reads
 from gpumagic.record.units import listing, quoted
 
 Values = Mapping[str, str]
@@ -74,11 +74,7 @@ def _find(evidence: Evidence, maker: Maker, values: Values) -> _Found | None:
 
 def _making_call(evidence: Evidence, maker: Maker) -> tuple[Statement, ast.Call] | None:
     for name in maker.variables:
-        here = [
-            statement
-            for statement in evidence.program.simple
-            if statement.in_cell and name in stored_names(statement.node)
-        ]
+        here = evidence.program.assigning(name)
         # `model = model.cuda()` only passes the object on.
         makers = [statement for statement in here if name not in reads(statement.node) or [*_calls([statement], maker)]]
         makers = [

@@ -17,18 +17,14 @@ def diffs_for(record: Record, sources: Mapping[str, SourceFile]) -> list[str]:
     """Each fault's first change, unless it loses a variable or meets another's lines."""
     known = {**sources, record.cell.file: SourceFile(None, record.cell.lines)}
     edits: list[Edit] = []
-    if record.cell.is_script:
-        for finding in record.findings:
-            if (
-                finding.changes
-                and finding.changes[0].cost != "variables"
-                and (finding.is_fault or finding.severity == "problem")
-            ):
-                new = [edit for edit in finding.changes[0].edits if edit not in edits]
-                if all(
-                    edit.file in known and not any(patching.overlap(edit, other) for other in edits) for edit in new
-                ):
-                    edits += new
+    if not record.cell.is_script:
+        return []
+    for finding in record.findings:
+        is_wanted = finding.changes and (finding.is_fault or finding.severity == "problem")
+        if is_wanted and finding.changes[0].cost != "variables":
+            new = [edit for edit in finding.changes[0].edits if edit not in edits]
+            if all(edit.file in known for edit in new) and not patching.overlap(new, edits):
+                edits += new
     version = patching.patched(CellText(), edits, known.__getitem__)
     return [
         unified(_short(file), known[file].lines, lines) for file, lines in (version.files if version else {}).items()

@@ -12,7 +12,7 @@ from gpumagic.diagnose.program import Statement
 from gpumagic.record.cell_syntax import parse
 from gpumagic.record.census import is_inside, root_of
 from gpumagic.record.changes import Edit, Form
-from gpumagic.record.names import binds, reads, stored_names
+from gpumagic.record.names import binds, parameter_names, reads
 from gpumagic.record.trace import NO_MODULE, Line
 
 _INDENT = "    "
@@ -182,9 +182,7 @@ class Editor:
         places = (place for call in self._trace.activity.calls if call.weight for place in call.stack[::-1])
         for statement in filter(None, (program.at(*place) for place in dict.fromkeys(places))):
             function = statement.function
-            if function and roots <= {
-                argument.arg for argument in ast.walk(function.args) if isinstance(argument, ast.arg)
-            }:
+            if function and roots <= parameter_names(function.args):
                 inside = (*statement.parents[statement.parents.index(function) + 1 :], statement.node)
                 return program.of(inside[0])
         return None
@@ -204,15 +202,8 @@ class Editor:
         if not builder and self._is_whole_script and not roots <= self._globals():
             return None
         if "optimizer" in options:
-            builder = self._last_before_the_call([*own, *self._assigning(str(options["optimizer"]))])
+            builder = self._last_before_the_call([*own, *self._evidence.program.assigning(str(options["optimizer"]))])
         return self.insert(builder, code, "command") if builder else self.at_top(code)
-
-    def _assigning(self, name: str) -> list[Statement]:
-        return [
-            statement
-            for statement in self._evidence.program.simple
-            if statement.in_cell and name in stored_names(statement.node)
-        ]
 
     def _last_before_the_call(self, statements: list[Statement]) -> Statement | None:
         """The call that needs the memory. A script may load its model again for a test at the end."""

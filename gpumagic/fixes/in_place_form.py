@@ -55,13 +55,10 @@ class _Rewriter(ast.NodeTransformer):
         target, rest = (
             (node.args[0] if node.args else None, node.args[1:]) if is_function else (node.func.value, node.args)
         )
+        settings = (*rest, *(keyword.value for keyword in node.keywords))
         if is_function and name in _FACTORIES and not re.search(r"dtype|requires_grad|out=", ast.unparse(node)):
             self._fresh[node] = None
-        elif (
-            name in ELEMENTWISE
-            and target is not None
-            and all(map(_is_number, (*rest, *(k.value for k in node.keywords))))
-        ):
+        elif name in ELEMENTWISE and target is not None and all(map(_is_number, settings)):
             if target in self._fresh:
                 return self._call(target, f"{name}_", rest, node.keywords)
             if (size := self._size(target)) is not None:

@@ -128,11 +128,8 @@ class MemoryPeak:
         activity = evidence.activity
         if call and not (call.with_grad and call.nodes):
             return False
-        if (
-            (call and call.stage == "training")
-            or self.site.phase in ("backward", "optimizer")
-            or (call and any(other.start in activity.used for other in activity.calls if other.stack == call.stack))
-        ):
+        was_used = call and any(other.start in activity.used for other in activity.calls if other.stack == call.stack)
+        if was_used or (call and call.stage == "training") or self.site.phase in ("backward", "optimizer"):
             return True
         if call is None:
             return True if evidence.trace.optimizer_steps or activity.backwards else None

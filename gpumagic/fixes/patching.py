@@ -113,8 +113,9 @@ def applied(lines: Sequence[str], edits: Iterable[Edit], first: int = 1) -> list
     return result
 
 
-def overlap(one: Edit, other: Edit) -> bool:
-    return one.file == other.file and one.first <= other.last and other.first <= one.last
+def overlap(edits: Iterable[Edit], others: Iterable[Edit]) -> bool:
+    pairs = itertools.product(edits, others)
+    return any(one.file == other.file and one.first <= other.last and other.first <= one.last for one, other in pairs)
 
 
 def difference(before: Sequence[str], edit: Edit, first: int = 1) -> list[str]:

@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 TABLES = ("_parameters", "_buffers", "_modules")
+_FORWARD_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_forward_hooks_with_kwargs", "_forward_hooks_always_called")
 _TRACED = "_actual_script_module"
 
 
@@ -122,12 +123,7 @@ def parameters_of(optimizer: torch.optim.Optimizer) -> list[Any]:
 def remove_forward_hooks(module: nn.Module, numbers: Iterable[int]) -> None:
     """By number, since a handle does not follow its module into a copy."""
     for number in numbers:
-        for name in (
-            "_forward_pre_hooks",
-            "_forward_hooks",
-            "_forward_hooks_with_kwargs",
-            "_forward_hooks_always_called",
-        ):
+        for name in _FORWARD_HOOKS:
             vars(module)[name].pop(number, None)
 
 

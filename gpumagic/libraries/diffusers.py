@@ -16,7 +16,6 @@ from gpumagic.fixes.memory_peak import MemoryPeak
 from gpumagic.internals import modules
 from gpumagic.libraries.running import Running, half_precision
 from gpumagic.record.changes import Change, Edit
-from gpumagic.record.names import stored_names
 from gpumagic.record.units import size
 
 _OFFLOADS = ("enable_model_cpu_offload", "enable_sequential_cpu_offload")
@@ -123,9 +122,7 @@ class Pipeline(LibraryObject):
         statement = peak.statement if peak.is_building else None
         if twin is None or 3 * peak.weights < peak.demand:
             return None
-        if any(
-            twin.name in stored_names(statement.node) for statement in peak.evidence.program.simple if statement.in_cell
-        ):
+        if peak.evidence.program.assigning(twin.name):
             return None  # It is left from an earlier run of this cell.
         cause = f"`{twin.name}` was loaded from the same checkpoint, so this is a second copy of the weights."
         loads = calls_in(statement.node, *self.loader.callees) if statement and twin.is_named else []

@@ -72,8 +72,7 @@ class _Decoding:
     def _catch_up(self, layers: list[Any]) -> None:
         if self._pending:
             for layer in layers:
-                parts = (layer.keys, layer.values)
-                layer.update(*(part.new_empty(*part.shape[:2], self._pending, part.shape[3]) for part in parts))
+                layer.update(_more_tokens(layer.keys, self._pending), _more_tokens(layer.values, self._pending))
         self._pending = 0
 
     def _noted(self, output: Any, name: str, cache: Any) -> Any:
@@ -83,6 +82,10 @@ class _Decoding:
         logits = output["logits"] if is_plain else None
         self._output = (type(output), name, logits.shape, logits.dtype, logits.device) if logits is not None else None
         return output
+
+
+def _more_tokens(cached: Any, count: int) -> Any:
+    return cached.new_empty(*cached.shape[:2], count, cached.shape[3])
 
 
 def prepare_simulation() -> None:

@@ -71,15 +71,8 @@ def for_simulations() -> Libraries:
 def _prepare_simulation(wandb_config: dict[str, Any] | None) -> None:
     uploads.prepare_simulation(wandb_config)
     wrap_on_import("transformers.modeling_utils", "PreTrainedModel.set_use_kernels", _without_hub_kernels)
-    for library in (
-        accelerate,
-        bitsandbytes,
-        generate_simulation,
-        lightning_simulation,
-        torchvision,
-        trainer_simulation,
-        triton,
-    ):
+    trainers = (accelerate, lightning_simulation, trainer_simulation)
+    for library in (*trainers, bitsandbytes, generate_simulation, torchvision, triton):
         library.prepare_simulation()
 
 

@@ -20,7 +20,6 @@ from gpumagic.internals.host_limit import host_room
 from gpumagic.libraries.batch_sizes import accumulated
 from gpumagic.libraries.running import Running, half_precision
 from gpumagic.record.changes import Change, Cost, Edit
-from gpumagic.record.names import stored_names
 from gpumagic.record.report import HOST, Stage
 from gpumagic.record.units import listing, size
 
@@ -123,9 +122,7 @@ class Trainer(LibraryObject):
         reason = f"The activations were float32. With mixed precision most are {self.half}."
         values = {"bf16" if self.half == "bfloat16" else "fp16": "True"}
         advice = self.setting(peak, "mixed-precision", "numbers", reason, values, "That changes the numbers.")
-        if not self.model or any(
-            self.model in stored_names(statement.node) for statement in peak.evidence.program.simple
-        ):
+        if not self.model or peak.evidence.program.assigning(self.model):
             return advice
         # Accelerate sets the precision when it prepares a model, and never prepares one twice.
         code = f"{self.model}._is_accelerate_prepared = False"

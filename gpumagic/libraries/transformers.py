@@ -110,9 +110,8 @@ class Model(LibraryObject):
         return Advice(changes, "" if changes else f"Call `{code}` before the training.")
 
     def fused_attention(self, peak: MemoryPeak) -> Advice | None:
-        if not self.can_use_sdpa or any(
-            "output_attentions" in statement.source.text for statement in peak.evidence.program.simple
-        ):
+        texts = (statement.source.text for statement in peak.evidence.program.simple)
+        if not self.can_use_sdpa or any("output_attentions" in text for text in texts):
             return None
         edits = set_arguments(peak.evidence, (self.loader, {"attn_implementation": '"sdpa"'}))
         if not all(edits) and self.can_switch_attention:

@@ -72,12 +72,8 @@ class CellWrapper:
         body = textwrap.dedent("".join(lines[1:])).splitlines(keepends=True) if _is_indented(lines[1:]) else lines[1:]
         blanks = next((count for count, line in enumerate(body) if line.strip()), 0)
         rest = body[blanks:]
-        for clean_up in (
-            inputtransformer2.classic_prompt,
-            inputtransformer2.ipython_prompt,
-            self,
-            inputtransformer2.cell_magic,
-        ):
+        prompts = (inputtransformer2.classic_prompt, inputtransformer2.ipython_prompt)
+        for clean_up in (*prompts, self, inputtransformer2.cell_magic):
             if rest:
                 rest = clean_up(rest)
         return [

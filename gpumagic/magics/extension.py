@@ -112,9 +112,8 @@ class Extension:
             self._undo.callback(manager.magics[kind].pop, name, None)
 
     def _complete_paths(self, *commands: str) -> None:
-        if hasattr(
-            completer, "context_matcher"
-        ):  # From IPython 8.6. Only this way keeps Jedi's methods out of the list.
+        # From IPython 8.6. Only this way keeps Jedi's methods out of the list.
+        if hasattr(completer, "context_matcher"):
             matcher = completer.context_matcher(priority=100)(completion.matcher_for(self._shell, commands))
             self._shell.Completer.custom_matchers.append(matcher)
             self._undo.callback(self._shell.Completer.custom_matchers.remove, matcher)

@@ -136,7 +136,7 @@ def _take_changes(workspace: Workspace, text: CellText, findings: Sequence[Findi
         if change.cost == "variables" or (change.cost == "numbers" and not is_about_training):
             continue
         own = patching.edits_of(change)
-        if all(edit in edits for edit in own) or any(patching.overlap(one, other) for one in own for other in edits):
+        if all(edit in edits for edit in own) or patching.overlap(own, edits):
             continue
         version = patching.patched(text, [*edits, *own], workspace.read, set(workspace.namespace))
         if version and take(change, version, _lines(workspace, text, own), change.cost == "numbers"):

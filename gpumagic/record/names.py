@@ -13,6 +13,10 @@ def stored_names(node: ast.AST) -> list[str]:
     return [inner.id for inner in ast.walk(node) if isinstance(inner, ast.Name) and isinstance(inner.ctx, ast.Store)]
 
 
+def parameter_names(node: ast.AST) -> set[str]:
+    return {inner.arg for inner in ast.walk(node) if isinstance(inner, ast.arg)}
+
+
 def assigned_names(node: ast.stmt) -> list[str]:
     """Those that it gives a new value, unlike `total += 1`."""
     if isinstance(node, ast.Assign):
@@ -45,9 +49,7 @@ def reads(node: ast.AST) -> set[str]:
     parts = list(ast.iter_child_nodes(node))
     if isinstance(node, ast.Module | ast.For | ast.With | ast.FunctionDef | ast.Lambda):
         found = set[str]()
-        own = {
-            argument.arg for argument in ast.walk(getattr(node, "args", ast.Pass())) if isinstance(argument, ast.arg)
-        }
+        own = parameter_names(getattr(node, "args", ast.Pass()))
         for part in parts:
             found |= reads(part) - own
             own |= binds(part) if not isinstance(part, ast.If | ast.Try) else set()

@@ -87,9 +87,8 @@ class CallLog:
     def _library_state_of(self, frame: FrameType, key: tuple[Any, ...], first: tuple[Shaped, ...]) -> LibraryState:
         """A loop's calls are alike, so they are read again only at first, and when the input has another shape."""
         libraries, readings, last = self._library_states.get(key, (LibraryState(), 0, ()))
-        if readings < _MOST_LOOKS_AT_A_LINE or (
-            first != last and readings < _MOST_READINGS and libraries.library_objects
-        ):
+        is_worth_another = first != last and readings < _MOST_READINGS and libraries.library_objects
+        if readings < _MOST_LOOKS_AT_A_LINE or is_worth_another:
             libraries = self._read_library_state(frame)
             self._library_states[key] = (libraries, readings + 1, first)
         return libraries

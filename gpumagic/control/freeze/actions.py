@@ -93,9 +93,8 @@ def unfreeze(
         found += flags.to_thaw(weights, everything or (is_new and not command))
     thawed = list({id(weight): weight for weight in found}.values())
     freeze_warnings.check_ranks_stay_together([*selection.models, *context.wrappers], thawed)
-    if (into or rate is not None) and (
-        name := next((name for name, optimizer in owners.items() if isinstance(optimizer, torch.optim.LBFGS)), None)
-    ):
+    name = next((name for name, optimizer in owners.items() if isinstance(optimizer, torch.optim.LBFGS)), None)
+    if name and (into or rate is not None):
         raise ControlError(f"`{name}` is an LBFGS, which cannot take more parameters. Unfreeze, and create it again.")
     if rate is not None and not owners:
         names = in_words(selected.path for selected in selection.models)

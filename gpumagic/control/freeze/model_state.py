@@ -65,9 +65,7 @@ class ModelState:
         seen: dict[int, None] = {}
         while pending:
             above, step, module = pending.pop()
-            if id(module) in seen and any(
-                self.parts[ancestor].reference() is module for ancestor in self.lineage(above)
-            ):
+            if id(module) in seen and any(self.parts[at].reference() is module for at in self.lineage(above)):
                 continue
             index, first = len(self.parts), len(self.owners)
             seen[id(module)] = None

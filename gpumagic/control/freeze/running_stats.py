@@ -95,10 +95,8 @@ def release(module: nn.Module) -> None:
     if (watch := module.__dict__.pop(_WATCH, None)) is not None:
         module.__dict__.pop(_SCRIPTING, None)
         for name in own_methods.of_the_user(module):
-            if (
-                isinstance(method := module.__dict__.get(name), own_methods.HeldMethod)
-                or getattr(method, "__self__", None) is module
-            ):
+            method = module.__dict__.get(name)
+            if isinstance(method, own_methods.HeldMethod) or getattr(method, "__self__", None) is module:
                 del module.__dict__[name]
         modules.remove_forward_hooks(module, watch if type(watch) is tuple else watch.hooks)
 

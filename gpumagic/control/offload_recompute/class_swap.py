@@ -83,9 +83,8 @@ def _swapped(kind: Any, is_remedied: bool) -> Any:
         base = _swapped(kind.__base__, is_remedied)
         return kind if base is kind.__base__ else type(kind)(kind.__name__, (base,), dict(vars(kind)))
     original = vars(kind).get(_ORIGINAL, kind)
-    if original is kind and hasattr(
-        kind, _ORIGINAL
-    ):  # Another library's subclass of ours. Without settings it is inert.
+    # Another library's subclass of ours. Without settings it is inert.
+    if original is kind and hasattr(kind, _ORIGINAL):
         return kind
     return _remedied(original) if is_remedied else original
 

@@ -52,11 +52,8 @@ class _LastLayer(TorchFunctionMode):
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         call = functools.partial(function, *args, **(kwargs or {}))
         is_product = _name_of(function) in _PRODUCTS
-        if (
-            not (function is F.linear or is_product)
-            or kwargs
-            or any(isinstance(argument, Promised) for argument in args)
-        ):
+        is_plain = not kwargs and not any(isinstance(argument, Promised) for argument in args)
+        if not is_plain or not (function is F.linear or is_product):
             return call()
         hidden, weight, *bias = (argument for argument in args if argument is not None)
         if weight.dim() != 2 or weight.shape[is_product] != self._classes or hidden.shape[:-1].numel() <= self._rows:

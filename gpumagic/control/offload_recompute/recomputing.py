@@ -83,9 +83,8 @@ class _Run:
         if saved.tensor is None:
             self._second()
         tensor = saved.tensor
-        if (
-            tensor is None or tensors.version(tensor) != saved.version
-        ):  # Autograd skips this check where there are hooks.
+        # Autograd skips this check where there are hooks.
+        if tensor is None or tensors.version(tensor) != saved.version:
             raise RuntimeError(f"A tensor that {self._name} saved for backward has since been changed in place.")
         if saved.summary is not None:
             saved.tensor = None
@@ -108,9 +107,8 @@ class _Run:
                 self._call(*args, **kwargs)
             self._refill(again)
         except (RuntimeError, TypeError) as error:
-            if isinstance(error, torch.OutOfMemoryError) or not any(
-                kept.has_changed for kept in self._start.kept.values()
-            ):
+            kept = self._start.kept.values()
+            if isinstance(error, torch.OutOfMemoryError) or not any(tensor.has_changed for tensor in kept):
                 raise
             self._refuse("a tensor that it read was changed in place afterwards, as by `x += block(x)`")
         finally:

@@ -206,11 +206,8 @@ class Follower:
         last_batch_dimension = 1 if "attention" in more.name else 0  # There the heads are as independent as the rows.
         if first and first.dimension > last_batch_dimension and _ROWS_COME_FIRST.search(more.name):
             raise Mixing(f"{what} works along the rows")
-        if (
-            "rnn" in more.name
-            and first
-            and first.dimension == int("cudnn" in more.name and more.arguments["batch_first"])
-        ):
+        is_batch_first = "cudnn" in more.name and more.arguments.get("batch_first", False)
+        if "rnn" in more.name and first and first.dimension == int(is_batch_first):
             raise Mixing(f"{what} takes the rows for steps in time")
         numbered = [tensor for tensor, rows in zip(more.inputs, inputs, strict=False) if rows and rows.are_numbered]
         if more.name in _INDEXING:

@@ -67,10 +67,8 @@ def _former_holder(evidence: Evidence, waiting: set[int], count: int) -> str | N
     before = evidence.trace.reassigned
     for holding in before.holdings:
         storages = (before.storages[number] for number in holding.reach)
-        if (
-            holding.kind == "container"
-            and 2 * sum(storage.size for storage in storages if storage.identity in places) >= count
-        ):
+        waiting_bytes = sum(storage.size for storage in storages if storage.identity in places)
+        if holding.kind == "container" and 2 * waiting_bytes >= count:
             return holding.path
     return None
 

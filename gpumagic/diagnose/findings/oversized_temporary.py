@@ -55,9 +55,8 @@ def _is_made_at(block: Block, site: Site) -> bool:
 def _computes(evidence: Evidence, site: Site) -> bool:
     """Building, loading or moving a model makes short-lived tensors too, and so do a library's own layers."""
     activity = evidence.activity
-    if any(
-        where.source_line == site.source_line or where.line == site.line for where in activity.sites_where(*_HANDLING)
-    ):
+    handling = activity.sites_where(*_HANDLING)
+    if any(where.source_line == site.source_line or where.line == site.line for where in handling):
         return False
     if site.phase != "forward":
         return site.phase is None

@@ -18,11 +18,8 @@ _recent: deque[tuple[Any, object]] = deque(maxlen=4)
 
 def result_in_place(packet: Any, args: Any) -> Any:
     """The argument that a GPU would have written the result into, if any."""
-    if (
-        (packet not in _FILLS and packet is not aten.add)
-        or not isinstance(args[0], Simulated)
-        or not _is_plain_backward()
-    ):
+    can_be_in_place = packet in _FILLS or packet is aten.add
+    if not can_be_in_place or not isinstance(args[0], Simulated) or not _is_plain_backward():
         return None
     makers = {maker for maker, place in _recent if place == memory_of(args[0]).place}
     if packet is not aten.add:

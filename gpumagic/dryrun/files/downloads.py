@@ -54,14 +54,10 @@ def install(overlay: Overlay) -> None:
     def into_torch_cache(url: str, dst: str, *_: Any, **__: Any) -> bool:
         return Path(dst).resolve().is_relative_to(Path(torch.hub.get_dir()).resolve())
 
-    for module, name, is_for_cache in (
-        ("huggingface_hub.file_download", "hf_hub_download", into_hub_cache),
-        ("torch.hub", "download_url_to_file", into_torch_cache),
-    ):
-        wrap_on_import(module, name, functools.partial(_published, overlay, is_for_cache))
-    wrap_on_import(
-        "huggingface_hub.file_download", "hf_hub_download", functools.partial(hollow_weights.instead_of, overlay)
-    )
+    from_the_hub = ("huggingface_hub.file_download", "hf_hub_download")
+    wrap_on_import(*from_the_hub, functools.partial(_published, overlay, into_hub_cache))
+    wrap_on_import(*from_the_hub, functools.partial(hollow_weights.instead_of, overlay))
+    wrap_on_import("torch.hub", "download_url_to_file", functools.partial(_published, overlay, into_torch_cache))
 
 
 def _branch_names(overlay: Overlay, path: str) -> list[str]:

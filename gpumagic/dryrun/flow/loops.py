@@ -167,9 +167,7 @@ class Loop:
         is_needed = is_unlike or self._left == 0 or not (site.calls_a_model or self._is_at_work())
         is_needed |= not site.body.will_end(self._outlook)
         foreseen = self._outlook.parts | self._lengths.keys()
-        if site.repeats.can_skip(
-            self._key, shapes, is_needed, lambda expression: expression.part in foreseen, not site.is_outer
-        ):
+        if site.repeats.can_skip(self._key, shapes, is_needed, foreseen, is_whole=not site.is_outer):
             raise Repeated(self)
 
     def _stop_listening(self) -> None:

@@ -1,7 +1,7 @@
 """Tell which rounds of a loop need not be simulated, because an earlier one needed at least as much."""
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable
+from collections.abc import Collection, Hashable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -83,7 +83,7 @@ class Repeats:
         self._rounds = self._operators = 0
         self._is_erratic = False
         """Whether a round has needed more than one that looked the same."""
-        self._open: tuple[list[_Round], _Round, Callable[[Expression], bool], bool] | None = None
+        self._open: tuple[list[_Round], _Round, Collection[int], bool] | None = None
         self._heard: set[Expression] = set()
         self._first: dict[Expression, tuple[tuple[Any, ...], Hashable]] = {}
         self._moving: set[Expression] = set()
@@ -98,10 +98,13 @@ class Repeats:
         key: Hashable,
         shapes: Shapes,
         is_needed: bool = False,
-        is_foreseen: Callable[[Expression], bool] = lambda expression: False,
+        foreseen: Collection[int] = (),
         is_whole: bool = True,
     ) -> bool:
-        """Unless a round `is_whole`, a loop inside it may skip some of its work."""
+        """`foreseen` has the parts of the loop's body that are worked out ahead.
+
+        Unless a round `is_whole`, a loop inside it may skip some of its work.
+        """
         rounds, unforeseen = self._kinds[key], self._unforeseen()
         is_waiting = bool(unforeseen) and world.course.is_patient and world.operators < _PATIENCE
         is_covered = world.may_skip and not (is_needed or is_waiting) and self._is_covered(rounds, shapes)
@@ -113,7 +116,7 @@ class Repeats:
                 world.unforeseen[moving.name] = f"{moving.words} goes on as it began, in the rounds that were skipped"
             return True
         now = _Round(shapes, world.level(), world.host_bytes, _volume(), world.operators, world.steps.count)
-        self._open, self._heard = (rounds, now, is_foreseen, is_whole), set()
+        self._open, self._heard = (rounds, now, foreseen, is_whole), set()
         if self not in expressions.listeners:
             expressions.listeners.append(self)
         return False
@@ -123,8 +126,8 @@ class Repeats:
         if expression in self._heard or self._open is None:
             return
         self._heard.add(expression)
-        _, now, is_foreseen, _ = self._open
-        if is_foreseen(expression) or not expression.can_add_work:
+        _, now, foreseen, _ = self._open
+        if expression.part in foreseen or not expression.can_add_work:
             return
         if expression not in self._first:
             self._first[expression] = (operands, result)

@@ -50,11 +50,8 @@ def known_shapes(peak: MemoryPeak) -> Advice:
     statement = peak.statement
     large = [form for form in (peak.request, *peak.tensors[:1]) if form]
     large = [form for form in large if 5 * shapes.total_bytes([form]) >= peak.demand]
-    if (
-        statement
-        and peak.site.phase != "backward"
-        and (operands := _paired_by_shape(peak, statement) or _pairwise_operands(statement))
-    ):
+    operands = statement and (_paired_by_shape(peak, statement) or _pairwise_operands(statement))
+    if operands and peak.site.phase != "backward":
         pair = ", ".join(operands)
         if not _has_graph(peak.evidence):
             pieces = f" `gpumagic.chunked.cdist({pair})` and `nearest` also work in blocks."

@@ -45,11 +45,8 @@ def _without_foreach(peak: MemoryPeak) -> Edit | None:
         None,
     )
     statement, call = (built, getattr(built.node, "value", None)) if built else (peak.statement, owner)
-    if (
-        statement
-        and isinstance(call, ast.Call)
-        and {keyword.arg for keyword in call.keywords}.isdisjoint(_WAYS_TO_STEP)
-    ):
+    has_chosen = any(keyword.arg in _WAYS_TO_STEP for keyword in getattr(call, "keywords", ()))
+    if statement and isinstance(call, ast.Call) and not has_chosen:
         return peak.editor.replace(statement, statement.with_keyword(call, "foreach", "False"))
     return peak.editor.at_top(f'for group in {name}.param_groups: group["foreach"] = False') if name in paths else None
 

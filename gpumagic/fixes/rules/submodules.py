@@ -146,11 +146,8 @@ def idle_weights(peak: MemoryPeak) -> Advice:
 def offload_weights(peak: MemoryPeak) -> Advice:
     """Ever larger parts, short of most of the model: that would be training on the CPU."""
     evidence, names = peak.evidence, peak.modules
-    if (
-        peak.on_gpu
-        and 3 * peak.weights >= peak.demand
-        and (own := ask(peak, lambda library: library.offload_weights(peak)))
-    ):
+    is_much = peak.on_gpu and 3 * peak.weights >= peak.demand
+    if is_much and (own := ask(peak, lambda library: library.offload_weights(peak))):
         return own
     if not peak.on_gpu or peak.call is None or 2 * peak.weights < peak.demand:
         return Advice()
