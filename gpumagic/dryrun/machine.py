@@ -93,7 +93,7 @@ def install(setup: SimulationSetup) -> SimulatedMeter:
     texts = [*(cell.python for cell in setup.cells), *("\n".join(source.lines) for source in setup.sources.values())]
     web.program_text += [setup.variables, *(text.encode(errors="replace") for text in texts)]
     replace(torch, compile=ignore_compile)
-    replace(torch.jit, trace=functools.partial(torch.jit.trace, check_trace=False))  # The check compares values.
+    wrap_on_import("torch.jit", "trace", lambda trace: functools.partial(trace, check_trace=False))  # It reads values.
     wrap_on_import("torch.utils.tensorboard.writer", "SummaryWriter.add_graph", lambda _: _call_without_drawing)
     torch.distributions.Distribution.set_default_validate_args(False)
     mode.__enter__()

@@ -8,6 +8,8 @@ import sysconfig
 from pathlib import Path
 
 _OWN_FOLDER = str(Path(__file__).parents[1]) + os.sep
+_PYTHONS_FOLDERS = sysconfig.get_paths()
+"""Read at once. Reading them makes an import, and we are asked about files in the middle of imports."""
 
 
 def is_own_file(filename: str, *subpackages: str) -> bool:
@@ -16,8 +18,7 @@ def is_own_file(filename: str, *subpackages: str) -> bool:
 
 @functools.cache
 def _library_folders() -> tuple[str, ...]:
-    paths = sysconfig.get_paths()
-    folders = [paths[name] for name in ("stdlib", "platstdlib", "purelib", "platlib")]
+    folders = [_PYTHONS_FOLDERS[name] for name in ("stdlib", "platstdlib", "purelib", "platlib")]
     folders += [site.getusersitepackages(), str(Path(__file__).parents[1])]
     folders += getattr(sys.modules.get("torch"), "__path__", [])
     return tuple({form + os.sep for folder in folders for form in (folder, os.path.realpath(folder))})

@@ -12,6 +12,8 @@ from torch import nn
 import gpumagic
 from tests.notebook import FOUR_PARTS
 
+needs_torchscript = pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this PyTorch has no TorchScript")
+
 SETUP = (
     FOUR_PARTS
     + """
@@ -333,12 +335,18 @@ class Counter(nn.Module):
 @pytest.mark.parametrize(
     ("convert", "tensor"),
     [
-        (lambda x: torch.jit.trace(nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4)), x), "num_batches|running_mean"),
+        pytest.param(
+            lambda x: torch.jit.trace(nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4)), x),
+            "num_batches|running_mean",
+            marks=needs_torchscript,
+        ),
         (
             lambda x: torch.export.export(nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4)), (x,)).module(),
             "num_batches",
         ),
-        (lambda x: torch.jit.script(nn.Sequential(nn.Linear(4, 4), Counter())), "count"),
+        pytest.param(
+            lambda x: torch.jit.script(nn.Sequential(nn.Linear(4, 4), Counter())), "count", marks=needs_torchscript
+        ),
         (lambda x: nn.Sequential(nn.Linear(4, 4), nn.EmbeddingBag(4, 4, max_norm=1)), "weight"),
     ],
 )

@@ -11,7 +11,7 @@ from torch import nn
 from torch.ao.quantization import FakeQuantize
 
 import gpumagic
-from tests.control.test_freeze import changed_by, frozen
+from tests.control.test_freeze import changed_by, frozen, needs_torchscript
 
 WAYS = {
     "constant": lambda layer, name, x: None,
@@ -95,7 +95,7 @@ class Shift(nn.Module):
         return x + self.by
 
 
-@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this PyTorch has no TorchScript")
+@needs_torchscript
 def test_a_frozen_model_can_still_be_scripted():
     gpumagic.freeze((model := around(Shift()))[1])
     with pytest.warns(UserWarning, match="ends the hold"):

@@ -235,3 +235,12 @@ def test_gpufit_needs_a_number_and_a_gpu(nb):
     assert "one percent sign" in nb.refusal("%%gpufit org/model --on T4\npass")
     assert "Name a model" in nb.refusal("%gpufit --on T4")
     assert "no GPU to go by" in nb.refusal("%%gpufit n\nn = 1")
+
+
+@pytest.mark.posix
+def test_a_pytorch_without_torchscript_can_simulate(nb, monkeypatch, request):
+    for name in ("trace", "script", "save"):
+        monkeypatch.delattr(torch.jit, name, raising=False)
+    request.getfixturevalue("warm_child")
+    nb.measure("torch.ones(8, device='cuda')", "--on T4")
+    assert nb.ns["measured"].fits
