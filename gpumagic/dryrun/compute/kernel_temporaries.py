@@ -60,7 +60,7 @@ def _sizes(operator: Any, args: Any, kwargs: Any, inputs: list[Any], outputs: li
     if packet in _ATTENTION_BACKWARD:
         return _attention_backward(packet is aten._scaled_dot_product_flash_attention_backward, args)
     if packet in GROUP_NORM:
-        return _group_norm(args, is_backward=packet is aten.native_group_norm_backward)
+        return _group_norm(args, outputs[0], is_backward=packet is aten.native_group_norm_backward)
     if packet is aten._softmax_backward_data:  # The product of the gradient and the result, in the gradient's layout.
         is_permuted = not args[0].is_contiguous() and 0 not in args[0].stride()
         return [args[1].nbytes] * (2 if is_permuted else 1)
@@ -108,11 +108,12 @@ def _copies(inputs: list[Any]) -> list[int]:
     return [tensor.nbytes for tensor in inputs if not tensor.is_contiguous() and not is_channels_last(tensor)]
 
 
-def _group_norm(args: Any, is_backward: bool) -> list[int]:
-    """Contiguous inputs, and a few floats for each channel of each row."""
+def _group_norm(args: Any, result: Any, is_backward: bool) -> list[int]:
+    """Inputs in the layout of the result, and a few floats for each channel of each row."""
     large = args[:2] if is_backward else args[:1]
+    has_layout = is_channels_last if is_channels_last(result) else torch.Tensor.is_contiguous
     channels = 4 * math.prod(args[0].shape[:2])
-    return [*(tensor.nbytes for tensor in large if not tensor.is_contiguous()), *[channels] * (3 if is_backward else 2)]
+    return [*(tensor.nbytes for tensor in large if not has_layout(tensor)), *[channels] * (3 if is_backward else 2)]
 
 
 def _is_plain_reduction(args: Any, result: Any) -> bool:

@@ -29,6 +29,8 @@ class OnDevice:
 class StreamOrEvent:
     """A stream or an event. Nothing runs, so nothing waits."""
 
+    stream_id = device_index = device_type = cuda_stream = 0
+
     def __init__(self, *_: Any, **__: Any) -> None:
         pass
 

@@ -27,6 +27,7 @@ def install(ranks: int) -> None:
         os.environ.update(dict.fromkeys(["RANK", "LOCAL_RANK", "GROUP_RANK"], "0"))
         os.environ.update(dict.fromkeys(["WORLD_SIZE", "LOCAL_WORLD_SIZE"], str(ranks)))
         os.environ.update(MASTER_ADDR="localhost", MASTER_PORT="29500", TORCHELASTIC_RUN_ID="simulated")
+    os.environ["TORCH_FR_BUFFER_SIZE"] = "0"  # The flight recorder cannot follow a group that is written in Python.
     start = dist.init_process_group
 
     def start_alone(
