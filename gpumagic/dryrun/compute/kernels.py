@@ -48,7 +48,7 @@ def install() -> None:
         for operator in dispatch.decomposed_only_on_meta():
             dispatch.keep_whole(library, operator)
         for operator, shapes in _SHAPES.items():
-            library.impl(operator, shapes, "Meta")
+            library.impl(operator, shapes, "Meta", allow_override=True)  # Some releases have their own.
         # PyTorch's own autocast kernels cast only tensors that C++ takes for CUDA tensors.
         for policy in ("LOWER_PRECISION_FP", "FP32", "FP32_SET_OPT_DTYPE", "PROMOTE"):
             for operator in dispatch.autocast_operators(policy):
