@@ -51,16 +51,30 @@ def _config(state: str) -> Any:
 
 def start_with_addresses() -> None:
     """Start Kineto in this thread. On a machine with GPUs, this fixes which of them are visible."""
-    config, activities = _config("KINETO"), {_C._profiler.ProfilerActivity.CPU}
     with ExitStack() as restore:
         if "KINETO_LOG_LEVEL" not in os.environ:  # Read at first use. Without it Kineto prints into the notebook.
             os.environ["KINETO_LOG_LEVEL"] = "6"
             restore.callback(os.environ.pop, "KINETO_LOG_LEVEL")
         _initialise_kineto()
-        _C._autograd._prepare_profiler(config, activities)
+        prepare_trace()
         _thread.session = clock.Session()
-        # No operator runs in this scope, so only allocations are recorded.
-        _C._autograd._enable_profiler(config, activities, {_C._profiler.RecordScope.STATIC_RUNTIME_MODEL})
+        _enable_kineto()
+
+
+def prepare_trace() -> None:
+    """Kineto has one trace for all threads. Up to PyTorch 2.13, a session crashes when it stops and finds none."""
+    _C._autograd._prepare_profiler(_config("KINETO"), {_C._profiler.ProfilerActivity.CPU})
+
+
+def _enable_kineto() -> None:
+    scope = _C._profiler.RecordScope.STATIC_RUNTIME_MODEL  # No operator runs in it, so only allocations are recorded.
+    _C._autograd._enable_profiler(_config("KINETO"), {_C._profiler.ProfilerActivity.CPU}, {scope})
+
+
+def let_trace_be_cancelled() -> None:
+    """Before PyTorch 2.12, a thread that prepares a trace stops the one under way as if it were its own."""
+    if torch.__version__ < "2.12":
+        _enable_kineto()
 
 
 @functools.cache
@@ -171,14 +185,16 @@ def watch_execution_traces() -> Iterator[Callable[[], None]]:
     yield surround(owner, "_disable_execution_trace_observer", after=lambda: _execution_trace.__setitem__(0, False))
 
 
-def watch_other_profilers(starting: Callable[[], None], stopped: Callable[[], None]) -> Iterator[Callable[[], None]]:
+def watch_other_profilers(
+    preparing: Callable[[], None], starting: Callable[[], None], stopped: Callable[[], None]
+) -> Iterator[Callable[[], None]]:
     """A thread has one profiler, so ours must make way for the user's. Yields the undo of each patch."""
     import torch.autograd.profiler_legacy as legacy
 
     def before(*_: Any, **__: Any) -> None:
         starting()
 
-    yield surround(torch.autograd.profiler, "_prepare_profiler", before)
+    yield surround(torch.autograd.profiler, "_prepare_profiler", lambda *_, **__: preparing())
     yield surround(torch.autograd.profiler, "_enable_profiler", before)
     yield surround(torch.autograd.profiler, "_disable_profiler", after=stopped)
     yield surround(legacy, "_enable_profiler_legacy", before)

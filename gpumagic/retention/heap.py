@@ -17,20 +17,36 @@ from gpumagic.retention import object_layout
 from gpumagic.retention.autograd_graphs import walk_graphs
 from gpumagic.retention.overlaps import counted_once
 
+_Tensor: Any = torch._C.TensorBase
+_Storage: Any = torch.UntypedStorage
 
-def tensors_among(objects: list[Any], *also: type) -> Iterator[Any]:
-    """The tensors and storages."""
-    kinds: list[type] = [torch._C.TensorBase, torch.UntypedStorage, *also]
+
+def _instances(objects: list[Any], *bases: type) -> Iterator[Any]:
+    kinds = list(bases)
     for kind in kinds:  # Looking up ids is several times quicker than `issubclass`, and asks no metaclass.
         kinds += type.__subclasses__(kind)
     return itertools.compress(objects, map(set(map(id, kinds)).__contains__, map(id, map(type, objects))))
 
 
+def tensors_among(objects: list[Any], *also: type) -> Iterator[Any]:
+    """The tensors and storages."""
+    return _instances(objects, _Tensor, _Storage, *also)
+
+
 def all_tensors(*also: type) -> list[Any]:
     """In one call into C, since another thread cannot finish building a tuple while our list refers to it."""
     objects: list[Any] = []
-    fill, empty = map(objects.extend, itertools.starmap(gc.get_objects, [()])), map(list.clear, [objects])
-    return list(itertools.chain(filter(None, fill), tensors_among(objects, *also), filter(None, empty)))
+    found: list[Any] = []
+    steps = itertools.chain(
+        map(objects.extend, itertools.starmap(gc.get_objects, [()])),
+        map(found.extend, [tensors_among(objects, *also)]),
+        map(list.clear, [objects]),
+        # In PyTorch 2.9, an object that only C++ held does not keep its tensor alive until it is told to.
+        map(_Tensor._fix_weakref, _instances(found, _Tensor)),
+        map(_Storage._fix_weakref, _instances(found, _Storage)),
+    )
+    list(steps)
+    return found
 
 
 def with_gradients(found: list[Any]) -> list[Any]:

@@ -6,6 +6,7 @@ import multiprocessing
 import os
 import random
 import signal
+import subprocess
 import sys
 import threading
 import time
@@ -211,6 +212,34 @@ def test_a_profiler_in_a_thread(steps):
         train(steps)
         assert "aten::linear" in ThreadPoolExecutor(1).submit(profile).result()
     assert not report.devices["cpu"].exact
+
+
+PROFILER_IN_A_THREAD = """
+import threading, torch, gpumagic
+started, measured = threading.Event(), threading.Event()
+def profile(waits):
+    with torch.profiler.profile() as session:
+        torch.nn.Linear(4, 4)(torch.ones(4))
+        if waits:
+            started.set()
+            measured.wait()
+    print("aten::linear" in {event.name for event in session.events()})
+with gpumagic.measure() as report:
+    torch.ones(1, requires_grad=True).sum().backward()
+    (first := threading.Thread(target=profile, args=[False])).start()
+    first.join()
+    (second := threading.Thread(target=profile, args=[True])).start()
+    started.wait()
+measured.set()
+second.join()
+print(report.to_dict()["faults"])
+"""
+
+
+def test_profilers_in_threads_share_the_one_trace_even_beyond_the_cell():
+    """In a process of its own, since getting this wrong crashes it."""
+    done = subprocess.run([sys.executable, "-c", PROFILER_IN_A_THREAD], capture_output=True, text=True, timeout=300)
+    assert (done.returncode, done.stdout.split()) == (0, ["True", "True", "[]"]), done.stderr
 
 
 @pytest.mark.parametrize("is_started_before", [False, True])

@@ -9,10 +9,11 @@ from pathlib import Path
 import pytest
 
 from gpumagic.fixes import diffs
-from tests.machine import ROOT
+from tests.machine import ROOT, why_no_stand_ins
 
 pytestmark = pytest.mark.slow
 STAND_IN = f"env -u CUDA_VISIBLE_DEVICES python {ROOT}/tests/stubgpu/stubgpu"
+needs_stand_ins = pytest.mark.skipif(bool(why_no_stand_ins()), reason=str(why_no_stand_ins()))
 SMALL = "--on 1GiB --context 300MiB"
 NET = """import torch
 from torch import nn
@@ -99,6 +100,7 @@ def on_a_small_gpu(run, arguments=""):
     return run(f"{STAND_IN} --cards 1GiB python train.py {arguments}").returncode
 
 
+@needs_stand_ins
 def test_the_diff_mends_two_files_with_crlf_and_then_the_script_fits(run):
     project(ending="print(validate(model))", newline="\r\n")
     before = Path("train.py").read_bytes()
@@ -113,6 +115,7 @@ def test_the_diff_mends_two_files_with_crlf_and_then_the_script_fits(run):
     assert on_a_small_gpu(run) == 0
 
 
+@needs_stand_ins
 def test_an_option_of_the_script_is_the_better_fix(run):
     project('parser.add_argument("--grad-checkpointing", action="store_true")')
     done = run(f"gpumagic fix {SMALL} train.py")
@@ -121,6 +124,7 @@ def test_an_option_of_the_script_is_the_better_fix(run):
     assert on_a_small_gpu(run, "--grad-checkpointing") == 0
 
 
+@needs_stand_ins
 def test_fit_finds_the_largest_multiple_that_the_script_accepts(run):
     project()
     done = run(f"gpumagic fit --json {SMALL} train.py --batch-size {{}}")
@@ -138,6 +142,7 @@ def test_without_a_value_fit_lists_the_gpus_that_are_enough(run):
     assert gpus["RTX3070"]["fits"] is False and "recompute" in gpus["RTX3070"]["remedies"][0]
 
 
+@needs_stand_ins
 def test_a_run_that_fails_exits_with_1_and_says_what_it_needs(run):
     project()
     for command in (f"gpumagic run {SMALL}", f"{STAND_IN} --cards 1GiB python -m gpumagic run"):
@@ -170,6 +175,7 @@ def test_fix_prints_no_diff_unless_it_is_shown_to_help(run):
         ("fsdp", 64, "python train.py fsdp fake"),
     ],
 )
+@needs_stand_ins
 def test_a_job_of_several_ranks_is_predicted(run, monkeypatch, kind, ranks, launch):
     monkeypatch.setenv("WORLD_SIZE", str(ranks))
     done = run(f"{STAND_IN} --cards 4GiB,4GiB {launch}", JOB)

@@ -68,7 +68,7 @@ class HostMeter(Meter):
         if self._outer:
             self._outer._pause()
         self.undo.callback(profiler.silence_unknown_frees())
-        for undo in profiler.watch_other_profilers(self._yield_to_user, self._take_over_again):
+        for undo in profiler.watch_other_profilers(self._yield_trace, self._yield_to_user, self._take_over_again):
             self.undo.callback(undo)
         for undo in profiler.watch_execution_traces():
             self.undo.callback(undo)
@@ -199,6 +199,8 @@ class HostMeter(Meter):
             self._count(sizes.sizes, sizes.time)
         else:
             self._enter(sizes.timed() if sizes is not None else profiler.stop_with_addresses(), others)
+        if mode == "addresses" and self._profiling_threads:  # Ours has just stopped their trace.
+            profiler.prepare_trace()
         if self._ledger is not None and not profiler.clocks_agreed():
             self.gaps.add(CLOCKS_DIFFER)
         self._step_times.clear()
@@ -261,8 +263,17 @@ class HostMeter(Meter):
             self.close_window()
             self._approximate("PyTorch's profiler was in your hands for part of the cell: the CPU's peak is a minimum.")
 
+    def _yield_trace(self) -> None:
+        self._yield_to_user()
+        if self._mode == "addresses":  # Still, so the user's profiler is in another thread.
+            with self.gaps.guard(self.subject):
+                profiler.let_trace_be_cancelled()
+
     def _take_over_again(self) -> None:
         self._profiling_threads.discard(threading.get_ident())
+        if self._mode == "addresses" and not self._profiling_threads:
+            with self.gaps.guard(self.subject):
+                profiler.prepare_trace()
         if self._yielded and threading.get_ident() == self._thread and not profiler.is_running():
             with self.gaps.guard(self.subject):
                 self._yielded = False

@@ -67,7 +67,7 @@ def _traits(operator: Any) -> _Traits:
     tags = operator.tags
     is_view = operator.is_view or torch.Tag.inplace_view in tags or operator.overloadpacket in _ALIASES
     is_dynamic = torch.Tag.dynamic_output_shape in tags or torch.Tag.data_dependent_output in tags
-    is_dynamic |= operator.name() == guesses.NMS
+    is_dynamic |= operator.name() in (guesses.NMS, "aten::_unique")  # Not every release tags these.
     is_simple = "foreach" in operator.name() or torch.Tag.pointwise in tags
     writes, is_composite = dispatch.written_arguments(operator), dispatch.is_composite(operator)
     return _Traits(
