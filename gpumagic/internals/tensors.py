@@ -97,8 +97,8 @@ def has_graph(tensor: Any) -> bool:
     """Reading `grad_fn` instead would wrap the node, and freeing a long chain of wrapped nodes overflows the stack."""
     try:
         return not _is_leaf(tensor)
-    except RuntimeError:  # A view whose base was changed in place.
-        return True
+    except RuntimeError as error:  # A view whose base was changed in place, or what PyTorch 2.9 leaves of garbage.
+        return "undefined tensor" not in str(error)
 
 
 def gradient(tensor: Any) -> Any:
