@@ -94,6 +94,17 @@ config = transformers.GPT2Config(n_layer=4, n_embd=128, n_head=4, vocab_size=200
 model, prompt = transformers.GPT2LMHeadModel(config).to(DEVICE).eval(), torch.ones(1, 8, dtype=torch.long)
 def write(tokens): model.generate(prompt, max_new_tokens=tokens, min_new_tokens=tokens, pad_token_id=0)
 """
+FLOOR = """
+from gpumagic.internals import cuda, profiler
+for _ in range(10):
+    profiler.start_sizes_only()
+    for _ in range(N // 10):
+        train(1)
+        if DEVICE == "cuda":
+            cuda.counters(0)
+    profiler.stop_sizes_only()
+"""
+"""What PyTorch itself takes to report each CPU allocation, and a GPU's counters in each step."""
 RECURSION = "import sys; sys.setrecursionlimit(10**6)\ndef deep(n): return n and 1 + deep(n - 1)"
 
 
@@ -150,11 +161,12 @@ def compare(shell, case, options):
 
 def controls(shell, repeats, clock):
     """The first two have known answers, and so show whether the method can tell 3% from nothing."""
-    cells = ["train(N)", "train(round(1.03 * N))", "%gpuwatch -v panel\ntrain(N)\npanel.close()"]
-    again, longer, watched = shell.ratios("train(N)", cells, repeats, clock)
+    cells = ["train(N)", "train(round(1.03 * N))", "%gpuwatch -v panel\ntrain(N)\npanel.close()", FLOOR]
+    again, longer, watched, floor = shell.ratios("train(N)", cells, repeats, clock)
     yield "  the plain cell again", again, "1.00"
     yield "  the plain cell with 3% more steps", longer, "1.03"
     yield "  with %gpuwatch open", watched, "at most 1.03"
+    yield "  with PyTorch's own recorders alone", floor
 
 
 def peers(shell, clock):
