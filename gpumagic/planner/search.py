@@ -22,6 +22,8 @@ _MOST_CHANGES, _MOST_TRIALS = 6, 40
 _LEAST_GAIN, _DEARER, _MARGIN = 0.02, 1.5, 1.6
 _DEAR_FOR = {"recompute": 1.55, "rows": 2, "line-in-pieces": 2, "logits": 2}
 """These cost a second forward pass. Each is tried beside a change that fits only if that one is this much slower."""
+_IN_PIECES = ("rows", "line-in-pieces")
+_FOR_ACTIVATIONS = (*_DEAR_FOR, "offload-activations")
 
 
 class _Taken(NamedTuple):
@@ -148,18 +150,7 @@ class Search:
                 return True
             if is_last_resort and self._keeps_results:
                 return False
-            gains: list[_Taken] = []
-            for at, forms in enumerate(families := _families(changes)):
-                fitting = [option.slowdown for option in gains if option.after.excess <= 0]
-                is_likely = at == 0 and (forms[-1].saves or 0) >= before.excess
-                if not fitting and not is_likely:
-                    later = (change for change in ranked if self._rank(change) > self._rank(forms[0]))
-                    following = _families(change for change in later if self._rank(change)[0] == is_last_resort)
-                    self._look_ahead([family[0] for family in (*families[at:], *following)])
-                if any(_is_a_part_of(forms[0], option) for option in gains):
-                    continue
-                if not fitting or _might_be_cheaper(forms[0], before, min(fitting)):
-                    gains += filter(None, [self._weakest_that_fits(forms)])
+            gains = self._try_each(_families(changes), ranked)
             least = min(_LEAST_GAIN * before.peak, before.excess)
             if gains := [taken for taken in gains if before.excess - taken.after.excess >= least]:
                 self._passed_over += ([*self._taken, taken] for taken in gains)
@@ -168,6 +159,30 @@ class Search:
                     self.unused = unused
                 return True
         return self._go_back()
+
+    def _try_each(self, families: list[list[Change]], ranked: Sequence[Change]) -> list[_Taken]:
+        """A family that cannot gain more than one before it is only tried if it might be cheaper."""
+        before = self.best
+        gains: list[_Taken] = []
+        for at, forms in enumerate(families):
+            weakest = forms[0]
+            rivals = [option.slowdown for option in gains if _gains_as_much_as(option, weakest)]
+            is_likely = at == 0 and (forms[-1].saves or 0) >= before.excess
+            if not rivals and not is_likely:
+                self._look_ahead(self._likely_next(families[at:], ranked))
+            if any(_is_a_part_of(weakest, option) for option in gains):
+                continue
+            if not rivals or _might_be_cheaper(weakest, before, min(rivals)):
+                gains += filter(None, [self._weakest_that_fits(forms)])
+        return gains
+
+    def _likely_next(self, families: list[list[Change]], ranked: Sequence[Change]) -> list[Change]:
+        """Trials side by side take as long as the slowest, so a quick one gets no company that runs in pieces."""
+        now = families[0][0]
+        rank = self._rank(now)
+        later = (change for change in ranked if self._rank(change) > rank and self._rank(change)[0] == rank[0])
+        changes = [forms[0] for forms in (*families, *_families(later))]
+        return changes if now.kind in _IN_PIECES else [change for change in changes if change.kind not in _IN_PIECES]
 
     def _go_back(self) -> bool:
         """A cheap change can stand in the way of a stronger one. So go on from one that came closer than this."""
@@ -298,6 +313,13 @@ def _worth_trying(stronger: list[Change], tried: _Taken, gain: int) -> list[Chan
         needed = tried.change.saves * (1 + _MARGIN * tried.after.excess / gain)
         return [form for form in stronger if (form.saves or 0) >= needed] or stronger[-1:]
     return stronger[-1:] if tried.after.excess > gain else stronger
+
+
+def _gains_as_much_as(option: _Taken, change: Change) -> bool:
+    """It fits, or it has moved the peak into the optimizer's step, where no activations are left to save."""
+    peak = option.after.at_peak
+    is_in_the_step = peak is not None and peak.site.phase == "optimizer"
+    return option.after.excess <= 0 or (is_in_the_step and change.kind in _FOR_ACTIVATIONS)
 
 
 def _is_a_part_of(change: Change, option: _Taken) -> bool:

@@ -5,6 +5,7 @@ import re
 import pytest
 import torch
 
+from gpumagic.dryrun.client import Simulator
 from gpumagic.planner.trials import Trials
 from tests.notebook import MiB
 
@@ -38,6 +39,19 @@ def test_a_loss_module_gets_no_pieces_and_does_not_misplace_the_command(nb):
     loss = "loss_of(model(torch.ones(80_000, 16, device='cuda')))"
     found = planned(nb, "model.cuda()" + OPTIMIZER + STEPS.format(loss) + "weights(model)", 0.55)
     assert found.cell.startswith("%recompute -q model --rows")
+
+
+def test_once_the_peak_is_in_the_optimizers_step_no_dearer_way_to_save_activations_is_simulated(nb, monkeypatch):
+    simulated, run = [], Simulator._side_by_side
+    monkeypatch.setattr(Simulator, "_side_by_side", lambda self, trials: simulated.extend(trials) or run(self, trials))
+    setup = """
+with torch.device("cuda"):
+    blocks = [nn.Sequential(nn.Linear(1024, 4096), nn.GELU(), nn.Linear(4096, 1024)) for _ in range(12)]
+model = nn.Sequential(*blocks)
+optimizer = torch.optim.Adam(model.parameters())"""
+    found = planned(nb, setup + STEPS.format("model(torch.ones(4000, 1024, device='cuda')).mean()"), 0.5)
+    assert "offload-optimizer" in [change.kind for change in found.changes]
+    assert not [trial for trial in simulated if "--rows" in repr(trial)]
 
 
 def test_what_a_plain_function_saves_waits_on_the_host(nb):
