@@ -224,6 +224,16 @@ def test_steady_growth_of_host_memory_warns_once_and_in_time(per_step, stops_at,
     assert not warns or "near step 35" in warnings[0]
 
 
+@pytest.mark.parametrize(("stops_at", "warns"), [(12, False), (None, True)])
+def test_growth_in_the_first_steps_is_not_taken_for_a_leak(stops_at, warns):
+    now = resident = 0
+    pressure, warnings = Pressure(lambda: (24 * GiB, 24 * GiB - resident), lambda: now), []
+    for reading in range(60):
+        now, resident = reading / 4, GiB + 300 * MiB * min(reading, stops_at or reading)
+        warnings += filter(None, [pressure.observe(resident, reading // 6)])
+    assert len(warnings) == warns
+
+
 @pytest.mark.parametrize(
     ("line", "folder", "files"),
     [

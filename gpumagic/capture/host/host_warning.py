@@ -14,6 +14,8 @@ _SLICES = 4
 _LEAST_GROWTH = 32 * MiB
 _HORIZON_IN_TRAINING, _HORIZON = 20, 4
 """How many such spans away the end may be. Loading data grows steadily too, so outside training it must be near."""
+_STEPS_THAT_GROW = 2
+"""Healthy training also grows at first, as activations, gradients and the optimizer's state appear."""
 _SECONDS_BETWEEN_CHECKS = 0.25
 
 
@@ -53,7 +55,8 @@ class Pressure:
         rises = [later - earlier for earlier, later in pairwise(floors)]
         if len(floors) < _SLICES or sum(rises) < _LEAST_GROWTH or min(rises) * len(rises) < sum(rises) / 2:
             return None
-        rate, steps = sum(rises) / len(rises) * _SLICES / span, last.steps - slices[0][0].steps
+        rate, steps_before = sum(rises) / len(rises) * _SLICES / span, slices[0][0].steps
+        steps = last.steps - steps_before if steps_before >= _STEPS_THAT_GROW else 0
         limit, left = self._room()
         if left > rate * span * (_HORIZON_IN_TRAINING if steps else _HORIZON):
             return None
