@@ -136,7 +136,8 @@ def test_a_table_that_was_on_the_gpu_before_the_cell_is_the_same_in_a_copy(nb):
     nb.run("""
     class Placed(nn.Linear):
         def forward(self, x):
-            return super().forward(x + self.positions[: len(x)]).tanh()
+            rows = self.positions[: len(x)]
+            return super().forward((x + rows).masked_fill(rows < 0, 0)).tanh() * rows[0, 0].exp()
     model = Placed(256, 8)
     model.register_buffer("positions", torch.randn(200, 256))
     model.cuda()

@@ -19,7 +19,7 @@ _empty_strided = torch.empty_strided  # From before it is wrapped.
 class Memory:
     """Lives on the storage's Python object, so it dies exactly when the storage does."""
 
-    __slots__ = ("geometry", "gpu", "number", "numbers", "original", "place", "size", "values")
+    __slots__ = ("geometry", "gpu", "number", "numbers", "place", "size", "values")
 
     def __init__(self, gpu: int, size: int, real_address: int = 0) -> None:
         self.gpu, self.size = gpu, size
@@ -27,8 +27,6 @@ class Memory:
         """The contents, for small tensors that were computed from known ones."""
         self.number, self.geometry, self.numbers = 0, tuple[int, ...](), dict[tuple[int, ...], int]()
         """See `numbering`: that of the tensor with this geometry, or those of known values by their geometries."""
-        self.original: torch.UntypedStorage | None = None
-        """The known contents of which this is a copy. They give it its numbers, and nothing is computed from them."""
         self.place: tuple[str, int, int] | None = None
         if gpu == HOST:
             world.host_bytes += size
@@ -152,10 +150,8 @@ def value_of(tensor: Any) -> Any:
     if not isinstance(tensor, Simulated):
         return tensor
     values = memory_of(tensor).values
-    return None if values is None else laid_out_like(tensor, values)
-
-
-def laid_out_like(tensor: Any, values: torch.UntypedStorage) -> torch.Tensor:
+    if values is None:
+        return None
     real = torch.empty(0, dtype=tensor.dtype, device=CPU)
     return real.set_(values, tensor.storage_offset(), tensor.shape, tensor.stride())
 

@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from gpumagic.dryrun.gpu.tensor import Memory, Simulated, for_real, is_small, laid_out_like, memory_of, value_of
+from gpumagic.dryrun.gpu.tensor import Memory, Simulated, for_real, is_small, memory_of, value_of
 from gpumagic.dryrun.proof import mapped_files
 from gpumagic.dryrun.world import HOST, world
 from gpumagic.internals import dispatch
@@ -27,17 +27,17 @@ _WHICH_RESULTS = {"compute_log_sumexp", "output_mask", "grad_input_mask"}
 _NO_EFFECT_ON_VALUES = _PLACEMENT | _WHICH_RESULTS
 _LARGEST_READ = 64 << 20
 _arrivals = itertools.count(1)
-_originals: dict[tuple[int, tuple[int, ...]], torch.UntypedStorage] = {}
+_tables: set[tuple[int, tuple[int, ...]]] = set()
 
 
 def number_of(tensor: Any) -> int:
     if not isinstance(tensor, Simulated):
         return _of_values(tensor)
     memory, geometry = memory_of(tensor), _geometry(tensor)
-    if (contents := _contents(memory)) is not None:
+    if memory.values is not None:
         if geometry not in memory.numbers:
             with for_real():
-                memory.numbers[geometry] = _of_values(laid_out_like(tensor, contents))
+                memory.numbers[geometry] = _of_values(value_of(tensor))
         return memory.numbers[geometry]
     return memory.number if geometry == memory.geometry else hash((memory.number, memory.geometry, geometry))
 
@@ -91,28 +91,27 @@ def _inherit(source: Any, copy: Any) -> None:
         return
     memory = memory_of(copy) if _is_unknown(copy) else None
     if not _is_unknown(source):
-        original = _original_of(source)  # It is noted even if this copy is known, as one on the host is.
-        if memory and memory.size == source.nbytes:
-            memory.original = original
+        # It is noted even if this copy is known, as one on the host is.
+        if _is_a_table(source) and memory and memory.size == source.nbytes:
+            with for_real():
+                memory.values = value_of(source).clone().untyped_storage()
     elif memory and memory.size == source.nbytes == (its := memory_of(source)).size:
-        memory.number, memory.geometry, memory.original = its.number, its.geometry, its.original
+        memory.number, memory.geometry = its.number, its.geometry
 
 
-def _original_of(known: Any) -> torch.UntypedStorage | None:
-    """A tensor that was on the user's GPU brings more values than a copy keeps. They may come back through the host."""
+def _is_a_table(known: Any) -> bool:
+    """A tensor that was on the user's GPU brings more values than a new one keeps. Its copies must keep them too.
+
+    Otherwise what is computed from a copy would get other numbers. They may come back through the host.
+    """
     if is_small(known, 0) or not is_small(known, HOST):
-        return None
-    if not _originals and not isinstance(known, Simulated):  # Or each batch would be read for nothing.
-        return None
+        return False
+    if not _tables and not isinstance(known, Simulated):  # Or each batch would be read for nothing.
+        return False
     key = (number_of(known), _geometry(known))
-    if isinstance(known, Simulated) and key not in _originals:
-        with for_real():
-            _originals[key] = value_of(known).clone().untyped_storage()
-    return _originals.get(key)
-
-
-def _contents(memory: Memory) -> torch.UntypedStorage | None:
-    return memory.original if memory.values is None else memory.values
+    if isinstance(known, Simulated):
+        _tables.add(key)
+    return key in _tables
 
 
 def _assign(number: int, tensors: list[Any], before: dict[int, int]) -> None:
@@ -123,7 +122,7 @@ def _assign(number: int, tensors: list[Any], before: dict[int, int]) -> None:
                 note_read(own, "a value that is written to a tensor of the CPU")
             continue
         memory = memory_of(tensor)
-        memory.numbers, memory.original = {}, None
+        memory.numbers = {}
         if id(tensor) in before and tensor.numel() * tensor.element_size() < memory.size:
             memory.number, memory.geometry = hash((before[id(tensor)], _geometry(tensor), own)), ()
         else:
@@ -217,7 +216,7 @@ def _of_storage(tensor: Any) -> int:
     if not isinstance(tensor, Simulated):
         return 0
     memory = memory_of(tensor)
-    if (contents := _contents(memory)) is None:
+    if (contents := memory.values) is None:
         return hash((memory.number, memory.geometry))
     return of_bytes(ctypes.string_at(contents.data_ptr(), contents.nbytes()))
 
