@@ -149,6 +149,13 @@ def test_a_table_that_was_on_the_gpu_before_the_cell_is_the_same_in_a_copy(nb):
         assert proof("pass", "model.positions = model.positions.clone(); model.positions[3] = 1") == "differs"
 
 
+def test_a_loop_over_an_optimizers_groups_hides_none_of_their_settings(nb):
+    nb.run("model = nn.Linear(4, 4)\noptimizer = torch.optim.Adam([{'params': model.weight}, {'params': model.bias}])")
+    with proving(nb, "pass\nmodel.cuda()(torch.ones(4).cuda()).sum().backward()\noptimizer.step()") as proof:
+        assert proof("pass", "for group in optimizer.param_groups: pass") == "same"
+        assert proof("pass", "for group in optimizer.param_groups: group['betas'] = (0.5, 0.9)") == "differs"
+
+
 @pytest.mark.parametrize("load", ["torch.load", "load_file"])
 def test_a_checkpoint_is_not_read_and_yet_another_weight_is_caught(nb, tmp_path, monkeypatch, load):
     monkeypatch.chdir(tmp_path)

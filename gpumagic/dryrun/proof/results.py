@@ -173,6 +173,7 @@ class _Reader:
         for at, group in enumerate(optimizer.param_groups):
             settings = {name: value for name, value in group.items() if name not in _WAYS_TO_STEP}
             for name, value in settings.items():
+                self._seen.discard(id(value))  # A change's own loop over the groups leaves one in a variable.
                 self._read(f"{path}.param_groups[{at}][{name!r}]", value, "setting", depth)
         for at, weight in enumerate(modules.parameters_of(optimizer)):
             self._read(f"{path}.params[{at}]", weight, None, depth)
