@@ -53,7 +53,7 @@ def main() -> None:
     import_all(setup.imports)
     with contextlib.suppress(EOFError):
         while True:
-            asked = pickle.load(requests)
+            asked = notebook_process.next_trials()
             gc.freeze()
             for number, one in enumerate(asked):
                 if sys.platform != "linux" or os.fork() == 0:

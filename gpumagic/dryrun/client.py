@@ -19,7 +19,7 @@ import psutil
 from gpumagic.dryrun import janitor
 from gpumagic.dryrun.flow import courses
 from gpumagic.dryrun.job import Result, SimulationSetup, Trial
-from gpumagic.dryrun.outside.notebook_process import Errand
+from gpumagic.dryrun.outside.notebook_process import Errand, Request
 from gpumagic.dryrun.sending import arrays
 from gpumagic.internals.host_limit import host_room
 from gpumagic.record.census import Census
@@ -91,7 +91,7 @@ class Simulator:
         return self._results[key]
 
     def _side_by_side(self, trials: list[Trial]) -> list[Result]:
-        messages: list[object] = [trials]
+        messages: list[object] = [Request(trials)]
         if self._child is None:
             self._start()
             messages.insert(0, replace(self._setup, arrays=()))

@@ -73,6 +73,15 @@ def test_only_downloads_reach_a_server_and_none_carries_a_guess(is_confined, nb,
     assert all(f"a {method} to `127.0.0.1:" in held_back(report) for method in ("POST", "DELETE", "PUT", "GET"))
 
 
+def test_a_library_may_download_while_it_is_imported_for_all_trials(nb, server, monkeypatch, tmp_path):
+    source = f"import urllib.request\nSIZE = int(urllib.request.urlopen('{nb.ns['URL']}/labels.txt').read())"
+    (tmp_path / "downloads_at_import.py").write_text(source)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr("gpumagic.planner.setup._libraries", lambda *_: ("downloads_at_import",))
+    report = nb.measure("from downloads_at_import import SIZE\nx = torch.ones(SIZE, device='cuda')", "--on T4")
+    assert report["devices"]["cuda:0"]["peak"] == 4 * 4096 and server.seen == [("GET", "/labels.txt")]
+
+
 def test_no_other_protocol_gets_through(is_confined, nb, tmp_path_factory):
     path = str(tmp_path_factory.mktemp("s") / "s")
     stream, local = socket.create_server(("127.0.0.1", 0)), socket.create_server(path, family=socket.AF_UNIX)

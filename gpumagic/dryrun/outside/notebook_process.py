@@ -5,7 +5,9 @@ import pickle
 import sys
 import threading
 from collections.abc import Callable
-from typing import IO, Any, NamedTuple, TypeVar
+from typing import IO, Any, NamedTuple, TypeVar, cast
+
+from gpumagic.dryrun.job import Trial
 
 T = TypeVar("T")
 
@@ -15,9 +17,14 @@ class Errand(NamedTuple):
     arguments: tuple[Any, ...]
 
 
+class Request(NamedTuple):
+    trials: list[Trial]
+
+
 class NotebookProcess:
     def __init__(self) -> None:
         self._lock = threading.Lock()
+        self._waiting: list[Request] = []
 
     def connect(self, requests: IO[bytes], answers: IO[bytes], turns: IO[bytes]) -> None:
         """Processes that the cell forks share the pipes, and take turns by locking the file `turns`."""
@@ -30,10 +37,17 @@ class NotebookProcess:
             self._take_turn(True)
             try:
                 self.send(Errand(function, arguments))
-                answer: T = pickle.load(self._requests)
+                answer = pickle.load(self._requests)
+                if isinstance(answer, Request):  # An import's errand can cross it on the way.
+                    self._waiting.append(answer)
+                    answer = pickle.load(self._requests)
             finally:
                 self._take_turn(False)
-        return answer
+        return cast(T, answer)
+
+    def next_trials(self) -> list[Trial]:
+        request = self._waiting.pop() if self._waiting else pickle.load(self._requests)
+        return request.trials
 
     def finish(self, result: object) -> None:
         """Nothing is sent after this, not even by a thread that the cell left running."""
