@@ -20,6 +20,15 @@ class Tied(nn.Module):
         return self.embed(ids).tanh() @ self.embed.weight.T
 
 
+class Biased(Tied):
+    def __init__(self):
+        super().__init__()
+        self.bias = nn.Parameter(torch.randn(1, WORDS))
+
+    def forward(self, ids):
+        return super().forward(ids) + self.bias
+
+
 class Reversed(torch.autograd.Function):
     @staticmethod
     def forward(context, logits):
@@ -56,13 +65,15 @@ WHOLE = {
     "one class": lambda logits, y: logits[:, :, 3].sum() + logits[..., :7].mean(),
     "across rows": lambda logits, y: logits.log_softmax(1).mean() + logits.view(-1).std(),
     "soft targets": lambda logits, y: F.cross_entropy(logits.mT, logits.detach().flip(0).softmax(-1).mT),
+    "by place": lambda logits, y: F.cross_entropy((logits + torch.randn(7, WORDS)).mT, y),
+    "by row": lambda logits, y: (logits.mT + torch.randn(7)).square().mean(),
     "own function": lambda logits, y: Reversed.apply(logits).square().mean(),
     "in place": changed_in_place,
     "read first": read_without_autograd_first,
 }
 
 
-@pytest.mark.parametrize("make", [Tied, lambda: nn.Sequential(nn.Embedding(WORDS, 8), nn.Linear(8, WORDS))])
+@pytest.mark.parametrize("make", [Tied, Biased, lambda: nn.Sequential(nn.Embedding(WORDS, 8), nn.Linear(8, WORDS))])
 @pytest.mark.parametrize("use", [*IN_PIECES, *WHOLE])
 def test_every_use_gives_the_same_values(make, use):
     results = []

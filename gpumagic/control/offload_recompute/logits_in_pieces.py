@@ -82,6 +82,13 @@ class _Recipe:
         compute, step = self.compute, _in_this_mode(step, self.hidden.device)
         return dataclasses.replace(self, compute=lambda *operands: step(compute(*operands)))
 
+    def plus(self, bias: torch.Tensor) -> "_Recipe":
+        """It joins the weights, since it may need a gradient too."""
+        compute, add = self.compute, _in_this_mode(torch.add, self.hidden.device)
+        return dataclasses.replace(
+            self, weights=(*self.weights, bias), compute=lambda *operands: add(compute(*operands[:-1]), operands[-1])
+        )
+
     def in_pieces(self, finish: Call, *by_row: torch.Tensor) -> torch.Tensor:
         """`finish` makes one number of each row of logits."""
 
@@ -187,9 +194,19 @@ def _without_keeping(logits: Promised, function: Any, args: Any, kwargs: dict[st
         following = recipe.then(along_rows)
     elif name in _BY_ELEMENT and not dispatch.tensors_in((args, kwargs)):
         following = recipe.then(apply)
+    elif name == "add" and not kwargs and _is_a_bias(logits, args[0]):
+        args = (args[0].clone(),)  # As with the layer's own weights.
+        following = recipe.plus(args[0].flatten())
     elif (following := _rearranged(logits, name, apply, args)) is None:  # type: ignore[assignment]
         return None
     return _promised(_Promise(following, _in_this_mode(apply, recipe.hidden.device), logits.promise))
+
+
+def _is_a_bias(logits: Promised, other: Any) -> bool:
+    """One number for each class, the same in every row."""
+    if not isinstance(other, torch.Tensor) or not other.is_floating_point() or not 1 <= other.dim() <= logits.dim():
+        return False
+    return logits.promise.recipe.axis == logits.dim() - 1 and other.shape[-1] == other.numel() == logits.shape[-1]
 
 
 def _rearranged(logits: Promised, name: str, apply: Call, args: Any) -> _Recipe | None:
