@@ -20,8 +20,10 @@ from gpumagic.record.report import HOST
 from gpumagic.record.trace import DeviceTrace
 
 _EVERY_STEP_UNTIL = 32
-"""Short loops get a timeline point per step. Longer ones are read a few times a second, which costs less."""
+"""Short loops get a timeline point per step. Longer ones are read less often, which costs less."""
 _NANOSECONDS_UNREAD = 250_000_000
+_STEPS_UNREAD = 1000
+"""The profiler keeps a kilobyte for each event until it is read, and very short steps make many."""
 _TICKS_BETWEEN_SLOW_READS = 5
 _NO_ADDRESS = 1
 
@@ -83,7 +85,8 @@ class HostMeter(Meter):
     def step(self) -> None:
         self._step_times.append(now := clock.now())
         self._steps += 1
-        if self._ledger is None and (now - self._read_at > _NANOSECONDS_UNREAD or self._steps <= _EVERY_STEP_UNTIL):
+        is_overdue = now - self._read_at > _NANOSECONDS_UNREAD or len(self._step_times) >= _STEPS_UNREAD
+        if self._ledger is None and (is_overdue or self._steps <= _EVERY_STEP_UNTIL):
             self._drain()
 
     def tick(self) -> None:
