@@ -67,7 +67,7 @@ class StepNumbers:
         if call.stage or call.start in used:
             return call.stage or "training"
         trained = (other for other in self._activity.calls if other.start in used and other.training)
-        return "evaluation" if not call.training and any(weight.module == call.module for weight in trained) else None
+        return "evaluation" if not call.training and any(other.module == call.module for other in trained) else None
 
     def taken_by(self, time: int) -> int:
         """The steps that were complete."""

@@ -13,7 +13,7 @@ from gpumagic.magics import statements
 from gpumagic.magics.cell_transformer import RunningCell, Work
 from gpumagic.magics.options import Parser, as_usage_error, deliver, is_engine
 from gpumagic.record.option_values import positive
-from gpumagic.record.units import listing
+from gpumagic.record.units import quoted
 
 if TYPE_CHECKING:
     from gpumagic.control.find_models import Surroundings
@@ -169,7 +169,7 @@ def _show_every_model(shell: Any, around: "Surroundings", options: argparse.Name
 
     models = [target for target in around.models if weights_of(descendants([target.value]))]
     _show_panels(shell, options, models[:_MOST_PANELS], set())
-    if rest := listing([f"`{target.path}`" for target in models[_MOST_PANELS:]], 20):
+    if rest := quoted((target.path for target in models[_MOST_PANELS:]), 20):
         deliver(shell, options, ModelChange(f"Not shown: {rest}."))
     elif not models or options.variable:
         deliver(shell, options, ModelChange("Nothing was changed." if models else "No variable holds a model yet."))

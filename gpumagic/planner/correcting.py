@@ -72,11 +72,7 @@ def _checked_on_gpus(setup: SimulationSetup, search: Search, limit: int | None) 
     assumptions = simulation.assumptions_of(result) if has_fitted and result.is_complete else ()
     is_unsure = has_fitted and (not result.is_complete or bool(assumptions))
     fits = None if is_unsure else has_fitted
-    notes = [
-        *replay.in_words([cell.text for cell in setup.cells]),
-        *result.notices,
-        *dict.fromkeys(search.unused.values()),
-    ]
+    notes = [*replay.in_words([cell.text for cell in setup.cells]), *result.notices, *search.notes]
     advice = [
         finding
         for finding in best.findings
@@ -191,7 +187,7 @@ def _checked_on_host(workspace: Workspace, search: Search, seen: list[Finding], 
         search.steps,
         diffs=_diffs(workspace, best.version),
         advice=(*left, *remaining),
-        notes=(*(notes if search.steps else ()), *dict.fromkeys(search.unused.values())),
+        notes=(*(notes if search.steps else ()), *search.notes),
         is_proved=not remaining,
     )
 

@@ -66,6 +66,11 @@ class Search:
         return tuple(taken.step for taken in self._taken)
 
     @property
+    def notes(self) -> list[str]:
+        """Why changes were not used. Two families may have offered the same one."""
+        return list(dict.fromkeys(self.unused.values()))
+
+    @property
     def goal(self) -> dict[str, int]:
         return self._trials.goal
 

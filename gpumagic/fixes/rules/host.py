@@ -7,7 +7,7 @@ from gpumagic.diagnose.findings.host_memory import HostGrowth
 from gpumagic.fixes.advice import Advice
 from gpumagic.fixes.edits import Editor
 from gpumagic.record.census import FIGURES, as_typed
-from gpumagic.record.units import listing
+from gpumagic.record.units import quoted
 
 
 def retained(evidence: Evidence, cause: Cause) -> Advice:
@@ -24,7 +24,7 @@ def retained(evidence: Evidence, cause: Cause) -> Advice:
 
 def growth(evidence: Evidence, cause: Cause) -> Advice:
     if cause.paths:
-        names = listing([f"`{as_typed(path)}`" for path in cause.paths])
+        names = quoted(map(as_typed, cause.paths))
         return Advice(words=f"If that is too much, load {names} in parts, or keep it in a file and use `numpy.memmap`.")
     if cause.details_as(HostGrowth).is_back:
         return Advice(words="If that is too much, do the work of that line in smaller parts.")

@@ -73,9 +73,7 @@ def state_on_the_host(peak: MemoryPeak) -> Advice:
     if paths and all(map(str.isidentifier, paths)):
         edit = peak.editor.command("%offload", paths)
     else:  # A trainer or a function makes the optimizer, and may not have made it yet.
-        edit = peak.editor.command(
-            "%offload", [weight for weight in trained if root_of(weight).isidentifier()], state=True
-        )
+        edit = peak.editor.command("%offload", [path for path in trained if root_of(path).isidentifier()], state=True)
     changes = change("offload-optimizer", "slower", reason, edit, saves=state + peak.parts.temporaries)
     return Advice(changes, f"The CPU then needs about {size(state)}." if changes else "")
 
