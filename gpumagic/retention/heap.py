@@ -2,6 +2,7 @@
 
 import gc
 import itertools
+import operator
 import sys
 import types
 from collections import Counter
@@ -33,17 +34,31 @@ def tensors_among(objects: list[Any], *also: type) -> Iterator[Any]:
     return _instances(objects, _Tensor, _Storage, *also)
 
 
+def _kept_alive(objects: list[Any]) -> Iterator[Any]:
+    """The tensors and storages that are in use, without running any Python code between them.
+
+    In PyTorch 2.9, an object that only C++ held does not keep its tensor alive until it is told to. One without any
+    user is being freed by another thread, and telling that one would free it twice.
+    """
+    used_tensors = filter(_Tensor._use_count, _instances(objects, _Tensor))
+    addresses = map(operator.attrgetter("_cdata"), _instances(objects, _Storage))
+    used_storages = itertools.compress(_instances(objects, _Storage), map(torch._C._storage_Use_Count, addresses))
+    return itertools.chain(
+        itertools.filterfalse(_Tensor._fix_weakref, used_tensors),  # It returns None, so all of them pass.
+        itertools.filterfalse(_Storage._fix_weakref, used_storages),
+    )
+
+
 def all_tensors(*also: type) -> list[Any]:
     """In one call into C, since another thread cannot finish building a tuple while our list refers to it."""
     objects: list[Any] = []
+    candidates: list[Any] = []
     found: list[Any] = []
     steps = itertools.chain(
         map(objects.extend, itertools.starmap(gc.get_objects, [()])),
-        map(found.extend, [tensors_among(objects, *also)]),
-        map(list.clear, [objects]),
-        # In PyTorch 2.9, an object that only C++ held does not keep its tensor alive until it is told to.
-        map(_Tensor._fix_weakref, _instances(found, _Tensor)),
-        map(_Storage._fix_weakref, _instances(found, _Storage)),
+        map(candidates.extend, [tensors_among(objects, *also)]),
+        map(found.extend, [_kept_alive(candidates), _instances(candidates, *also)]),
+        map(list.clear, [objects, candidates]),
     )
     list(steps)
     return found

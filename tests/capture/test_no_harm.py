@@ -57,6 +57,33 @@ def test_threads_that_each_train_their_own_model():
     assert report.steps == 600
 
 
+SCANS_BESIDE_FREEING_THREADS = """
+import threading, torch
+from gpumagic.retention import heap
+stop = threading.Event()
+def free():
+    while not stop.is_set():
+        {line}
+kept = torch.ones(2000).view(2, -1)
+threads = [threading.Thread(target=free) for _ in range(2)]
+for thread in threads:
+    thread.start()
+seen = [8000 in {{storage.size for storage in heap.survey()}} for _ in range(100)]
+stop.set()
+for thread in threads:
+    thread.join()
+print(all(seen))
+"""
+
+
+@pytest.mark.parametrize("line", ["torch.ones(64).view(8, 8).sum(0)", "(x := torch.ones(64)).untyped_storage(); del x"])
+def test_a_scan_does_not_revive_what_another_thread_is_freeing(line):
+    """In a process of its own, since getting this wrong crashes it on PyTorch 2.9."""
+    program = SCANS_BESIDE_FREEING_THREADS.format(line=line)
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, timeout=300)
+    assert (done.returncode, done.stdout.split()) == (0, ["True"]), done.stderr
+
+
 def test_looking_and_freezing_while_another_thread_trains(nb):
     sys.setswitchinterval(1e-5)
     nb.run(MLP + "import threading\nstop, errors = threading.Event(), []")
